@@ -1,0 +1,36 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+import lightning_ipu
+import poptorch_emulator
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+
+
+def _has_hardware():
+    if os.environ.get("POPTORCH_EMULATOR") == "1" or importlib.util.find_spec("poptorch") is None:
+        return False
+    import poptorch
+
+    return poptorch.ipuHardwareIsAvailable()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-ipu", action="store_true", help="fail unless the tests run on real IPUs")
+
+
+def pytest_configure(config):
+    if CHECKOUT not in Path(lightning_ipu.__file__).resolve().parents:
+        raise pytest.UsageError(f"{lightning_ipu.__file__} is not in this checkout. Run `pip install -e .` first.")
+    config.on_hardware = _has_hardware()
+    if config.getoption("--require-ipu") and not config.on_hardware:
+        raise pytest.UsageError("--require-ipu: no IPU was found. Enable the Poplar SDK and unset POPTORCH_EMULATOR.")
+    if not config.on_hardware:
+        poptorch_emulator.install()
+
+
+def pytest_report_header(config):
+    return "PopTorch device: " + ("IPU hardware" if config.on_hardware else "the emulator, on the CPU (not an IPU)")
