@@ -1,0 +1,77 @@
+"""What PopTorch refuses in a traced graph, given the options."""
+
+from typing import TYPE_CHECKING, Dict, Set
+
+from ..errors import Error
+from .graph import Graph, Node
+
+if TYPE_CHECKING:
+    from ..options import Options
+
+_PIPELINED = 0
+
+
+def ipus_per_replica(graph: Graph, options: "Options", training: bool) -> int:
+    """Checks the graph's placement, and returns how many IPUs one replica of it takes."""
+    ipus = []
+    for node in graph.nodes:
+        if node.placement is None:
+            raise Error(
+                f"No active Block for aten::{node.name}: once a model uses `poptorch.Block`, every later operation"
+                " must be inside one.",
+                location=node.location,
+            )
+        ipus.append(node.placement.ipu)
+    if options.toDict()["execution_mode"] == _PIPELINED:
+        stages = 1 + sum(before != after for before, after in zip(ipus, ipus[1:]))
+        if stages > 1:
+            _check_pipeline_depth(stages, options, training)
+            _check_stage_order(graph)
+    return max(ipus, default=0) + 1
+
+
+def _check_pipeline_depth(stages: int, options: "Options", training: bool) -> None:
+    if training:
+        setter, given, least = "Training.gradientAccumulation", options.Training.gradient_accumulation, 2 * stages - 1
+    else:
+        setter, given, least = "deviceIterations", options.device_iterations, stages
+    if given < least:
+        raise Error(
+            f"poptorch.Options().{setter} must be greater than or equal to the number of pipeline stages ({least})"
+            f" when using poptorch.PipelinedExecution, but it is {given}."
+            + (" The backward pass has its own stages." if training else "")
+        )
+
+
+def _check_stage_order(graph: Graph) -> None:
+    produced_in: Dict[int, int] = {}
+    for node in graph.dependents(graph.inputs):
+        assert node.placement is not None
+        stage = node.placement.stage
+        latest = max(produced_in.get(value.index, 0) for value in node.reads)
+        if latest > stage:
+            raise Error(
+                f"Pipeline stage {stage} uses a tensor of the later stage {latest}. To return to an earlier IPU, use"
+                " `poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement)`.",
+                location=node.location,
+            )
+        produced_in.update({value.index: stage for value in node.results})
+
+
+def is_batch_norm(node: Node) -> bool:
+    return node.name == "native_batch_norm"
+
+
+def check_buffer_updates(graph: Graph, buffers: Set[str], options: "Options") -> None:
+    if options.replication_factor == 1 or not options.broadcast_buffers:
+        return
+    names = {value.storage: name for name, value in graph.weights.items() if name in buffers}
+    for node in graph.nodes:
+        changed = [names[value.storage] for value in node.writes if value.storage in names]
+        if changed and not is_batch_norm(node):
+            raise Error(
+                f"PopTorch does not support broadcasting buffers, and the buffer {changed[0]} is changed in place with"
+                f" {options.replication_factor} replicas. If each replica may keep its own copy, set"
+                " `poptorch.Options().broadcastBuffers(False)`.",
+                location=node.location,
+            )

@@ -1,0 +1,68 @@
+"""Turns a graph into a straight-line Python function. Nothing of the user's enters its source as text."""
+
+from typing import Any, Callable, Dict, List, Sequence
+
+import torch
+from torch import Tensor
+
+from .graph import Graph, Node, Value
+
+Program = Callable[[Sequence[Tensor], Sequence[Tensor]], List[Tensor]]
+
+
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.namespace: Dict[str, Any] = {}
+        self.lines: List[str] = []
+        self._graph = graph
+
+    def literal(self, value: Any) -> str:
+        if isinstance(value, Value):
+            return f"v{value.index}"
+        if isinstance(value, (list, tuple)) and any(isinstance(item, Value) for item in value):
+            return f"[{', '.join(map(self.literal, value))}]"
+        name = f"c{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def write_node(self, node: Node) -> None:
+        arguments = [*map(self.literal, node.args), *(f"{key}={self.literal(v)}" for key, v in node.kwargs.items())]
+        targets = ["_" if value is None else self.literal(value) for value in node.outputs]
+        target = f"[{', '.join(targets)}]" if node.returns_sequence else targets[0]
+        # `_op` is the operator without its Python wrapper.
+        self.lines.append(f"{target} = {self.literal(getattr(node.op, '_op', node.op))}({', '.join(arguments)})")
+
+    def write_body(self) -> None:
+        graph = self._graph
+        last_use = {value: node for node in graph.nodes for value in (*node.results, *node.reads)}
+        written = graph.written_storages()
+        for value, constant in graph.constants.items():
+            if value.storage in written:  # each run starts from the compiled value
+                self.lines.append(f"{self.literal(value)} = {self.literal(constant)}.clone()")
+            else:
+                self.namespace[self.literal(value)] = constant
+        kept = {*graph.outputs, *graph.constants, *graph.inputs, *graph.weights.values()}
+        for node in graph.nodes:
+            self.write_node(node)
+            done = {v.index for v in (*node.reads, *node.results) if last_use[v] is node and v not in kept}
+            if done:
+                self.lines.append("del " + ", ".join(f"v{index}" for index in sorted(done)))
+
+
+def generate(graph: Graph) -> Program:
+    """The result takes the inputs and the weights, in the graph's order, and returns the outputs."""
+
+    def names(values: Any) -> str:
+        return f"[{', '.join(f'v{value.index}' for value in values)}]"
+
+    writer = _Writer(graph)
+    writer.lines += [f"{names(graph.inputs)} = inputs", f"{names(graph.weights.values())} = weights"]
+    writer.write_body()
+    writer.lines.append(f"return {names(graph.outputs)}")
+    source = "def program(inputs, weights):\n" + "".join(f"    {line}\n" for line in writer.lines)
+    exec(compile(source, "<emulated IPU program>", "exec"), writer.namespace)
+    return writer.namespace.pop("program")
+
+
+def draws_random_numbers(graph: Graph) -> bool:
+    return any(torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ()) for node in graph.nodes)

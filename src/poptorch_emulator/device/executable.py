@@ -1,0 +1,195 @@
+"""A compiled program, with the device's own copy of the weights."""
+
+import time
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Dict, Iterator, List, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from ..enums import CommGroupType
+from ..errors import Error, not_emulated
+from ..traffic import count
+from .codegen import draws_random_numbers, generate
+from .dtypes import device_copy, to_device, visible_dtype
+from .gradients import Accumulator
+from .half import round_nearest, round_stochastically
+from .hyperparameters import Hyperparameters
+from .lowering import Lowered
+from .optimizer import DeviceOptimizer
+from .outputs import OutputStream, check_period
+
+if TYPE_CHECKING:
+    from ..options import Options
+
+_GRADIENT, _UPDATED = "Gradient___", "UpdatedVar___"
+
+
+class Executable:
+    def __init__(
+        self,
+        lowered: Lowered,
+        options: "Options",
+        host_weights: Dict[str, Tensor],
+        hyperparameters: Optional[Hyperparameters],
+        group_of: Dict[str, int],
+    ) -> None:
+        graph, popart = lowered.graph, options._Popart.options
+        self._program, self._trained = generate(graph), lowered.trained
+        self._iterations, self._replicas = options.device_iterations, options.replication_factor
+        self._steps = options.Training.gradient_accumulation
+        self._feeds = _input_group_of_each_replica(options)
+        self._synthetic = bool(popart.get("syntheticDataMode"))
+        self._traps_errors = bool(popart.get("enableFloatingPointChecks"))
+
+        written = graph.written_storages()
+        used = {value for node in graph.nodes for value in node.reads}.union(graph.outputs)
+        self._weights = {name: device_copy(host_weights[name]) for name in graph.weights}
+        self._used = [name for name, value in graph.weights.items() if value in used]
+        per_replica = {name for name, value in graph.weights.items() if value.storage in written} - set(self._trained)
+        self._replica_weights = [
+            {name: w.clone() if replica and name in per_replica else w for name, w in self._weights.items()}
+            for replica in range(self._replicas)
+        ]
+        self._arguments = [list(weights.values()) for weights in self._replica_weights]
+        inputs = graph.inputs[:-1] if hyperparameters else graph.inputs
+        self._written_inputs = [index for index, value in enumerate(inputs) if value.storage in written]
+        restrided = {node.reads[0].storage for node in graph.nodes if node.name == "as_strided"}
+        # An `as_strided` has the traced storage offset baked in, and a micro-batch is a view with another.
+        self._copied_inputs = [index for index, value in enumerate(inputs) if value.storage in written | restrided]
+        self._output_count = len(graph.outputs) - len(self._trained)
+        changing = {value.storage for value in graph.weights.values()}
+        self._copied_outputs = [i for i, v in enumerate(graph.outputs[: self._output_count]) if v.storage in changing]
+
+        self._modes = [(options.output_mode, options.output_return_period)] * self._output_count
+        self._anchors = [anchor[0] for anchor in options.anchored_tensors.values()]
+        for name, follows_outputs, mode, period in options.anchored_tensors.values():
+            if name not in self.tensor_names():
+                raise not_emulated(f"the anchor {name!r}", "only those of `getTensorNames()` exist without PopART's IR")
+            self._modes.append(
+                (options.output_mode, options.output_return_period) if follows_outputs else (mode, period)
+            )
+        for mode, period in self._modes:
+            check_period(mode, period, self._iterations)
+
+        stochastic = bool(popart.get("enableStochasticRounding"))
+        self._is_random = stochastic or draws_random_numbers(graph)
+        self._process = options.Distributed.processId
+        self.rng_state = [time.time_ns() % 2**32, 0]  #: the seed, and the number of calls since
+        self.optimizer: Optional[DeviceOptimizer] = None
+        if hyperparameters is not None:
+            self.optimizer = DeviceOptimizer(
+                hyperparameters,
+                {name: self._weights[name] for name in self._trained},
+                group_of,
+                bool(popart.get("automaticLossScalingSettings.enabled")),
+                round_stochastically if stochastic else round_nearest,
+            )
+            self._accumulator = Accumulator(options, hyperparameters.fixed["accum_type"])
+
+    def tensor_names(self) -> List[str]:
+        return [*self._used, *(prefix + name for prefix in (_GRADIENT, _UPDATED) for name in self._trained)]
+
+    def pull(self, host_weights: Dict[str, Tensor]) -> None:
+        """Takes replica 0's copy."""
+        for name in self._used:
+            self._host_tensor(host_weights, name).data.copy_(self._weights[name])
+
+    def push(self, host_weights: Dict[str, Tensor], names: Optional[Sequence[str]] = None) -> None:
+        for name in self._used if names is None else names:
+            for target in {id(weights[name]): weights[name] for weights in self._replica_weights}.values():
+                target.copy_(self._host_tensor(host_weights, name).detach())
+        if self.optimizer is not None and names is None:
+            self.optimizer.reset_to_upload()
+
+    def _host_tensor(self, host_weights: Dict[str, Tensor], name: str) -> Tensor:
+        tensor, own = host_weights.get(name), self._weights[name]
+        if tensor is None or (tensor.shape, tensor.dtype) != (own.shape, own.dtype):
+            raise Error(
+                f"The model no longer has the {own.dtype} weight {name} of shape {tuple(own.shape)} that it was compiled"
+                " with. Build a new executor after renaming, reshaping or casting a parameter or buffer."
+            )
+        return tensor
+
+    def run(self, host_inputs: Sequence[Tensor]) -> List[Tensor]:
+        """One call: returns the outputs, then the anchored tensors."""
+        count("calls")
+        streams = [OutputStream(mode, period, self._replicas) for mode, period in self._modes]
+        groups = max(self._feeds) + 1
+        parts = self._iterations * self._steps * groups
+        with torch.inference_mode(), self._own_random_numbers() if self._is_random else nullcontext():
+            pieces = [self._receive(tensor, parts) for tensor in host_inputs]
+            changed: List[Tuple[int, int, Tensor]] = []
+            for iteration in range(self._iterations):
+                extra = [] if self.optimizer is None else [torch.scalar_tensor(self.optimizer.loss_scale)]
+                for step in range(iteration * self._steps, (iteration + 1) * self._steps):
+                    for replica, feed in enumerate(self._feeds):
+                        position = step * groups + feed
+                        inputs = [piece[position] for piece in pieces]
+                        self._run_micro_batch(inputs, extra, streams, iteration, replica)
+                        changed += [(index, position, inputs[index]) for index in self._written_inputs]
+                if self.optimizer is not None:
+                    self._update(self.optimizer, streams, iteration)
+        for index, position, tensor in changed:
+            _split(host_inputs[index].data, parts)[position].copy_(tensor)
+        results = [stream.result() for stream in streams]
+        return [torch.zeros_like(result) for result in results] if self._synthetic else results
+
+    def _receive(self, tensor: Tensor, parts: int) -> Sequence[Tensor]:
+        on_device = to_device(tensor.detach() if tensor.requires_grad else tensor)
+        if self._synthetic:
+            return _split(torch.randn(tensor.shape).to(on_device.dtype) * tensor.is_floating_point(), parts)
+        width = 4 if visible_dtype(on_device.dtype) == torch.int32 else on_device.element_size()
+        count("input_bytes", tensor.numel() * width)
+        return _split(on_device, parts)
+
+    def _run_micro_batch(
+        self, inputs: List[Tensor], extra: List[Tensor], streams: List[OutputStream], iteration: int, replica: int
+    ) -> None:
+        for index in self._copied_inputs:
+            inputs[index] = inputs[index].clone()
+        results = self._program(inputs + extra, self._arguments[replica])
+        if self._traps_errors and not all(result.float().isfinite().all() for result in results):
+            raise Error("Floating point exception: a result or a gradient is infinite or not a number.")
+        for index in self._copied_outputs:
+            results[index] = results[index].clone()
+        for stream, result in zip(streams, results[: self._output_count]):
+            stream.add(result, iteration, replica)
+        gradients = results[self._output_count :]
+        if self.optimizer is not None:
+            self._accumulator.add(gradients)
+        for name, stream in zip(self._anchors, streams[self._output_count :]):
+            if name.startswith(_GRADIENT):
+                stream.add(gradients[self._trained.index(name[len(_GRADIENT) :])].clone(), iteration, replica)
+            elif not name.startswith(_UPDATED):
+                stream.add(self._replica_weights[replica][name].clone(), iteration, replica)
+
+    def _update(self, optimizer: DeviceOptimizer, streams: List[OutputStream], iteration: int) -> None:
+        optimizer.update(self._accumulator.reduce(), self._accumulator.divisor)
+        count("updates")
+        for name, stream in zip(self._anchors, streams[self._output_count :]):
+            if name.startswith(_UPDATED):
+                for position in range(self._steps * self._replicas):
+                    stream.add(self._weights[name[len(_UPDATED) :]].clone(), iteration, position % self._replicas)
+
+    @contextmanager
+    def _own_random_numbers(self) -> Iterator[None]:
+        generator = torch.default_generator
+        host_state = generator.get_state()
+        generator.manual_seed(hash((*self.rng_state, self._process)) % 2**63)
+        self.rng_state[1] += 1
+        try:
+            yield
+        finally:
+            generator.set_state(host_state)
+
+
+def _split(tensor: Tensor, parts: int) -> Sequence[Tensor]:
+    return (tensor,) if parts == 1 else tensor.chunk(parts)
+
+
+def _input_group_of_each_replica(options: "Options") -> List[int]:
+    replicas, size = options.replication_factor, options.input_group_size
+    if options.input_cgt == CommGroupType.Orthogonal:
+        return [replica % (replicas // size) for replica in range(replicas)]
+    return [replica // size for replica in range(replicas)]

@@ -1,0 +1,203 @@
+"""Records the model's forward pass. Autograd has no say in it, as it has none in PopTorch."""
+
+import os
+import sys
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..errors import Error
+from ..execution import Placement
+from .dtypes import device_copy, stored_dtype
+from .graph import Graph, Node, leaves, replay, substitute
+from .half import Widening
+from .host_call import HostCall
+from .recorder import Recorder, bound_arguments
+from .valueless import ValuelessTensor
+
+aten = torch.ops.aten
+_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_NEEDS_VALUES = {"_local_scalar_dense", "equal", "allclose", "is_nonzero"}
+_NLL = {"nll_loss_forward", "nll_loss2d_forward"}
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Steps outside every function and dispatch mode."""
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+class Interceptor(TorchDispatchMode):
+    def __init__(self, handle: Callable[[OpOverload, Tuple[Any, ...], Dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its whole compiler for us
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._handle(op, args, kwargs or {})
+
+
+class Tracer:
+    """A tensor is on the device if the recorder knows it."""
+
+    current: Optional["Tracer"] = None
+
+    def __init__(self, training: bool, location_excludes: Sequence[str]) -> None:
+        self.training = training
+        self.placement: Optional[Placement] = Placement(0, -1, 0)
+        self.creates_on_device = False  #: whether the factories that run now make device tensors
+        self.hidden_from_autograd = False
+        self._recorder = Recorder()
+        self._widening = Widening()
+        self._excludes = location_excludes
+
+    @property
+    def graph(self) -> Graph:
+        return self._recorder.graph
+
+    def owns(self, tensor: Tensor) -> bool:
+        return self._recorder.knows(tensor)
+
+    def add_input(self, host: Tensor) -> Tensor:
+        tensor = device_copy(host)
+        self.graph.inputs.append(self._recorder.declare(tensor))
+        return tensor
+
+    def add_weight(self, name: str, host: Tensor) -> Tensor:
+        tensor = device_copy(host)
+        if isinstance(host, torch.nn.Parameter):
+            tensor = torch.nn.Parameter(tensor, host.requires_grad)
+        if host.is_floating_point():
+            self.graph.weights[name] = self._recorder.declare(tensor)
+        else:
+            self._recorder.value_of(tensor)
+        return tensor
+
+    def add_constant(self, host: Tensor) -> Tensor:
+        with plain_torch():
+            tensor = device_copy(host)
+            self._recorder.value_of(tensor)
+        return tensor
+
+    def set_outputs(self, tensors: List[Tensor]) -> None:
+        self.graph.outputs = [self._recorder.value_of(tensor) for tensor in tensors]
+
+    def mark_loss(self, tensor: Tensor, name: str) -> Tensor:
+        marked = tensor.clone()
+        self.graph.nodes[-1].loss = name
+        return marked
+
+    def call_host(self, call: HostCall, tensors: Sequence[Tensor]) -> Tuple[Tensor, ...]:
+        with plain_torch(), torch.no_grad():
+            results = self._record(call, tuple(tensors), {}, lambda op, args, kwargs: call.while_compiling(*args))
+            differentiable = call.backward is not None and tensors[0].requires_grad
+        # Keeps `requires_grad` true to torch, at the price of a node that has no gradient of its own.
+        return tuple(each.requires_grad_().clone() for each in results) if differentiable else results
+
+    def repeat(self, nodes: List[Node], replacements: Sequence[Tuple[Tensor, Tensor]], results: List[Tensor]) -> Any:
+        """Records ``nodes`` again, with other tensors in place of some, and returns what then replaces ``results``."""
+        tensors = dict(self._recorder.tensors)
+        tensors.update({self._recorder.value_of(old): new for old, new in replacements})
+        for node in nodes:
+            replay(node, tensors, self._run_again)
+        return [tensors[self._recorder.value_of(tensor)] for tensor in results]
+
+    def _run_again(self, op: Callable, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
+        if isinstance(op, HostCall):
+            return self.call_host(op, args)
+        with plain_torch():
+            return self._record(op, args, kwargs, self._widening)
+
+    def location(self) -> str:
+        """The innermost line of the user's own code."""
+        frame: Optional[FrameType] = sys._getframe()
+        while frame is not None:
+            file = frame.f_code.co_filename
+            if not file.startswith(_LIBRARY_FOLDERS) and not any(part in file for part in self._excludes):
+                return f"{file}:{frame.f_lineno}"
+            frame = frame.f_back
+        return ""
+
+    def error(self, message: str) -> Error:
+        return Error(message, location=self.location())
+
+    def no_values(self, what: str) -> Error:
+        return self.error(
+            f"{what} needs the values of an IPU tensor, and it has none while the model is traced: aten::item is only"
+            " supported outside `forward`. Keep to tensor operations, such as `torch.where`, or return the tensor."
+        )
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        Tracer.current = self
+        try:
+            with Interceptor(self._dispatch):
+                yield
+        finally:
+            Tracer.current = None
+
+    def discard_values(self) -> None:
+        for tensor in self._recorder.tensors.values():
+            tensor.__class__ = ValuelessTensor
+
+    def _dispatch(self, op: OpOverload, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
+        tensors = list(leaves((args, kwargs), Tensor))
+        on_device = any(map(self.owns, tensors))
+        name = op.__name__.split(".")[0]
+        if not on_device and (not self.creates_on_device or name in _NEEDS_VALUES):
+            return op(*args, **kwargs)
+        self._refuse(op, name, bound_arguments(op, args, kwargs))
+        if name == "lift_fresh":
+            return self.add_constant(args[0])
+        if op is not aten.view.dtype:
+            args, kwargs = substitute((args, kwargs), torch.dtype, stored_dtype)
+        args, kwargs = substitute((args, kwargs), Tensor, lambda t: t if self.owns(t) else self.add_constant(t))
+        kwargs.pop("generator", None)  # the device has only its own
+        result = self._record(op, args, kwargs, self._widening)
+        if name in _NLL:
+            self.graph.nodes[-1].loss = "nll_loss"
+        return result
+
+    def _record(self, op: Callable, args: Tuple[Any, ...], kwargs: Dict[str, Any], run: Callable) -> Any:
+        result = self._recorder.record(op, args, kwargs, run)
+        node = self.graph.nodes[-1]
+        node.location, node.placement = self.location(), self.placement
+        node.hidden_from_autograd = self.hidden_from_autograd
+        return result
+
+    def _refuse(self, op: OpOverload, name: str, given: Dict[str, Any]) -> None:
+        if name in _NEEDS_VALUES:
+            raise self.no_values("This line")
+        if torch.Tag.dynamic_output_shape in op.tags and not _has_static_shape(name, given):
+            raise self.error(
+                f"The shape of the result of aten::{name} depends on the data, and an IPU program has fixed shapes."
+                " Keep every element, and mask the unwanted ones with `torch.where`."
+            )
+        if name in _NLL and given.get("weight") is not None:
+            raise self.error(
+                'Parameter "weight" of the NLL and cross-entropy losses is not supported. Use `reduction="none"` and'
+                " weigh the result yourself."
+            )
+        if name == "embedding" and (given.get("sparse") or given.get("scale_grad_by_freq")):
+            raise self.error("Unsupported aten::embedding operation: set `sparse` and `scale_grad_by_freq` to False.")
+        if name == "addmm" and len({tensor.dtype for tensor in leaves(given, Tensor)}) > 1:
+            raise self.error(
+                "The operands of a linear layer with a bias must have the same dtype, but float16 and float32 meet"
+                " here. Cast the weight and the bias to the input's dtype."
+            )
+
+
+def _has_static_shape(name: str, given: Dict[str, Any]) -> bool:
+    if name == "index":
+        return all(index.dtype not in (torch.bool, torch.uint8) for index in leaves(given["indices"], Tensor))
+    return bool(given.get("minlength") or given.get("output_size"))

@@ -1,0 +1,93 @@
+"""Annotations that only guide the compiler. Their arguments are checked, and they change no result."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
+from .errors import createPoptorchError
+from .structure import flattenTensorStructure, reconstructTensorStructure
+
+
+def require_tensor(function: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise createPoptorchError(f"{function} must take a torch.tensor argument, not a {type(value)}.")
+    return value
+
+
+def nop(tensor: Tensor) -> Tensor:
+    return require_tensor("nop", tensor).clone()
+
+
+def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> Tensor:
+    return require_tensor("set_available_memory", tensor).clone()
+
+
+def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
+    OverlapMode(mode)
+    return reconstructTensorStructure(input_tensors, map(nop, flattenTensorStructure(input_tensors)))
+
+
+def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
+    return set_overlap_for_input(output_tensors, mode)
+
+
+def recomputationCheckpoint(*tensors: Any) -> Any:
+    several = tensors[0] if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)) else tensors
+    if not all(isinstance(tensor, Tensor) for tensor in several):
+        raise ValueError(f"All inputs must be tensors, but they are {[type(each) for each in several]}.")
+    copies = type(several)(map(nop, several))
+    return copies[0] if several is tensors and len(copies) == 1 else copies
+
+
+def serializedMatMul(
+    lhs: Tensor, rhs: Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
+) -> Tensor:
+    assert isinstance(mode, MatMulSerializationMode), f"mode must be a MatMulSerializationMode, not {mode!r}"
+    assert isinstance(factor, int), f"factor must be an integer, not {factor!r}"
+    assert isinstance(keep_precision, bool), f"keep_precision must be a bool, not {keep_precision!r}"
+    return torch.matmul(lhs, rhs)
+
+
+class NameScope(nullcontext):
+    def __init__(self, name: str) -> None:
+        assert isinstance(name, str), f"The name of a NameScope must be a string, not {name!r}"
+        super().__init__()
+        self.name = name
+
+
+class Attribute(nullcontext):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__()
+
+
+class MultiConv(nullcontext):
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _accept(self, name: str, value: Any, kind: type) -> "MultiConv":
+        items = value if isinstance(value, (list, tuple)) and value else [value]
+        assert value is None or all(isinstance(item, kind) for item in items), f"Invalid {name}: {value!r}"
+        return self
+
+    def availableMemoryProportions(self, value: Any) -> "MultiConv":
+        return self._accept("available memory proportion", value, float)
+
+    def partialsTypes(self, value: Any) -> "MultiConv":
+        if not set(value if isinstance(value, (list, tuple)) else [value]) <= {torch.float, torch.half}:
+            raise ValueError(f"Invalid partials types {value!r}. Use torch.float or torch.half.")
+        return self
+
+    def enableConvDithering(self, value: Any) -> "MultiConv":
+        return self._accept("dithering flag", value, bool)
+
+    def planType(self, value: MultiConvPlanType) -> "MultiConv":
+        return self._accept("plan type", value, MultiConvPlanType)
+
+    def perConvReservedTiles(self, value: int) -> "MultiConv":
+        return self._accept("number of tiles", value, int)
+
+    def cycleBackOff(self, value: float) -> "MultiConv":
+        return self._accept("cycle back-off", value, float)
