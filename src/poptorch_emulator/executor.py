@@ -146,9 +146,12 @@ class PoplarExecutor:
         else:
             self._compile(call)
 
-    def _compile(self, call: Call) -> None:
+    def _compile(self, call: Call, from_file: bool = False) -> None:
         _say_once_that_this_is_no_ipu()
         check_popart_options(self._options)
+        assert not getattr(self._optimizer, "host_state_is_dirty", False), (
+            "This optimizer's state is still on another executor's device. Destroy or detach that executor first."
+        )
         example = first_micro_batch(call, self._options)
         group_of = self._parameter_groups()
         wrappers.unwrap(self._model)
@@ -159,7 +162,8 @@ class PoplarExecutor:
         finally:
             wrappers.rewrap(self._model)
         count("compiles")
-        if self._options.connection_type == ConnectionType.Always:
+        connection = self._options.connection_type
+        if connection == ConnectionType.Always or (connection == ConnectionType.OnDemand and not from_file):
             pool.acquire(compiled.executable, compiled.ipus)
         self._executable, self._output_structure, self._ipus = compiled
         self._compiled_call = call.map(lambda tensor: tensor)
@@ -207,7 +211,7 @@ class PoplarExecutor:
             saved = saving.read(filename, self._poptorch_version)
         except AssertionError as error:
             raise createPoptorchError(str(error)) from error
-        self._compile(saved.call)
+        self._compile(saved.call, from_file=True)
 
     # The device
 
@@ -279,7 +283,7 @@ class PoplarExecutor:
     def copyWeightsToHost(self) -> None:
         executable = self._attached()
         self._host_is_stale = False
-        executable.pull(named_weights(self._model))
+        executable.weights.pull(named_weights(self._model))
         self._host_weights_version += 1
         count("pulls")
 
@@ -296,7 +300,8 @@ class PoplarExecutor:
         if names is None:
             raise createPoptorchError("No named buffers marked as updatable. Set `Options.updatableNamedBuffers`.")
         self._host_is_stale = False
-        executable.push(named_weights(self._model), names)
+        self._read_optimizer_state()
+        executable.weights.push(named_weights(self._model), names)
 
     def load_state_dict(self, state_dict: Dict[str, Tensor], strict: bool = True) -> Any:
         result = self._user_model.load_state_dict(state_dict, strict)
@@ -306,7 +311,7 @@ class PoplarExecutor:
 
     def getTensorNames(self) -> List[str]:
         assert self._executable is not None, "Model must be compiled before its tensors have names."
-        return self._executable.tensor_names()
+        return list(self._executable.anchors.available)
 
     def getAnchoredTensor(self, short_name: str) -> Tensor:
         assert short_name in self._anchored, f"No tensor with name {short_name}. Anchor it, then run the model."
@@ -335,10 +340,17 @@ class PoplarExecutor:
 
     def _choose_mean_strategy(self, hyperparameters: Hyperparameters) -> None:
         fixed = hyperparameters.fixed
-        if fixed["accum_type"] == torch.half and not fixed.get("use_combined_accum") and not self.isCompiled():
+        if fixed["accum_type"] != torch.half or fixed.get("use_combined_accum"):
+            return
+        if not self.isCompiled():
             self._options._unfreeze()
             self._options.Training.setMeanAccumulationAndReplicationReductionStrategy(MeanReductionStrategy.Running)
             self._options._freeze()
+        elif self._options.Training.meanAccumulationAndReplicationReductionStrategy != MeanReductionStrategy.Running:
+            raise ValueError(
+                "accum_type=torch.float16 needs MeanReductionStrategy.Running, and this executor is already compiled"
+                " with another. Build a new executor."
+            )
 
     def _device_optimizer(self) -> Any:
         return self._compiled().optimizer
@@ -369,7 +381,7 @@ class PoplarExecutor:
         if optimizer.has_state():
             self.copyWeightsToHostIfNeeded()
             state = optimizer.get_state_dict()
-            self._device_optimizer().write_state(state["ipu_state"], state["ipu_param"])
+            self._compiled().write_optimizer_state(state["ipu_state"], state["ipu_param"])
             count("state_writes")
 
     cycleCount = _refused("cycle counts")

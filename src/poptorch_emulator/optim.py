@@ -18,20 +18,20 @@ class VariableAttributes:
     """Which attributes may change after compiling."""
 
     def __init__(self, variable_attributes: List[str], allowed_attributes: List[str]) -> None:
-        self._variable = set(variable_attributes)
-        self._allowed = allowed_attributes
+        self._variable_attributes = set(variable_attributes)
+        self._allowed_attributes = allowed_attributes
 
     def isConstant(self, attr: str) -> bool:
-        return attr not in self._variable
+        return attr not in self._variable_attributes
 
     def markAsConstant(self, attr: str) -> None:
-        self._variable.discard(self._known(attr))
+        self._variable_attributes.discard(self._known(attr))
 
     def markAsVariable(self, attr: str) -> None:
-        self._variable.add(self._known(attr))
+        self._variable_attributes.add(self._known(attr))
 
     def _known(self, attr: str) -> str:
-        assert attr in self._allowed, f"Unknown attribute {attr}. Choose from {self._allowed}."
+        assert attr in self._allowed_attributes, f"Unknown attribute {attr}. Choose from {self._allowed_attributes}."
         return attr
 
 
@@ -88,7 +88,7 @@ class Optimizer:
         return all(self._state_dict.get(key) is not None for key in ("ipu_state", "ipu_param"))
 
 
-class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
+class SGD(Optimizer, torch.optim.SGD):
     device_attributes = {
         **_COMMON,
         "use_combined_accum": False,
@@ -123,7 +123,7 @@ class SGD(Optimizer, torch.optim.SGD):  # type: ignore[misc]
         self._set_up(torch.optim.SGD.__init__, arguments)
 
 
-class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
+class Adam(Optimizer, torch.optim.Adam):
     device_attributes = {**_COMMON, **_MOMENT_TYPES, "max_grad_norm": math.inf}
 
     def __init__(
@@ -148,7 +148,7 @@ class Adam(Optimizer, torch.optim.Adam):  # type: ignore[misc]
         self._set_up(torch.optim.Adam.__init__, dict(locals()))
 
 
-class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
+class AdamW(Optimizer, torch.optim.AdamW):
     device_attributes = {**Adam.device_attributes, "bias_correction": True}
 
     def __init__(
@@ -174,7 +174,7 @@ class AdamW(Optimizer, torch.optim.AdamW):  # type: ignore[misc]
         self._set_up(torch.optim.AdamW.__init__, dict(locals()))
 
 
-class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
+class RMSprop(Optimizer, torch.optim.RMSprop):
     device_attributes = {**_COMMON, **_MOMENT_TYPES, "use_tf_variant": False}
 
     def __init__(
@@ -198,7 +198,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):  # type: ignore[misc]
         self._set_up(torch.optim.RMSprop.__init__, dict(locals()))
 
 
-class LAMB(Optimizer, torch.optim.Optimizer):  # type: ignore[misc]
+class LAMB(Optimizer, torch.optim.Optimizer):
     """Layer-wise adaptive moments. torch has no such optimizer, so this one also steps on the CPU."""
 
     device_attributes = {**_COMMON, **_MOMENT_TYPES, "bias_correction": True}

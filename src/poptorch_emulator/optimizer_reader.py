@@ -62,6 +62,8 @@ class OptimizerReader:
             raise ValueError("Only non-amsgrad Adam and AdamW run on the IPU. Set amsgrad=False.")
         group = {}
         for name in _SETTINGS[kind]:
+            if name == "velocity_scaling" and not getattr(optimizer, "use_combined_accum", False):
+                continue
             value = values.get(name, 1.0) if name == "velocity_scaling" else values.get(name)
             if name != "betas":
                 group[name] = self._setting(optimizer, kind, name, value)

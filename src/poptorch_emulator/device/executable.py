@@ -1,4 +1,4 @@
-"""A compiled program, with the device's own copy of the weights."""
+"""A compiled program, and how one call runs it: device iterations, accumulation steps, replicas."""
 
 import time
 from contextlib import contextmanager, nullcontext
@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from ..enums import CommGroupType
-from ..errors import Error, not_emulated
+from ..errors import Error
 from ..traffic import count
+from .anchors import Anchors
 from .codegen import draws_random_numbers, generate
-from .dtypes import device_copy, to_device, visible_dtype
+from .dtypes import to_device, visible_dtype
 from .gradients import Accumulator
 from .half import round_nearest, round_stochastically
 from .hyperparameters import Hyperparameters
 from .lowering import Lowered
 from .optimizer import DeviceOptimizer
 from .outputs import OutputStream, check_period
+from .weights import DeviceWeights
 
 if TYPE_CHECKING:
     from ..options import Options
-
-_GRADIENT, _UPDATED = "Gradient___", "UpdatedVar___"
 
 
 class Executable:
@@ -35,7 +35,7 @@ class Executable:
         group_of: Dict[str, int],
     ) -> None:
         graph, popart = lowered.graph, options._Popart.options
-        self._program, self._trained = generate(graph), lowered.trained
+        self._program = generate(graph)
         self._iterations, self._replicas = options.device_iterations, options.replication_factor
         self._steps = options.Training.gradient_accumulation
         self._feeds = _input_group_of_each_replica(options)
@@ -43,32 +43,19 @@ class Executable:
         self._traps_errors = bool(popart.get("enableFloatingPointChecks"))
 
         written = graph.written_storages()
-        used = {value for node in graph.nodes for value in node.reads}.union(graph.outputs)
-        self._weights = {name: device_copy(host_weights[name]) for name in graph.weights}
-        self._used = [name for name, value in graph.weights.items() if value in used]
-        per_replica = {name for name, value in graph.weights.items() if value.storage in written} - set(self._trained)
-        self._replica_weights = [
-            {name: w.clone() if replica and name in per_replica else w for name, w in self._weights.items()}
-            for replica in range(self._replicas)
-        ]
-        self._arguments = [list(weights.values()) for weights in self._replica_weights]
+        self.weights = DeviceWeights(lowered, host_weights, self._replicas)
+        self._arguments = [list(weights.values()) for weights in self.weights.of_replica]
         inputs = graph.inputs[:-1] if hyperparameters else graph.inputs
         self._written_inputs = [index for index, value in enumerate(inputs) if value.storage in written]
         restrided = {node.reads[0].storage for node in graph.nodes if node.name == "as_strided"}
         # An `as_strided` has the traced storage offset baked in, and a micro-batch is a view with another.
         self._copied_inputs = [index for index, value in enumerate(inputs) if value.storage in written | restrided]
-        self._output_count = len(graph.outputs) - len(self._trained)
+        self._output_count = len(graph.outputs) - len(lowered.trained)
         changing = {value.storage for value in graph.weights.values()}
         self._copied_outputs = [i for i, v in enumerate(graph.outputs[: self._output_count]) if v.storage in changing]
 
-        self._modes = [(options.output_mode, options.output_return_period)] * self._output_count
-        self._anchors = [anchor[0] for anchor in options.anchored_tensors.values()]
-        for name, follows_outputs, mode, period in options.anchored_tensors.values():
-            if name not in self.tensor_names():
-                raise not_emulated(f"the anchor {name!r}", "only those of `getTensorNames()` exist without PopART's IR")
-            self._modes.append(
-                (options.output_mode, options.output_return_period) if follows_outputs else (mode, period)
-            )
+        self.anchors = Anchors(options, self.weights.used, lowered.trained)
+        self._modes = [(options.output_mode, options.output_return_period)] * self._output_count + self.anchors.modes
         for mode, period in self._modes:
             check_period(mode, period, self._iterations)
 
@@ -78,38 +65,27 @@ class Executable:
         self.rng_state = [time.time_ns() % 2**32, 0]  #: the seed, and the number of calls since
         self.optimizer: Optional[DeviceOptimizer] = None
         if hyperparameters is not None:
+            self._accumulator = Accumulator(options, hyperparameters.fixed["accum_type"])
             self.optimizer = DeviceOptimizer(
                 hyperparameters,
-                {name: self._weights[name] for name in self._trained},
+                {name: self.weights.of_replica[0][name] for name in lowered.trained},
                 group_of,
+                self._accumulator.divisor,
                 bool(popart.get("automaticLossScalingSettings.enabled")),
                 round_stochastically if stochastic else round_nearest,
             )
-            self._accumulator = Accumulator(options, hyperparameters.fixed["accum_type"])
 
-    def tensor_names(self) -> List[str]:
-        return [*self._used, *(prefix + name for prefix in (_GRADIENT, _UPDATED) for name in self._trained)]
-
-    def pull(self, host_weights: Dict[str, Tensor]) -> None:
-        """Takes replica 0's copy."""
-        for name in self._used:
-            self._host_tensor(host_weights, name).data.copy_(self._weights[name])
-
-    def push(self, host_weights: Dict[str, Tensor], names: Optional[Sequence[str]] = None) -> None:
-        for name in self._used if names is None else names:
-            for target in {id(weights[name]): weights[name] for weights in self._replica_weights}.values():
-                target.copy_(self._host_tensor(host_weights, name).detach())
-        if self.optimizer is not None and names is None:
+    def push(self, host_weights: Dict[str, Tensor]) -> None:
+        """PopART sends all its variables together, so the optimizer goes back to the state last read or written."""
+        self.weights.push(host_weights)
+        if self.optimizer is not None:
             self.optimizer.reset_to_upload()
 
-    def _host_tensor(self, host_weights: Dict[str, Tensor], name: str) -> Tensor:
-        tensor, own = host_weights.get(name), self._weights[name]
-        if tensor is None or (tensor.shape, tensor.dtype) != (own.shape, own.dtype):
-            raise Error(
-                f"The model no longer has the {own.dtype} weight {name} of shape {tuple(own.shape)} that it was compiled"
-                " with. Build a new executor after renaming, reshaping or casting a parameter or buffer."
-            )
-        return tensor
+    def write_optimizer_state(self, state: Dict[str, Tensor], scalars: Dict[str, Tensor]) -> None:
+        """Likewise, the weights go back to those last pulled or pushed."""
+        assert self.optimizer is not None
+        self.optimizer.write_state(state, scalars)
+        self.weights.reset_to_upload()
 
     def run(self, host_inputs: Sequence[Tensor]) -> List[Tensor]:
         """One call: returns the outputs, then the anchored tensors."""
@@ -117,6 +93,8 @@ class Executable:
         streams = [OutputStream(mode, period, self._replicas) for mode, period in self._modes]
         groups = max(self._feeds) + 1
         parts = self._iterations * self._steps * groups
+        if self.optimizer is not None:
+            self._accumulator.clear()  # the last call may have been interrupted
         with torch.inference_mode(), self._own_random_numbers() if self._is_random else nullcontext():
             pieces = [self._receive(tensor, parts) for tensor in host_inputs]
             changed: List[Tuple[int, int, Tensor]] = []
@@ -158,19 +136,15 @@ class Executable:
         gradients = results[self._output_count :]
         if self.optimizer is not None:
             self._accumulator.add(gradients)
-        for name, stream in zip(self._anchors, streams[self._output_count :]):
-            if name.startswith(_GRADIENT):
-                stream.add(gradients[self._trained.index(name[len(_GRADIENT) :])].clone(), iteration, replica)
-            elif not name.startswith(_UPDATED):
-                stream.add(self._replica_weights[replica][name].clone(), iteration, replica)
+        if self.anchors.modes:
+            weights = self.weights.of_replica[replica]
+            self.anchors.after_micro_batch(streams[self._output_count :], weights, gradients, extra, iteration, replica)
 
     def _update(self, optimizer: DeviceOptimizer, streams: List[OutputStream], iteration: int) -> None:
-        optimizer.update(self._accumulator.reduce(), self._accumulator.divisor)
+        optimizer.update(self._accumulator.reduce())
         count("updates")
-        for name, stream in zip(self._anchors, streams[self._output_count :]):
-            if name.startswith(_UPDATED):
-                for position in range(self._steps * self._replicas):
-                    stream.add(self._weights[name[len(_UPDATED) :]].clone(), iteration, position % self._replicas)
+        if self.anchors.modes:
+            self.anchors.after_update(streams[self._output_count :], self.weights.of_replica[0], iteration)
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:

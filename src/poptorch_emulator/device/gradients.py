@@ -34,11 +34,16 @@ class Accumulator:
         self._is_single = parts == 1
         self._sums: Sequence[Tensor] = []
 
+    def clear(self) -> None:
+        self._sums = []
+
     def add(self, gradients: Sequence[Tensor]) -> None:
         if self._is_single:
             self._sums = gradients
         elif not self._sums:
-            self._sums = [(gradient.float() * self._share).to(self._dtype) for gradient in gradients]
+            self._sums = [
+                gradient.to(torch.float, copy=True).mul_(self._share).to(self._dtype) for gradient in gradients
+            ]
         else:
             for total, gradient in zip(self._sums, gradients):
                 total.add_(gradient, alpha=self._share)

@@ -1,7 +1,7 @@
 """An optimizer as the device knows it, and the changes to it that a compiled program accepts."""
 
 from dataclasses import dataclass
-from typing import Any, Dict, List, NamedTuple
+from typing import Any, Dict, List, NamedTuple, Optional
 
 from ..errors import Error
 
@@ -21,6 +21,10 @@ class Hyperparameters:
     loss_scaling: Setting
     defaults: Group
     groups: List[Group]
+
+    def group(self, index: Optional[int]) -> Group:
+        """A weight in no group is trained all the same, with the defaults."""
+        return self.defaults if index is None else self.groups[index]
 
     def check_values(self) -> None:
         if self.loss_scaling.value <= 0:

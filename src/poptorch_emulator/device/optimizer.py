@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import Error
 from ..log import logger
 from .hyperparameters import Group, Hyperparameters
+from .streamed_scalars import streamed_scalars
 from .update_rules import RULES, State, Values
 
 _LOSS_SCALE_FACTOR = "lossScaleUpdateFactor"
@@ -18,22 +19,17 @@ _LARGE_GRADIENT_SHARE = 1e-7
 _LARGEST_LOSS_SCALE = 32768.0
 
 
-def _ipu_name(setting: str, weight: str) -> str:
-    first, *others = ("learning_rate" if setting == "lr" else setting).split("_")
-    return f"{first}{''.join(map(str.capitalize, others))}___specific___{weight}"
-
-
 class DeviceOptimizer:
     def __init__(
         self,
         hyperparameters: Hyperparameters,
         weights: Dict[str, Tensor],
         group_of: Dict[str, int],
+        divisor: int,
         automatic_loss_scaling: bool,
         round_to_half: Callable[[Tensor], Tensor],
     ) -> None:
-        hyperparameters.check_values()
-        self._hyperparameters = hyperparameters
+        self._hyperparameters, self._divisor = hyperparameters, divisor
         self._weights, self._group_of, self._round = weights, group_of, round_to_half
         self._rule = RULES[hyperparameters.kind](hyperparameters.fixed)
         self._values: Dict[str, Values] = {}
@@ -52,12 +48,12 @@ class DeviceOptimizer:
         self._upload = self._copy_of_state()
 
     def _group(self, name: str) -> Group:
-        index = self._group_of.get(name)
-        return self._hyperparameters.defaults if index is None else self._hyperparameters.groups[index]
+        return self._hyperparameters.group(self._group_of.get(name))
 
     def set_hyperparameters(self, hyperparameters: Hyperparameters) -> None:
         self._hyperparameters.check_replacement(hyperparameters)
         self._hyperparameters = hyperparameters
+        self._written_scalars: Dict[str, Tensor] = {}
         for name in self._weights:
             self._values[name] = {key: setting.value for key, setting in self._group(name).items()}
             self._values[name]["loss_scaling"] = hyperparameters.loss_scaling.value
@@ -67,8 +63,8 @@ class DeviceOptimizer:
         factor = self._variables.get(_LOSS_SCALE_FACTOR)
         return self._hyperparameters.loss_scaling.value * (1.0 if factor is None else factor.item())
 
-    def update(self, gradients: Sequence[Tensor], divisor: int) -> None:
-        scale = self.loss_scale
+    def update(self, gradients: Sequence[Tensor]) -> None:
+        scale, divisor = self.loss_scale, self._divisor
         if _LOSS_SCALE_FACTOR in self._variables:
             self._adapt_loss_scale(gradients, divisor, scale)
         if scale * divisor != 1:
@@ -112,22 +108,13 @@ class DeviceOptimizer:
         for name, tensor in self._variables.items():
             tensor.copy_(self._upload[name])
 
-    def _variable_settings(self) -> Dict[str, List[str]]:
-        return {
-            _ipu_name(key, name): [name, key]
-            for name in self._weights
-            for key, setting in self._group(name).items()
-            if not setting.constant
-        }
+    def _scalars(self) -> Dict[str, Tensor]:
+        return streamed_scalars(self._hyperparameters, self._weights, self._group_of, self._divisor)
 
     def read_state(self) -> Dict[str, Dict[str, Tensor]]:
         self._upload = self._copy_of_state()
-        scalars = {
-            ipu_name: torch.tensor(float(self._values[name][key]))
-            for ipu_name, (name, key) in self._variable_settings().items()
-        }
-        scalars["lossScaling_FLOAT"] = torch.tensor(float(self._hyperparameters.loss_scaling.value))
-        return {"ipu_state": self._copy_of_state(), "ipu_param": scalars}
+        written = {name: tensor.clone() for name, tensor in self._written_scalars.items()}
+        return {"ipu_state": self._copy_of_state(), "ipu_param": {**self._scalars(), **written}}
 
     def write_state(self, state: Dict[str, Tensor], scalars: Dict[str, Tensor]) -> None:
         for name, target in self._upload.items():
@@ -142,6 +129,5 @@ class DeviceOptimizer:
             else:
                 target.copy_(given.view(target.shape))
         self.reset_to_upload()
-        for ipu_name, (name, key) in self._variable_settings().items():
-            if ipu_name in scalars and scalars[ipu_name] != torch.tensor(float(self._values[name][key])):
-                self._values[name][key] = scalars[ipu_name].item()
+        # PopTorch puts these in a host buffer that is never sent: they read back, but change no update.
+        self._written_scalars.update({name: scalars[name].clone() for name in self._scalars() if name in scalars})

@@ -106,7 +106,7 @@ class AdamW(UpdateRule):
             )  # fmt: skip
             return
         count = step.item()
-        root = math.sqrt(1 - beta2**count)
+        root = math.sqrt(1 - beta2**count) if count >= 0 else math.nan  # a loaded state can hold any count
         whole = (weight, gradient, state["Accl1"], state["Accl2"])
         slices = [whole] if weight.numel() <= _SLICE else zip(*(each.view(-1).split(_SLICE) for each in whole))
         for w, g, mean, square in slices:

@@ -1,0 +1,59 @@
+"""The device's own copy of the parameters and buffers, and its exchange with the host's."""
+
+from typing import Dict, List, Optional, Sequence
+
+from torch import Tensor
+
+from ..errors import Error
+from .dtypes import device_copy
+from .lowering import Lowered
+
+
+class DeviceWeights:
+    """Replicas share every tensor, except those that the program changes in place."""
+
+    def __init__(self, lowered: Lowered, host: Dict[str, Tensor], replicas: int) -> None:
+        graph = lowered.graph
+        written = graph.written_storages()
+        read = {value for node in graph.nodes for value in node.reads}.union(graph.outputs)
+        own = {name for name, value in graph.weights.items() if value.storage in written} - set(lowered.trained)
+        first = {name: device_copy(host[name]) for name in graph.weights}
+        self.used = [name for name, value in graph.weights.items() if value in read]
+        self.of_replica: List[Dict[str, Tensor]] = [
+            {name: tensor.clone() if replica and name in own else tensor for name, tensor in first.items()}
+            for replica in range(replicas)
+        ]
+        # What the last pull or push carried. PopART sends it again whenever an optimizer's state is written.
+        self._upload = {name: first[name].clone() for name in self.used} if lowered.trained else {}
+
+    def pull(self, host: Dict[str, Tensor]) -> None:
+        """Takes replica 0's copy."""
+        for name in self.used:
+            self._host_tensor(host, name).copy_(self.of_replica[0][name])
+            self._remember(name)
+
+    def push(self, host: Dict[str, Tensor], names: Optional[Sequence[str]] = None) -> None:
+        for name in self.used if names is None else names:
+            self._send(name, self._host_tensor(host, name))
+            self._remember(name)
+
+    def reset_to_upload(self) -> None:
+        for name, tensor in self._upload.items():
+            self._send(name, tensor)
+
+    def _send(self, name: str, source: Tensor) -> None:
+        for target in {id(weights[name]): weights[name] for weights in self.of_replica}.values():
+            target.copy_(source)
+
+    def _remember(self, name: str) -> None:
+        if name in self._upload:
+            self._upload[name].copy_(self.of_replica[0][name])
+
+    def _host_tensor(self, host: Dict[str, Tensor], name: str) -> Tensor:
+        tensor, own = host.get(name), self.of_replica[0][name]
+        if tensor is None or (tensor.shape, tensor.dtype) != (own.shape, own.dtype):
+            raise Error(
+                f"The model no longer has the {own.dtype} weight {name} of shape {tuple(own.shape)} that it was"
+                " compiled with. Build a new executor after renaming, reshaping or casting a parameter or buffer."
+            )
+        return tensor.data
