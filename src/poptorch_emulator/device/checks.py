@@ -1,6 +1,6 @@
 """What PopTorch refuses in a traced graph, given the options."""
 
-from typing import TYPE_CHECKING, Dict, Set
+from typing import TYPE_CHECKING, Dict, List, Set
 
 from ..errors import Error
 from .graph import Graph, Node
@@ -11,8 +11,7 @@ if TYPE_CHECKING:
 _PIPELINED = 0
 
 
-def ipus_per_replica(graph: Graph, options: "Options", training: bool) -> int:
-    """Checks the graph's placement, and returns how many IPUs one replica of it takes."""
+def _ipu_of_each_node(graph: Graph) -> List[int]:
     ipus = []
     for node in graph.nodes:
         if node.placement is None:
@@ -22,12 +21,19 @@ def ipus_per_replica(graph: Graph, options: "Options", training: bool) -> int:
                 location=node.location,
             )
         ipus.append(node.placement.ipu)
-    if options.toDict()["execution_mode"] == _PIPELINED:
-        stages = 1 + sum(before != after for before, after in zip(ipus, ipus[1:]))
-        if stages > 1:
-            _check_pipeline_depth(stages, options, training)
-            _check_stage_order(graph)
-    return max(ipus, default=0) + 1
+    return ipus
+
+
+def ipus_per_replica(graph: Graph) -> int:
+    return max(_ipu_of_each_node(graph), default=0) + 1
+
+
+def check_pipeline(graph: Graph, options: "Options", training: bool) -> None:
+    ipus = _ipu_of_each_node(graph)
+    stages = 1 + sum(before != after for before, after in zip(ipus, ipus[1:]))
+    if stages > 1 and options.toDict()["execution_mode"] == _PIPELINED:
+        _check_pipeline_depth(stages, options, training)
+        _check_stage_order(graph)
 
 
 def _check_pipeline_depth(stages: int, options: "Options", training: bool) -> None:

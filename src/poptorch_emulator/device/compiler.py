@@ -3,6 +3,7 @@
 import warnings
 from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 import torch
@@ -58,9 +59,9 @@ def compile_model(
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled), torch.random.fork_rng(devices=[]):
         graph, result, scalars = _trace(model, call, options, training)
         graph.prune()
-        ipus = checks.ipus_per_replica(graph, options, training) * options.replication_factor
         checks.check_buffer_updates(graph, {name for name, _ in model.named_buffers()}, options)
-        reserved = pool.ipus_to_reserve(ipus, options)
+        reserved = pool.ipus_to_reserve(checks.ipus_per_replica(graph) * options.replication_factor, options)
+        checks.check_pipeline(graph, options, training)
         warn_about_unsupported(graph)
         loss = select_loss(graph) if training else None
         lowered = lower(graph, inputs, weights, loss, bool(options._Popart.options.get("enableStochasticRounding")))
@@ -106,6 +107,8 @@ def _trace(model: nn.Module, call: Any, options: "Options", training: bool) -> T
 def _tracing_scope(options: "Options") -> Iterator[None]:
     validates = torch.distributions.Distribution._validate_args
     torch.distributions.Distribution.set_default_validate_args(False)
+    # A newer torch looks for the device's module in `torch.utils.checkpoint`, where PopTorch's does not.
+    vars(torch)["ipu"] = ModuleType("torch.ipu")
     try:
         for hook in list(pre_compile_hooks.values()):
             hook()
@@ -113,6 +116,7 @@ def _tracing_scope(options: "Options") -> Iterator[None]:
         yield
     finally:
         options._execution_strategy.onEndTracing()
+        vars(torch).pop("ipu", None)
         torch.distributions.Distribution.set_default_validate_args(validates)
         for hook in list(post_compile_hooks.values()):
             hook()

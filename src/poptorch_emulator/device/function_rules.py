@@ -1,6 +1,7 @@
 """What the model's Python sees of the device while it is traced: which calls work, and where their tensors live."""
 
 import inspect
+import traceback
 import warnings
 from contextlib import contextmanager
 from typing import Any, Callable, Dict, Iterator, Optional, Tuple
@@ -63,6 +64,15 @@ def _without_mkldnn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_mkldnn_enabled(enabled)
+
+
+def _is_decoder_guessing_causality() -> bool:
+    """A newer torch asks whether a decoder's mask is causal. PopTorch's does not, and "no" is always a safe answer."""
+    return any(
+        frame.f_code.co_name == "_detect_is_causal_mask"
+        and isinstance(frame.f_back and frame.f_back.f_locals.get("self"), torch.nn.TransformerDecoder)
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 class FunctionRules(TorchFunctionMode):
@@ -135,18 +145,20 @@ class FunctionRules(TorchFunctionMode):
         tracer = self._tracer
         if name in PLACE:
             return PLACE[name]
+        if name == "__bool__" and _is_decoder_guessing_causality():
+            return False
         if name in _READ_VALUES or (name == "__format__" and args[0].dim() == 0):
             raise tracer.no_values(f"`{name}`")
         if name in _FROM_PYTHON_DATA:
             return self._from_data(func, _FROM_PYTHON_DATA[name], args, kwargs)
         if name in _LOSSES:
-            return tracer.mark_loss(func(*args, **kwargs), name)
+            return tracer.record_loss(name, lambda: func(*args, **kwargs))
         if name in _RECURRENT:
             with _without_mkldnn():
                 return func(*args, **kwargs)
         if name in _FOLLOW_ACTIVATION or (name == "linear" and args and args[0].dim() == 1):
             return self._in_activation_dtype(func, name, args, kwargs)
-        rule = getattr(self, f"_rule_{name.strip('_')}", None)
+        rule = getattr(self, f"_rule_{name.strip('_')}", None)  # it also serves `name_` and `__name__`
         return func(*args, **kwargs) if rule is None else rule(func, *args, **kwargs)
 
     def _from_data(self, func: Callable, position: int, args: Arguments, kwargs: Keywords) -> Tensor:
@@ -206,9 +218,32 @@ class FunctionRules(TorchFunctionMode):
     def _rule_grad(self, func: Callable, *args: Any, **kwargs: Any) -> Any:
         return self._rule_backward(func) if func is torch.autograd.grad else func(*args, **kwargs)
 
+    def _warn_of_ignored(self, what: str, way_out: str) -> None:
+        if self._tracer.training:
+            message = f"{self._tracer.location()}: PopTorch builds its own gradients, and ignores {what}. {way_out}"
+            warnings.warn(message, DiffersFromTorchWarning, stacklevel=2)
+
     def _rule_register_hook(self, func: Callable, *args: Any, **kwargs: Any) -> Any:
-        message = f"{self._tracer.location()}: PopTorch never runs a gradient hook, since it builds its own gradients."
-        warnings.warn(message, DiffersFromTorchWarning, stacklevel=2)
+        self._warn_of_ignored("a gradient hook", "Express the change in the forward pass.")
+        return func(*args, **kwargs)
+
+    def _rule_detach(self, func: Callable, input: Tensor) -> Tensor:
+        if name_of(func) == "detach_" and input.requires_grad:
+            self._warn_of_ignored("`detach_()`", "Use `x = x.detach()`.")
+        return func(input)
+
+    def _rule_requires_grad(self, func: Callable, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not all((*args, *kwargs.values())) and tensor.requires_grad:
+            self._warn_of_ignored("a weight frozen inside `forward`", "Freeze it before compiling, or use `.detach()`.")
+        return func(tensor, *args, **kwargs)
+
+    def _rule_cross_entropy(self, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
+        given = _bind(func, args, kwargs)
+        if given["label_smoothing"] and given["reduction"] == "mean" and not given["target"].is_floating_point():
+            raise self._tracer.error(
+                "In the torch that PopTorch runs on, the mean of a cross entropy with `label_smoothing` goes through"
+                ' aten::masked_select, whose shape depends on the data. Use `reduction="sum"`, and divide.'
+            )
         return func(*args, **kwargs)
 
     def _rule_one_hot(self, func: Callable, tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -218,9 +253,9 @@ class FunctionRules(TorchFunctionMode):
 
     def _rule_kl_div(self, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
         if func is not F.kl_div or _bind(func, args, kwargs)["reduction"] != "batchmean":
-            return self._tracer.mark_loss(func(*args, **kwargs), "kl_div")
+            return self._tracer.record_loss("kl_div", lambda: func(*args, **kwargs))
         given = _bind(func, args, kwargs)
-        total = self._tracer.mark_loss(func(**{**given, "reduction": "sum"}), "kl_div")
+        total = self._tracer.record_loss("kl_div", lambda: func(**{**given, "reduction": "sum"}))
         return total / len(given["input"]) if given["input"].dim() else total
 
     def _rule_ctc_loss(self, func: Callable, *args: Any, **kwargs: Any) -> Tensor:

@@ -26,6 +26,7 @@ class Node:
     placement: Optional[Placement] = None  #: ``None`` after a block has ended
     loss: str = ""  #: the loss function of which this node is the marker
     hidden_from_autograd: bool = False
+    lowered_whole: bool = False  #: part of a function that PopTorch handles before torch can decompose it
 
     @property
     def reads(self) -> List[Value]:

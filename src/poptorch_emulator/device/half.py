@@ -65,9 +65,7 @@ class Widening:
         self._round = round_stochastically if stochastic else round_nearest
         self._wide: Dict[int, Dict[int, Tuple[Tensor, Tensor]]] = {}  # by storage, then by the half tensor
 
-    def __call__(self, op: Callable, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
-        if not isinstance(op, OpOverload):
-            return self._run(op, args, kwargs)
+    def __call__(self, op: OpOverload, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
         name = op.__name__.split(".")[0]
         tensors, dtypes = list(leaves((args, kwargs), Tensor)), list(leaves((args, kwargs), torch.dtype))
         written = written_tensors(op, args, kwargs)

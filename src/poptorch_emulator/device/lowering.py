@@ -5,6 +5,7 @@ gradient hooks of the model's Python have no effect.
 """
 
 import warnings
+from functools import partial
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import torch
@@ -49,7 +50,7 @@ class _Lowering:
     def __init__(self, training: bool, stochastic_rounding: bool) -> None:
         self.recorder = Recorder()
         self._training = training
-        self._widening = Widening(lambda *operation: self.recorder.record(*operation, call), stochastic_rounding)
+        self._widening = Widening(partial(self.recorder.record, run=call), stochastic_rounding)
         self._saved: Dict[int, List[List[Tensor]]] = {}
         self._warned: Set[str] = set()
 

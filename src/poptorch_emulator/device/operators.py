@@ -33,7 +33,7 @@ HANDLED = frozenset(
     tensordot threshold to topk transpose triplet_margin_loss triu true_divide trunc type_as unbind unfold uniform
     unsafe_chunk unsqueeze upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
     upsample_nearest2d upsample_nearest3d upsample_trilinear3d var var_mean view where zeros zeros_like
-    """.split()
+    """.split()  # noqa: SIM905
 )
 # What the CPU, or a newer torch, runs in place of operators that PopTorch handles or needs no handler for.
 STAND_INS = frozenset(
@@ -42,7 +42,7 @@ STAND_INS = frozenset(
     _scaled_dot_product_flash_attention_for_cpu _to_copy _trilinear _weight_norm_interface alias empty empty_like
     empty_strided fill new_empty new_empty_strided rand_like randint_like randn_like rrelu_with_noise_functional
     scalar_tensor unsafe_split unsafe_split_with_sizes zero
-    """.split()
+    """.split()  # noqa: SIM905
 )
 
 
@@ -51,7 +51,8 @@ def warn_about_unsupported(graph: Graph) -> None:
     reported = set()
     for node in graph.dependents([*graph.inputs, *graph.weights.values()]):
         name = node.name if node.name.endswith("__") else node.name.rstrip("_")
-        if isinstance(node.op, HostCall) or name in HANDLED or name in STAND_INS or (name, node.location) in reported:
+        handled = isinstance(node.op, HostCall) or node.lowered_whole or name in HANDLED or name in STAND_INS
+        if handled or (name, node.location) in reported:
             continue
         reported.add((name, node.location))
         warnings.warn(

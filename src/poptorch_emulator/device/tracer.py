@@ -17,7 +17,7 @@ from .dtypes import device_copy, stored_dtype
 from .graph import Graph, Node, leaves, replay, substitute
 from .half import Widening
 from .host_call import HostCall
-from .recorder import Recorder, bound_arguments
+from .recorder import Recorder, bound_arguments, written_tensors
 from .valueless import ValuelessTensor
 
 aten = torch.ops.aten
@@ -97,6 +97,14 @@ class Tracer:
         self.graph.nodes[-1].loss = name
         return marked
 
+    def record_loss(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """For a loss function that PopTorch has a handler of its own for."""
+        start = len(self.graph.nodes)
+        result = compute()
+        for node in self.graph.nodes[start:]:
+            node.lowered_whole = True
+        return self.mark_loss(result, name)
+
     def call_host(self, call: HostCall, tensors: Sequence[Tensor]) -> Tuple[Tensor, ...]:
         with plain_torch(), torch.no_grad():
             results = self._record(call, tuple(tensors), {}, lambda op, args, kwargs: call.while_compiling(*args))
@@ -163,10 +171,17 @@ class Tracer:
             args, kwargs = substitute((args, kwargs), torch.dtype, stored_dtype)
         args, kwargs = substitute((args, kwargs), Tensor, lambda t: t if self.owns(t) else self.add_constant(t))
         kwargs.pop("generator", None)  # the device has only its own
+        if name != "native_batch_norm" and any(t.dtype == torch.half for t in written_tensors(op, args, kwargs)):
+            args = tuple(map(self._as_half, args))  # an in-place operator computes in its destination's type
         result = self._record(op, args, kwargs, self._widening)
         if name in _NLL:
             self.graph.nodes[-1].loss = "nll_loss"
         return result
+
+    def _as_half(self, operand: Any) -> Any:
+        if not (isinstance(operand, Tensor) and operand.dtype == torch.float):
+            return operand
+        return self._record(aten._to_copy.default, (operand,), {"dtype": torch.half}, self._widening)
 
     def _record(self, op: Callable, args: Tuple[Any, ...], kwargs: Dict[str, Any], run: Callable) -> Any:
         result = self._recorder.record(op, args, kwargs, run)
