@@ -1,17 +1,17 @@
 """The namespace that ``import poptorch`` gives when the emulator is switched on."""
 
-# ruff: noqa: F401, F403
+# ruff: noqa: F401, F403, F811
 from typing import Any, Callable, List, Optional
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from . import enums, ops, optim, options, profiling, saving, testing, wrappers
+from . import enums, errors, ops, optim, options, profiling, saving, testing, wrappers
 from .dataloader import AsynchronousDataAccessor, DataLoader
 from .device import compiler
 from .device.pool import ipuHardwareIsAvailable, ipuHardwareVersion
 from .enums import *
-from .errors import Error, RecoverableError, UnrecoverableError, createPoptorchError, not_emulated
+from .errors import Error, RecoverableError, UnrecoverableError, createPoptorchError
 from .executor import PoplarExecutor
 from .hints import Attribute
 from .log import setLogLevel
@@ -79,8 +79,8 @@ def registerPostCompileHook(hook: Callable[[], Any]) -> RemovableHandle:
 
 
 def getIpuTensorId(x: torch.Tensor) -> int:
-    raise not_emulated("getIpuTensorId", "the identifiers belong to PopTorch's compiled core")
+    raise errors.not_emulated("getIpuTensorId", "the identifiers belong to PopTorch's compiled core")
 
 
 def registerGeometricCustomArgParsers() -> None:
-    raise not_emulated("PopTorch Geometric", "that package needs the Poplar SDK")
+    raise errors.not_emulated("PopTorch Geometric", "that package needs the Poplar SDK")

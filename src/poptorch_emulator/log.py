@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from typing import Union
 
 _LEVELS = {
@@ -16,7 +17,15 @@ _LEVELS = {
 }
 _NUMBERED = ("TRACE", "DEBUG", "INFO", "WARN", "ERR", "OFF", "OFF")
 
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since notebooks and test runners replace the stream.
+        print(f"[{record.name}] [{record.levelname.lower()}] {self.format(record)}", file=sys.stderr)
+
+
 logger = logging.getLogger("poptorch::python")
+logger.addHandler(_Console())
 
 
 def setLogLevel(level: Union[str, int]) -> None:
