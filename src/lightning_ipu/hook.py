@@ -20,6 +20,7 @@ _FILES = {
     "strategies.ddp_step_sync": "strategies/ddp_step_sync.py",
     "_ipu": "_ipu/__init__.py",
 }
+_WATCHED = {*ROOTS, *(f"{root}.cli" for root in ROOTS)}
 _SERVED = {f"{root}.{module}": (root, file) for root in ROOTS for module, file in _FILES.items()}
 
 
@@ -29,25 +30,26 @@ def is_supported(lightning: "Optional[ModuleType]") -> bool:
     return all(part.isdigit() for part in release) and tuple(map(int, release)) >= OLDEST_LIGHTNING
 
 
-def _register(lightning: "ModuleType") -> None:
-    if not is_supported(lightning):
+def _register(name: str) -> None:
+    root = name if name in ROOTS else name.rpartition(".")[0]
+    if not is_supported(sys.modules.get(root)):
         return
     try:
-        from .registration import register
+        from .registration import load_everything, register
 
-        register(lightning.__name__)
+        (register if name == root else load_everything)(root)
     except Exception as error:  # Lightning must stay usable for everyone who does not need us
         import warnings
 
         warnings.warn(
-            f"pytorch-lightning-ipu could not add IPU support to {lightning.__name__}: {error!r}."
+            f"pytorch-lightning-ipu could not add IPU support to {root}: {error!r}."
             " Run `python -m lightning_ipu doctor`, or set LIGHTNING_IPU_DISABLE=1.",
             stacklevel=2,
         )
 
 
 class _RegisteringLoader:
-    """Stands in for the loader of Lightning's root package until that package has run."""
+    """Stands in for the loader of one of Lightning's modules until that module has run."""
 
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
@@ -58,14 +60,14 @@ class _RegisteringLoader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _register(module)
+        _register(module.__name__)
 
 
 class _Finder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Optional[ModuleSpec]":
         if name in _SERVED:
             return self._find_ours(name)
-        if name in ROOTS:
+        if name in _WATCHED:
             return self._find_lightning(name, path)
         if name == "poptorch" and os.environ.get("POPTORCH_EMULATOR") == "1":
             from poptorch_emulator.switch import FINDER
@@ -100,6 +102,5 @@ def install() -> None:
     if os.environ.get("LIGHTNING_IPU_DISABLE") == "1" or is_active():
         return
     sys.meta_path.insert(0, _Finder())
-    for root in ROOTS:
-        if root in sys.modules:
-            _register(sys.modules[root])
+    for name in sorted(_WATCHED.intersection(sys.modules)):
+        _register(name)

@@ -1,0 +1,188 @@
+"""Builds a program for a step, tracing again where the first trace shows how it has to be built."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Dict, List, Optional, Sequence, Set, Tuple
+
+import torch
+from torch import Tensor
+
+from ..trainer.states import RunningStage
+from ..utilities.exceptions import MisconfigurationException
+from ..utilities.rank_zero import WarningCache
+from . import placement
+from .data.batches import HostBatch
+from .imports import import_poptorch
+from .optim.twin import Recipe, make_recipe
+from .options import Geometry
+from .program import Program
+from .tracing import errors
+from .tracing.guards import Source
+from .tracing.step import Request, StepTracer, Trace
+from .weights import Weights
+
+if TYPE_CHECKING:
+    from .. import Trainer
+    from ..strategies.ipu import IPUStrategy
+
+HOOKS = {
+    RunningStage.TRAINING: "training_step",
+    RunningStage.VALIDATING: "validation_step",
+    RunningStage.TESTING: "test_step",
+    RunningStage.PREDICTING: "predict_step",
+}
+
+
+@dataclass
+class _Lessons:
+    """What earlier traces of a step have shown."""
+
+    live: Dict[str, Source] = field(default_factory=dict)  #: numbers that change, and reach the step as tensors
+    optional: Set[str] = field(default_factory=set)  #: those of them that the step may prove unable to take so
+    frozen: Set[str] = field(default_factory=set)  #: those that it could not
+    blocks: placement.Blocks = field(default_factory=list)
+
+
+class Compiler:
+    def __init__(self, trainer: "Trainer", strategy: "IPUStrategy", weights: Weights) -> None:
+        self._trainer, self._strategy, self._weights = trainer, strategy, weights
+        self._lessons = {stage: _Lessons() for stage in HOOKS}
+        self._clip_norm: Optional[float] = float(trainer.gradient_clip_val or 0) or None
+        self._warnings = WarningCache()
+        self._prepared: Dict[RunningStage, Program] = {}
+        # Host seeding does not reach the device by itself. All processes must give it the same seed.
+        with torch.random.fork_rng(devices=[]):
+            self._seed = strategy.broadcast(int(torch.randint(2**31, ())))
+
+    def recipe(self) -> Recipe:
+        scaling = self._strategy.precision_plugin.loss_scaling
+        return make_recipe(self._trainer.optimizers[0], self._weights.tensors, scaling, self._clip_norm)
+
+    def prepare(self, stage: RunningStage) -> Program:
+        """The executor that the stage's first batch will compile, unless something changes until then."""
+        program = self._prepared[stage] = self._new_program(stage)
+        return program
+
+    def _new_program(self, stage: RunningStage) -> Program:
+        recipe = self.recipe() if stage == RunningStage.TRAINING else None
+        optimizer = None if recipe is None else self._trainer.optimizers[0]
+        program = self._prepared.pop(stage, None)
+        if program is not None and program.was_built_for(self._weights, optimizer, recipe):
+            return program
+        return Program(self._weights, self._options(stage, recipe), optimizer, recipe)
+
+    def _options(self, stage: RunningStage, recipe: Optional[Recipe]) -> Any:
+        poptorch, strategy = import_poptorch(), self._strategy
+        options = strategy.options_for(stage).clone()
+        if not (options.defaultOutputMode() or options.output_mode == poptorch.OutputMode.All):
+            self._warnings.warn(
+                "The `outputMode` in the options has no effect under Lightning: logging and metrics need the results"
+                " of every micro-batch. Return less from the step to transfer less."
+            )
+        options.outputMode(poptorch.OutputMode.All)
+        options.appendToLocationExcludes(errors.OWN_FOLDER)
+        if not options.exists("random_seed"):
+            with torch.random.fork_rng(devices=[]):  # `randomSeed` also seeds the host
+                options.randomSeed(self._seed)
+        if strategy.executable_cache_dir is not None:
+            options.enableExecutableCaching(str(strategy.executable_cache_dir))
+        if strategy.compile_only and options.connection_type != poptorch.ConnectionType.Never:
+            options.useOfflineIpuTarget()
+        numbers_stages, device_iterations = self._adjustments(stage)
+        if numbers_stages:
+            options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+        options.deviceIterations(device_iterations)
+        if recipe is not None and recipe.adapts_loss_scaling:
+            options.Training.setAutomaticLossScaling(True)
+        if self._loss_factor(recipe) != 1:
+            options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Sum)
+        return options
+
+    def _adjustments(self, stage: RunningStage) -> Tuple[bool, int]:
+        """Where the options are ours: whether stages cannot be numbered by IPU, and the device iterations."""
+        given, blocks, options = (
+            self._strategy.given_options,
+            self._lessons[stage].blocks,
+            self._strategy.options_for(stage),
+        )
+        is_ours_in_inference = stage != RunningStage.TRAINING and given.inference is None
+        is_ours = given.training is None and (stage == RunningStage.TRAINING or is_ours_in_inference)
+        stages = placement.count_stages(blocks)
+        least = stages if stages > 1 and is_ours_in_inference and placement.is_pipelined(options) else 1
+        return is_ours and placement.revisits_an_ipu(blocks), max(options.device_iterations, least)
+
+    def _loss_factor(self, recipe: Optional[Recipe]) -> float:
+        """PopART clips SGD's gradient before it takes the mean. So the step divides, and the device only sums."""
+        if recipe is None or recipe.kind != "SGD" or recipe.clip_norm is None:
+            return 1.0
+        options = self._strategy.training_opts
+        if options.Training.accumulation_and_replication_reduction_type == import_poptorch().ReductionType.Sum:
+            return 1.0
+        geometry = Geometry.of(options)
+        return 1 / (geometry.accumulation * geometry.replicas * self._strategy.world_size)
+
+    def try_as_tensors(self, stage: RunningStage, numbers: List[Source]) -> bool:
+        """Tells whether any of them is new."""
+        lessons = self._lessons[stage]
+        new = [each for each in numbers if each.label not in lessons.frozen and each.label not in lessons.live]
+        lessons.live.update({source.label: source for source in new})
+        lessons.optional.update(source.label for source in new)
+        return bool(new)
+
+    def compile(self, stage: RunningStage, batch: HostBatch, start: int, later_arguments: Sequence[Any]) -> Program:
+        lessons = self._lessons[stage]
+        while True:
+            program = self._new_program(stage)
+            try:
+                self._compile(program, stage, batch, start, later_arguments)
+            except errors.Retrace:
+                continue
+            except Exception as error:
+                if not lessons.optional:
+                    if isinstance(error, import_poptorch().Error):
+                        raise errors.explain(error, HOOKS[stage]) from error
+                    raise
+                lessons.frozen |= lessons.optional
+                lessons.live = {label: each for label, each in lessons.live.items() if label not in lessons.frozen}
+                lessons.optional = set()
+                continue
+            lessons.optional = set()
+            for message in program.trace.warnings:
+                self._warnings.warn(message)
+            return program
+
+    def _compile(self, program: Program, stage: RunningStage, batch: HostBatch, start: int, later: Sequence) -> None:
+        program.signature, program.live = batch.signature(start), list(self._lessons[stage].live.values())
+        request = Request(HOOKS[stage], batch[start], later, program.live, self._loss_factor(program.recipe))
+
+        def on_trace(on_device: Dict[str, Tensor], inputs: Sequence[Tensor]) -> Tuple[Tensor, ...]:
+            program.trace, outputs = StepTracer(self._trainer, self._weights, request).trace(on_device, inputs)
+            # Still inside the trace, so before the minutes that Poplar takes.
+            if self._learn(program, stage):
+                raise errors.Retrace
+            self._check(program, program.trace, stage)
+            return outputs
+
+        program.compile(on_trace, program.inputs(batch, start, start + 1, 0))
+
+    def _learn(self, program: Program, stage: RunningStage) -> bool:
+        """Tells whether the program has to be built in another way."""
+        lessons, trace = self._lessons[stage], program.trace
+        adjustments = self._adjustments(stage)
+        lessons.blocks = trace.blocks
+        is_news = self._adjustments(stage) != adjustments
+        if stage == RunningStage.TRAINING:
+            lessons.live.update({source.label: source for source in trace.counters})
+            is_news |= self.try_as_tensors(stage, trace.hyperparameters) or bool(trace.counters)
+            if not self._trainer.lightning_module.automatic_optimization and trace.clip_norm != self._clip_norm:
+                self._clip_norm, is_news = trace.clip_norm, True
+        return is_news
+
+    def _check(self, program: Program, trace: Trace, stage: RunningStage) -> None:
+        options, training = program.executor.options, stage == RunningStage.TRAINING
+        placement.check_pipeline(trace.blocks, options, training)
+        placement.check_ipus(trace.blocks, options, needs_hardware=not self._strategy.compile_only)
+        if trace.changed_weights and not training and program.slots > 1:
+            raise MisconfigurationException(
+                f"`{HOOKS[stage]}` changes the buffer `{trace.changed_weights[0]}`, which replicas and padding would"
+                " get wrong. Use a torchmetrics object, or append to a list and reduce it when the epoch ends."
+            )

@@ -1,0 +1,1 @@
+"""The device's twin of the user's optimizer."""

@@ -1,0 +1,85 @@
+"""Which of PopTorch's optimizers does what the user's optimizer does."""
+
+import inspect
+from typing import Any, Dict
+
+import torch
+
+from ...utilities.exceptions import MisconfigurationException
+from ..imports import import_poptorch
+
+_ADAM_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+#: What the device reads from each parameter group.
+SETTINGS = {
+    "SGD": ("lr", "momentum", "dampening", "weight_decay", "nesterov"),
+    "Adam": _ADAM_SETTINGS,
+    "AdamW": _ADAM_SETTINGS,
+    "RMSprop": ("lr", "momentum", "alpha", "eps", "weight_decay", "centered"),
+    "LAMB": (*_ADAM_SETTINGS, "max_weight_norm"),
+}
+_DEVICE_ATTRIBUTES = (
+    "accum_type",
+    "bias_correction",
+    "first_order_momentum_accum_type",
+    "second_order_momentum_accum_type",
+    "use_combined_accum",
+    "use_tf_variant",
+    "velocity_accum_type",
+)
+
+
+def kind_of(optimizer: Any) -> str:
+    """Refuses an optimizer, or a setting of it, that the device would not follow."""
+    # AdamW comes before Adam, from which a newer torch derives it.
+    bases = {name: getattr(torch.optim, name) for name in ("SGD", "AdamW", "Adam", "RMSprop")}
+    bases["LAMB"] = import_poptorch().optim.LAMB
+    kind = next((name for name, base in bases.items() if isinstance(optimizer, base)), None)
+    name = type(optimizer).__name__
+    if kind is None or _defining_class(type(optimizer), "step") not in bases[kind].__mro__:
+        raise MisconfigurationException(
+            f"The optimizer `{name}` cannot run on an IPU, where the update is part of the compiled program and no"
+            " Python `step` is called. Use torch's SGD, Adam, AdamW or RMSprop, or one from `poptorch.optim`."
+        )
+    groups = optimizer.param_groups
+    for flag in ("amsgrad", "maximize", "differentiable"):
+        if any(group.get(flag) for group in groups):
+            advice = "Return the negated loss instead." if flag == "maximize" else "Leave it off."
+            raise MisconfigurationException(f"`{name}({flag}=True)` has no form on an IPU. {advice}")
+    for flag in ("centered", "decoupled_weight_decay"):
+        if len({bool(group.get(flag)) for group in groups}) > 1:
+            raise MisconfigurationException(f"On an IPU, `{flag}` must be the same in all groups of `{name}`.")
+    if kind == "AdamW" and not getattr(optimizer, "bias_correction", True):
+        raise MisconfigurationException(
+            "PopTorch ignores `AdamW(bias_correction=False)` and corrects the bias all the same. Leave the argument out."
+        )
+    return "AdamW" if kind == "Adam" and groups[0].get("decoupled_weight_decay") else kind
+
+
+def _defining_class(cls: type, attribute: str) -> type:
+    # torch wraps `step` anew on every subclass that it instantiates, so the wrappers have to come off first.
+    function = inspect.unwrap(getattr(cls, attribute))
+    owners = [base for base in cls.__mro__ if attribute in vars(base)]
+    return [base for base in owners if inspect.unwrap(vars(base)[attribute]) is function][-1]
+
+
+def device_attributes(optimizer: Any) -> Dict[str, Any]:
+    """What only a ``poptorch.optim`` optimizer has."""
+    return {name: getattr(optimizer, name) for name in _DEVICE_ATTRIBUTES if hasattr(optimizer, name)}
+
+
+def check_clipping(kind: str, optimizer: Any, norm: float, scales_loss: bool) -> None:
+    """PopART clips whatever it is about to apply, which is the gradient only for some optimizers."""
+    groups = optimizer.param_groups
+    if kind in ("RMSprop", "LAMB"):
+        reason, remedy = f"{kind} has no clipping there", "Use AdamW"
+    elif kind == "Adam" and any(group["weight_decay"] for group in groups):
+        reason, remedy = "it would clip Adam's weight decay along with the gradient", "Use AdamW, or `weight_decay=0`"
+    elif kind == "SGD" and any(group["momentum"] for group in groups):
+        reason, remedy = "it would clip SGD's velocity rather than the gradient", "Use AdamW, or `momentum=0`"
+    elif kind == "SGD" and scales_loss:
+        reason, remedy = "it would clip SGD's gradient before undoing the loss scaling", "Use AdamW"
+    else:
+        return
+    raise MisconfigurationException(
+        f"`gradient_clip_val={norm}` cannot match torch on an IPU: {reason}. {remedy}, or train without clipping."
+    )

@@ -1,0 +1,142 @@
+"""Builds the ``poptorch.optim`` optimizer that a program is compiled with, and keeps its hyper-parameters current."""
+
+import math
+from operator import itemgetter
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple, Union
+
+from torch import Tensor, nn
+
+from ...utilities.exceptions import MisconfigurationException
+from ..imports import import_poptorch
+from . import kinds
+
+
+class Recipe(NamedTuple):
+    """All about an optimizer that is fixed when a program is compiled."""
+
+    kind: str
+    groups: Tuple[Tuple[int, Tuple[str, ...]], ...]  #: each host group's index and the weights that it trains
+    switches: Tuple[Tuple[bool, bool, bool], ...]  #: for each of those: momentum, Nesterov, centred
+    attributes: Dict[str, Any]
+    loss_scaling: float
+    adapts_loss_scaling: bool
+    clip_norm: Optional[float]  #: as torch would apply it
+
+    @property
+    def trained(self) -> List[str]:
+        return [name for _, names in self.groups for name in names]
+
+
+def make_recipe(
+    optimizer: Any, weights: Dict[str, Tensor], loss_scaling: Union[float, str, None], clip_norm: Optional[float]
+) -> Recipe:
+    kind = kinds.kind_of(optimizer)
+    names = {id(tensor): name for name, tensor in weights.items()}
+    groups = []
+    for index, group in enumerate(optimizer.param_groups):
+        trained = [parameter for parameter in group["params"] if parameter.requires_grad and parameter.numel()]
+        for parameter in trained:
+            if id(parameter) not in names or not isinstance(parameter, nn.Parameter):
+                raise MisconfigurationException(
+                    f"The optimizer holds a tensor of shape {tuple(parameter.shape)} that is no parameter of the"
+                    " LightningModule, so it never reaches the IPU. Assign it to the module as an `nn.Parameter`."
+                )
+        if trained:
+            groups.append((index, tuple(names[id(parameter)] for parameter in trained)))
+    if not groups:
+        raise MisconfigurationException("No parameter of the optimizer requires a gradient: there is nothing to train.")
+
+    own_scaling = getattr(optimizer, "loss_scaling", 1.0)
+    scaling = float(loss_scaling) if isinstance(loss_scaling, (int, float)) else own_scaling
+    if own_scaling not in (1.0, scaling):
+        raise MisconfigurationException(
+            f"`IPUPrecision(loss_scaling={scaling})` contradicts the optimizer's {own_scaling}. Set only one of them."
+        )
+    attributes = kinds.device_attributes(optimizer)
+    own_norm = getattr(optimizer, "max_grad_norm", math.inf)
+    if own_norm != math.inf and clip_norm not in (None, own_norm):
+        raise MisconfigurationException(
+            f"`gradient_clip_val={clip_norm}` contradicts the optimizer's `max_grad_norm={own_norm}`. Set only one."
+        )
+    if clip_norm is not None:
+        kinds.check_clipping(kind, optimizer, clip_norm, scaling != 1 or loss_scaling == "auto")
+    if clip_norm is not None or own_norm != math.inf:
+        attributes["max_grad_norm"] = own_norm if clip_norm is None else clip_norm
+    used = [optimizer.param_groups[index] for index, _ in groups]
+    switches = tuple((bool(g.get("momentum")), bool(g.get("nesterov")), bool(g.get("centered"))) for g in used)
+    return Recipe(kind, tuple(groups), switches, attributes, scaling, loss_scaling == "auto", clip_norm)
+
+
+class HyperparameterWatch:
+    """Tells cheaply whether a scheduler or the user has changed the optimizer since the last look."""
+
+    def __init__(self) -> None:
+        self._optimizer: Any = None
+        self._values: Any = None
+
+    def has_changed(self, optimizer: Any) -> bool:
+        if optimizer is not self._optimizer:
+            self._optimizer, self._values = optimizer, None
+            names = kinds.SETTINGS[kinds.kind_of(optimizer)]
+            self._read = itemgetter(*names)
+            self._holds_tensors = any(isinstance(g[name], Tensor) for g in optimizer.param_groups for name in names)
+        groups = optimizer.param_groups
+        values = (*map(self._read, groups), *map(len, map(itemgetter("params"), groups)))
+        changed = self._holds_tensors or values != self._values  # a scheduler changes a tensor in place
+        self._values = values
+        return changed
+
+
+class Twin:
+    def __init__(self, host: Any, recipe: Recipe, parameters: Dict[str, nn.Parameter]) -> None:
+        self.host, self.recipe = host, recipe
+        self._is_host_torchs = not hasattr(host, "variable_attrs")
+        groups = [{**self._settings(index), "params": [parameters[n] for n in names]} for index, names in recipe.groups]
+        # PopTorch lets only those settings change that the constructor is given.
+        defaults = self._settings(recipe.groups[0][0])
+        defaults.update({name: False for name in ("nesterov",) if name in defaults})
+        if not any(momentum for momentum, _, _ in recipe.switches):  # a constant 0 spares the device a velocity
+            for settings in (defaults, *groups):
+                settings.pop("momentum", None)
+        if recipe.loss_scaling != 1 or recipe.adapts_loss_scaling:
+            defaults["loss_scaling"] = recipe.loss_scaling
+        self.optimizer = getattr(import_poptorch().optim, recipe.kind)(groups, **defaults, **recipe.attributes)
+
+    def _settings(self, index: int, first_update: bool = False) -> Dict[str, Any]:
+        group = self.host.param_groups[index]
+        names = [*kinds.SETTINGS[self.recipe.kind], *{"velocity_scaling"}.intersection(group)]
+        settings = {name: _plain(group[name]) for name in names}
+        # torch dampens neither the first update nor one without momentum. The device dampens both.
+        if self._is_host_torchs and settings.get("dampening") and (first_update or not settings["momentum"]):
+            settings["dampening"] = 0.0
+        return settings
+
+    def awaits_undampened_update(self) -> List[int]:
+        """The groups in which torch's next update would be the first, and undampened."""
+        if not self._is_host_torchs or self.recipe.kind != "SGD":
+            return []
+        groups = [(index, self.host.param_groups[index]) for index, _ in self.recipe.groups]
+        return [
+            index
+            for index, group in groups
+            if group["dampening"]
+            and group["momentum"]
+            and all(self.host.state.get(p, {}).get("momentum_buffer") is None for p in group["params"])
+        ]
+
+    def follow_host(self, undampened: List[int]) -> None:
+        for (index, _), group in zip(self.recipe.groups, self.optimizer.param_groups):
+            group.update(self._settings(index, first_update=index in undampened))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(map(float, value))
+    return value if isinstance(value, bool) else float(value)
+
+
+def note_step(optimizer: Any) -> None:
+    """Tells torch's schedulers that the optimizer has stepped. Its real ``step`` would read every weight."""
+    optimizer._opt_called = True
+    if hasattr(optimizer, "_step_count"):
+        optimizer._step_count += 1

@@ -1,0 +1,133 @@
+"""Each stage's ``poptorch.Options``, from the user's options and the Trainer's flags."""
+
+from typing import Any, Dict, NamedTuple, Optional, Tuple
+
+from ..utilities.exceptions import MisconfigurationException
+from .imports import import_poptorch
+
+
+class Geometry(NamedTuple):
+    """How many micro-batches one device call takes."""
+
+    device_iterations: int
+    accumulation: int
+    replicas: int
+    input_groups: int  #: replicas that get inputs of their own
+
+    @classmethod
+    def of(cls, options: Any) -> "Geometry":
+        replicas = options.replication_factor
+        accumulation = options.Training.gradient_accumulation
+        return cls(options.device_iterations, accumulation, replicas, replicas // options.input_group_size)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.device_iterations * self.accumulation * self.input_groups
+
+    def __str__(self) -> str:
+        return (
+            f"{self.device_iterations} device iterations · {self.accumulation} accumulation steps ·"
+            f" {self.input_groups} replicas = {self.micro_batches}"
+        )
+
+
+class GivenOptions(NamedTuple):
+    training: Optional[Any]
+    inference: Optional[Any]
+
+
+class Flags(NamedTuple):
+    """What the user said outside the options."""
+
+    device_iterations: int
+    accumulation: int
+    replicas: int
+    rank: int
+    processes: int
+    pipeline_stages: int
+
+
+def _agree(flag: str, flag_value: int, setter: str, option_value: int) -> int:
+    if 1 not in (flag_value, option_value) and flag_value != option_value:
+        raise MisconfigurationException(
+            f"`{flag}={flag_value}` contradicts `{setter}({option_value})` in the options. Set only one of them."
+        )
+    return max(flag_value, option_value)
+
+
+def _new_options(flags: Flags) -> Any:
+    options = import_poptorch().Options()
+    options.replicationFactor(flags.replicas)
+    options.autoRoundNumIPUs(True)
+    return options
+
+
+def _completed(given: Any, flags: Flags, iterations: int, accumulation: int) -> Any:
+    """``given`` itself if it says all this already, or else a copy that does."""
+    joins_processes = flags.processes > 1 and given.Distributed.numProcesses == 1
+    if (iterations, accumulation) == Geometry.of(given)[:2] and not joins_processes:
+        return given
+    options = given.clone()
+    options.deviceIterations(iterations)
+    options.Training.gradientAccumulation(accumulation)
+    if joins_processes:
+        options.Distributed.configureProcessId(flags.rank, flags.processes)
+    return options
+
+
+def _device_iterations(options: Any, flags: Flags) -> int:
+    return _agree("device_iterations", flags.device_iterations, "deviceIterations", options.device_iterations)
+
+
+def training_options(given: GivenOptions, flags: Flags) -> Any:
+    options = _new_options(flags) if given.training is None else given.training
+    own_accumulation = options.Training.gradient_accumulation
+    accumulation = _agree("accumulate_grad_batches", flags.accumulation, "gradientAccumulation", own_accumulation)
+    return _completed(options, flags, _device_iterations(options, flags), accumulation)
+
+
+def inference_options(given: GivenOptions, flags: Flags) -> Any:
+    if given.inference is not None:
+        accumulation = given.inference.Training.gradient_accumulation
+        if accumulation != 1:
+            raise MisconfigurationException(
+                f"`inference_opts` has `gradientAccumulation({accumulation})`, but only training accumulates. Give"
+                " inference options of its own, or leave `inference_opts` out."
+            )
+        return _completed(given.inference, flags, given.inference.device_iterations, 1)
+    if given.training is None:
+        options = _new_options(flags)
+    else:  # the same IPUs, placement and memory settings
+        options = given.training.clone()
+        options.anchored_tensors.clear()
+    return _completed(options, flags, max(_device_iterations(options, flags), flags.pipeline_stages), 1)
+
+
+def check_arguments(given: GivenOptions, **counts: Any) -> None:
+    for name, count in counts.items():
+        if type(count) is not int or count < 1:
+            raise ValueError(f"`IPUStrategy({name}={count!r})` is not valid. Use a positive integer.")
+    for name, options in zip(("training_opts", "inference_opts"), given):
+        if options is None:
+            continue
+        if not isinstance(options, import_poptorch().Options):
+            raise TypeError(f"`IPUStrategy({name}=...)` must be a `poptorch.Options`, not {type(options).__name__}.")
+        if min(Geometry.of(options)) < 1:
+            raise ValueError(f"`{name}` asks for {Geometry.of(options)} micro-batches. Each factor must be positive.")
+
+
+def is_offline(given: GivenOptions) -> bool:
+    return any(each.connection_type == import_poptorch().ConnectionType.Never for each in given if each is not None)
+
+
+class OptionsCache:
+    """Gives out the same object for as long as the flags stay the same."""
+
+    def __init__(self, given: GivenOptions) -> None:
+        self._given = given
+        self._built: Dict[Tuple[bool, Flags], Any] = {}
+
+    def get(self, training: bool, flags: Flags) -> Any:
+        if (training, flags) not in self._built:
+            self._built[training, flags] = (training_options if training else inference_options)(self._given, flags)
+        return self._built[training, flags]

@@ -1,0 +1,52 @@
+"""Explains a failed trace in Lightning's terms."""
+
+import os
+import sysconfig
+import traceback
+from typing import Iterable, Optional
+
+from ...utilities.exceptions import MisconfigurationException
+
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_PACKAGES = {"lightning", "lightning_fabric", "poptorch", "pytorch_lightning", "torch", "torchmetrics"}
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+
+
+class Retrace(Exception):
+    """The trace has taught us something that the program has to be built with."""
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    folder = os.path.dirname(frame.filename)
+    if folder.startswith(OWN_FOLDER) or folder == _STANDARD_LIBRARY:
+        return False
+    return not any(part in _PACKAGES or part.startswith("poptorch_") for part in folder.split(os.sep)[-5:])
+
+
+def _users_line(frames: Iterable[traceback.FrameSummary]) -> str:
+    frame: Optional[traceback.FrameSummary] = None
+    for each in frames:
+        if each.name == "run_users_step":
+            frame = each
+        elif frame is not None and _is_users(each):
+            frame = each
+    if frame is None or frame.name == "run_users_step":
+        return ""
+    return f"\n  at {frame.filename}:{frame.lineno}\n    {frame.line}"
+
+
+def refusal(message: str) -> MisconfigurationException:
+    """Names the user's line, if their step is running."""
+    return MisconfigurationException(message + _users_line(traceback.extract_stack()))
+
+
+def explain(error: BaseException, hook: str) -> MisconfigurationException:
+    line = _users_line(traceback.extract_tb(error.__traceback__))
+    advice = (
+        "\nIts Python runs once, on tensors that have shapes but no values, and `batch_idx` and `global_step` are such"
+        " tensors too. So it cannot call `.item()`, branch on a tensor, or index with a mask. Use `torch.where`, pass"
+        f" tensors to `self.log`, or return them and move that code to `on_{hook.replace('ing_', '_')[:-4]}batch_end`."
+    )
+    return MisconfigurationException(
+        f"`{hook}` cannot be compiled for the IPU.{line}{advice if line else ''}\nPopTorch reports: {error}"
+    )

@@ -1,0 +1,148 @@
+"""Makes the torch calls of a step mean on the IPU what they mean on the CPU, or refuses them."""
+
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+
+from ..weights import function_name
+from .capture import Capture, is_on_device
+from .errors import refusal
+from .placeholders import HostResult
+
+IPU = torch.device("ipu", 0)
+# PopTorch lets convolutions and norms follow their activation's type. For these it has no dependable rule.
+_PRODUCTS = {
+    "__matmul__", "__rmatmul__", "addbmm", "addmm", "addmv", "baddbmm", "bilinear", "bmm", "dot", "einsum", "gru",
+    "gru_cell", "linear", "lstm", "lstm_cell", "matmul", "mm", "multi_head_attention_forward", "mv", "prelu",
+    "rnn_relu", "rnn_relu_cell", "rnn_tanh", "rnn_tanh_cell", "scaled_dot_product_attention", "tensordot",
+}  # fmt: skip
+_LOSSES = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "kl_div"}
+_IN_PLACE = {
+    "__iadd__", "__iand__", "__idiv__", "__ifloordiv__", "__imod__", "__imul__", "__ior__", "__ipow__", "__isub__",
+    "__itruediv__", "__ixor__", "__setitem__",
+}  # fmt: skip
+_OWN_GRADIENTS = (
+    "The IPU derives all gradients itself, from the loss that the step returns or passes to `self.manual_backward`."
+)
+
+Arguments = Tuple[Any, ...]
+
+
+def _find(tree: Any, found: List[Any]) -> List[Any]:
+    if isinstance(tree, (Tensor, HostResult)):
+        found.append(tree)
+    elif isinstance(tree, (list, tuple, dict)):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            _find(item, found)
+    return found
+
+
+def _change(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)(_change(item, change) for item in tree)
+    return {key: _change(item, change) for key, item in tree.items()} if type(tree) is dict else tree
+
+
+def _is_cpu(value: Any) -> bool:
+    return isinstance(value, (str, torch.device)) and str(value).startswith("cpu")
+
+
+class StepFunctions(TorchFunctionMode):
+    def __init__(self, capture: Capture, twins: Dict[int, Tensor], precision: str, training: bool) -> None:
+        """``twins`` has the device's tensor for the identity of each of the module's weights."""
+        super().__init__()
+        self._capture, self._twins, self._precision, self._training = capture, twins, precision, training
+        self._from_batch: Dict[int, Tensor] = {}
+        self.trained = {id(twin) for twin in twins.values() if twin.requires_grad}
+        self.has_stepped = False  #: in manual optimization
+
+    def mark_from_batch(self, tensors: List[Tensor]) -> None:
+        self._from_batch.update({id(tensor): tensor for tensor in tensors})
+
+    def depends_on_batch(self, value: Any) -> bool:
+        return id(value) in self._from_batch or isinstance(value, HostResult)
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Arguments = (), kwargs: Optional[Dict[str, Any]] = None
+    ) -> Any:
+        name, kwargs = function_name(func), kwargs or {}
+        operands = _find((args, kwargs), [])
+        if any(isinstance(operand, HostResult) for operand in operands):
+            return self._capture.defer(func, args, kwargs)
+        if any(id(operand) in self._twins for operand in operands):  # reached past the module, as through a list
+            args, kwargs = _change((args, kwargs), lambda tensor: self._twins.get(id(tensor), tensor))
+            operands = _find((args, kwargs), [])
+        if not any(map(is_on_device, operands)):
+            return func(*args, **kwargs)
+        result = self._on_device(func, name, args, kwargs, operands)
+        if any(map(self.depends_on_batch, operands)):
+            self.mark_from_batch(_find(result, [operands[0]] if name == "__setitem__" else []))
+        return result
+
+    def _on_device(self, func: Callable, name: str, args: Arguments, kwargs: Any, operands: List[Tensor]) -> Any:
+        if getattr(func, "__self__", None) is Tensor.data:  # an alias that PopTorch is sure to follow
+            return args[0].detach() if name == "data" else args[0].detach().copy_(args[1].detach())
+        self._refuse_own_gradients(name, operands)
+        if getattr(func, "__name__", "") in ("__get__", "__set__"):
+            return func(*args, **kwargs)
+        if name == "cpu":  # whatever the host gets to see is on the CPU anyway
+            return args[0]
+        if name == "to" and is_on_device(args[0]):
+            args = tuple(IPU if _is_cpu(arg) else arg for arg in args)
+            kwargs = {key: IPU if _is_cpu(value) else value for key, value in kwargs.items()}
+
+        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        if in_place and isinstance(args[0], Tensor) and not is_on_device(args[0]):
+            raise refusal(
+                "The step writes into a tensor that is on the host. Register it as a buffer, or create it with"
+                " `device=self.device`."
+            )
+        if not all(map(is_on_device, operands)) and name != "ctc_loss":
+            args, kwargs = _change((args, kwargs), lambda t: t if is_on_device(t) else t.detach().to(IPU))
+        if self._training and not torch.is_grad_enabled():
+            # PopTorch would let the gradient through a `no_grad` block.
+            kept = 1 if in_place else 0
+            rest, kwargs = _change((args[kept:], kwargs), lambda t: t.detach() if t.requires_grad else t)
+            args = (*args[:kept], *rest)
+        dtype = self._common_dtype(name, operands)
+        if dtype is not None:
+            args, kwargs = _change((args, kwargs), lambda t: t.to(dtype) if t.is_floating_point() else t)
+        result = func(*args, **kwargs)
+        if self.has_stepped and _find(result, []) and any(id(operand) in self.trained for operand in operands):
+            raise refusal(
+                "The step uses a weight after `optimizer.step()`. On the IPU the update comes last, so this would see"
+                " the old value. Move it before the step, or into `on_train_batch_end`."
+            )
+        return result
+
+    def _refuse_own_gradients(self, name: str, operands: List[Tensor]) -> None:
+        if name in ("backward", "grad"):
+            what = "calls `backward()` itself" if name == "backward" else "uses a gradient"
+            raise refusal(f"The step {what}, and gradients never reach its Python. {_OWN_GRADIENTS}")
+        if not self._training:
+            return
+        if name == "register_hook":
+            raise refusal(f"A gradient hook would never run. {_OWN_GRADIENTS} Express the change in the forward pass.")
+        for operand in operands:
+            self.refuse_custom_backward(operand)
+
+    def refuse_custom_backward(self, tensor: Tensor) -> None:
+        if isinstance(tensor.grad_fn, BackwardCFunction):
+            function = type(tensor.grad_fn).__name__[: -len("Backward")]
+            raise refusal(
+                f"The custom backward of `{function}` would never run. {_OWN_GRADIENTS} Get the same gradient from"
+                " `.detach()`, as in `x + (f(x) - x).detach()`; for recomputation use `poptorch.recomputationCheckpoint`."
+            )
+
+    def _common_dtype(self, name: str, operands: List[Tensor]) -> Optional[torch.dtype]:
+        if self._precision == "32-true":
+            return None
+        is_mixed = len({operand.dtype for operand in operands if operand.is_floating_point()}) > 1
+        if name in _LOSSES or (name.endswith("_loss") and name != "identity_loss"):
+            return torch.float if is_mixed or self._precision == "16-mixed" else None
+        return torch.half if is_mixed and name in _PRODUCTS else None

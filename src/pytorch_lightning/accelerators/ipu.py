@@ -1,0 +1,74 @@
+from typing import Any, Dict, List, Union
+
+import torch
+from typing_extensions import override
+
+from .._ipu.imports import import_poptorch, why_no_poptorch
+from .accelerator import Accelerator
+
+
+class IPUAccelerator(Accelerator):
+    """Accelerator for Graphcore IPUs. ``devices`` is the number of replicas.
+
+    .. warning:: This is an experimental feature.
+    """
+
+    @override
+    def setup_device(self, device: torch.device) -> None:
+        """PopTorch attaches to the IPUs when a step has been compiled."""
+
+    @override
+    def get_device_stats(self, device: Union[torch.device, str, int]) -> Dict[str, Any]:
+        """PopTorch reports no statistics."""
+        return {}
+
+    @override
+    def teardown(self) -> None:
+        """The strategy frees the IPUs, since its executors hold them."""
+
+    @staticmethod
+    @override
+    def parse_devices(devices: Any) -> int:
+        if isinstance(devices, str) and devices.strip().lstrip("-").isdecimal():
+            devices = int(devices)
+        if devices == -1:
+            return _largest_group(limit=64)
+        if type(devices) is not int or devices < 1:
+            raise ValueError(
+                f"`devices={devices!r}` is not valid for IPUs: it is the number of replicas, such as `devices=4`. To"
+                " pick certain IPUs, use `poptorch.Options().useIpuId`."
+            )
+        return devices
+
+    @staticmethod
+    @override
+    def get_parallel_devices(devices: int) -> List[int]:
+        return list(range(devices))
+
+    @staticmethod
+    @override
+    def auto_device_count() -> int:
+        """Four, or as many as a smaller machine has."""
+        return _largest_group(limit=4)
+
+    @staticmethod
+    @override
+    def is_available() -> bool:
+        return why_no_poptorch() is None and bool(import_poptorch().ipuHardwareIsAvailable())
+
+    @staticmethod
+    def name() -> str:
+        return "ipu"
+
+    @classmethod
+    @override
+    def register_accelerators(cls, accelerator_registry: Any) -> None:
+        accelerator_registry.register(cls.name(), cls, description=cls.__name__, override=True)
+
+
+def _largest_group(limit: int) -> int:
+    # PopTorch cannot count IPUs, but it tells which power of two it could reserve.
+    sizes = [size for size in (64, 32, 16, 8, 4, 2, 1) if size <= limit]
+    if why_no_poptorch() is not None:
+        return sizes[0]
+    return next(filter(import_poptorch().ipuHardwareIsAvailable, sizes), sizes[0])

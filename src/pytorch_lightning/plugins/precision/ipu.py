@@ -1,0 +1,80 @@
+import math
+from typing import Any, Union
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from typing_extensions import override
+
+from ..._ipu.data import trees
+from .precision import Precision
+
+_PRECISIONS = {"32": "32-true", "32-true": "32-true", "16": "16-mixed", "16-mixed": "16-mixed", "16-true": "16-true"}
+_FLOAT16_OVERFLOW = 65520.0  # the first value that rounds to infinity
+
+
+class IPUPrecision(Precision):
+    """Precision plugin for IPUs.
+
+    .. warning:: This is an experimental feature.
+
+    Args:
+        precision: ``"32-true"``, ``"16-mixed"`` (float16 inputs, float32 weights) or ``"16-true"`` (both in float16).
+        loss_scaling: A factor that keeps small float16 gradients from underflowing, or ``"auto"`` to let the device
+            adapt it. It changes neither the update nor the reported loss.
+
+    Raises:
+        ValueError: If the IPU has no such precision, or the scaling is not positive.
+    """
+
+    def __init__(self, precision: Union[str, int] = "32-true", loss_scaling: Union[float, str, None] = None) -> None:
+        if str(precision) not in _PRECISIONS:
+            raise ValueError(
+                f"`Trainer(accelerator='ipu', precision={precision!r})` is not supported. An IPU computes in float32"
+                " and float16: use '32-true', '16-mixed' or '16-true'."
+            )
+        is_factor = isinstance(loss_scaling, (int, float)) and 0 < loss_scaling < math.inf
+        if isinstance(loss_scaling, bool) or not (is_factor or loss_scaling in (None, "auto")):
+            raise ValueError(f"`loss_scaling={loss_scaling!r}` is not valid. Use a positive number, 'auto' or None.")
+        self.precision = _PRECISIONS[str(precision)]  # type: ignore[assignment]
+        self.loss_scaling = loss_scaling
+
+    @override
+    def convert_module(self, module: Module) -> Module:
+        if self.precision != "16-true":
+            return module
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            _check_fits_float16(tensor.detach(), f"The weight `{name}`", "Use `precision='16-mixed'`")
+        return module.half()
+
+    def cast_batch(self, batch: Any) -> Any:
+        """In the 16-bit modes, a copy of the batch with float16 in place of each floating-point tensor.
+
+        ``convert_input`` would do this before the batch-transfer hooks, which run on the CPU and need float32.
+        """
+        return batch if self.precision == "32-true" else trees.map_leaves(batch, _to_float16)
+
+
+def _to_float16(leaf: Any) -> Any:
+    if isinstance(leaf, trees.PerMicroBatch):
+        return trees.PerMicroBatch(trees.map_leaves(part, _to_float16) for part in leaf)
+    if not (isinstance(leaf, Tensor) and leaf.is_floating_point()) or leaf.dtype == torch.half:
+        return leaf
+    _check_fits_float16(leaf, "The batch", "Scale the data down, or use `precision='32-true'`")
+    return leaf.half()
+
+
+def _check_fits_float16(tensor: Tensor, owner: str, remedy: str) -> None:
+    if not tensor.is_floating_point() or tensor.dtype == torch.half or tensor.numel() == 0:
+        return
+    low, high = torch.aminmax(tensor)
+    if low.item() > -_FLOAT16_OVERFLOW and high.item() < _FLOAT16_OVERFLOW:
+        return
+    too_large = tensor[tensor.isfinite() & (tensor.abs() >= _FLOAT16_OVERFLOW)]
+    if too_large.numel():
+        raise ValueError(
+            f"{owner} holds {too_large[0].item():g}, which would overflow to infinity: float16 ends at 65504. {remedy}."
+        )
+
+
+IPUPrecisionPlugin = IPUPrecision

@@ -1,0 +1,343 @@
+import os
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, Union
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from .._ipu import checkpoints, internals, options, placement
+from .._ipu.accumulation import to_steps
+from .._ipu.compiler import HOOKS
+from .._ipu.imports import import_poptorch
+from .._ipu.optim.twin import note_step
+from .._ipu.processes import Processes
+from .._ipu.run import Run
+from .._ipu.steps import Compilation
+from ..plugins.precision.ipu import IPUPrecision
+from ..trainer.states import RunningStage
+from ..utilities.exceptions import MisconfigurationException
+from ..utilities.rank_zero import rank_zero_deprecation, rank_zero_only
+from .parallel import ParallelStrategy
+
+if TYPE_CHECKING:
+    import poptorch
+
+    from .. import LightningModule, Trainer
+
+
+class IPUStrategy(ParallelStrategy):
+    """Strategy for Graphcore IPUs. Each step is compiled by PopTorch, and each call of it is one call of the device.
+
+    .. warning:: This is an experimental feature.
+
+    Args:
+        device_iterations: How many updates the device makes in one step, all at one learning rate.
+        autoreport: Write the reports that PopVision reads.
+        autoreport_dir: Where to write them.
+        training_opts: Options for training. They take the place of ``devices``.
+        inference_opts: Options for validation, testing and prediction. By default, those for training without
+            accumulation.
+        executable_cache_dir: A folder in which compiled programs are kept between runs.
+        compile_only: Make ``fit``, ``validate``, ``test`` and ``predict`` compile their steps and return. This needs no
+            IPU, and fills the cache for a later run.
+        max_compiles: How often one step may be compiled for one loader in one epoch.
+        timeout: How long a process waits for another that has gone silent.
+    """
+
+    strategy_name = "ipu_strategy"
+    names = (strategy_name, "ipu")
+
+    def __init__(
+        self,
+        accelerator: Optional[Any] = None,
+        device_iterations: int = 1,
+        autoreport: bool = False,
+        autoreport_dir: Optional[str] = None,
+        parallel_devices: Optional[List[Any]] = None,
+        cluster_environment: Optional[Any] = None,
+        checkpoint_io: Optional[Any] = None,
+        precision_plugin: Optional[IPUPrecision] = None,
+        training_opts: Optional[Any] = None,
+        inference_opts: Optional[Any] = None,
+        *,
+        executable_cache_dir: Union[str, os.PathLike, None] = None,
+        compile_only: bool = False,
+        max_compiles: int = 8,
+        timeout: timedelta = timedelta(minutes=30),
+    ) -> None:
+        super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
+        self.given_options = options.GivenOptions(training_opts, inference_opts)
+        options.check_arguments(self.given_options, device_iterations=device_iterations, max_compiles=max_compiles)
+        self.device_iterations = device_iterations
+        self.autoreport, self.autoreport_dir = autoreport, autoreport_dir
+        self.executable_cache_dir = executable_cache_dir
+        self.compile_only = compile_only or options.is_offline(self.given_options)
+        self.max_compiles = max_compiles
+        self.num_nodes = 1
+        #: The executor that each stage has used last.
+        self.poptorch_models: Dict[RunningStage, poptorch.PoplarExecutor] = {}
+        #: The stage, the reason and the duration of every compile.
+        self.compilations: List[Compilation] = []
+        self._timeout = timeout
+        self._options = options.OptionsCache(self.given_options)
+        self._processes = Processes()
+        self._accumulation = 1
+        self._extra_state: Dict[str, Any] = {}
+        self._run: Optional[Run] = None
+
+    # Configuration
+
+    @property
+    def training_opts(self) -> "poptorch.Options":
+        return self.options_for(RunningStage.TRAINING)
+
+    @property
+    def inference_opts(self) -> "poptorch.Options":
+        return self.options_for(RunningStage.VALIDATING)
+
+    def options_for(self, stage: Optional[RunningStage]) -> "poptorch.Options":
+        module = self.lightning_module
+        flags = options.Flags(
+            self.device_iterations,
+            self._accumulation,
+            replicas=len(self.parallel_devices or [0]),
+            rank=self.global_rank,
+            processes=self.world_size,
+            pipeline_stages=1 if module is None else placement.count_stages(placement.declared_blocks(module)),
+        )
+        return self._options.get(stage == RunningStage.TRAINING, flags)
+
+    @property
+    def replication_factor(self) -> int:
+        """The replicas of the stage that is running, or else of training."""
+        trainer = internals.attached_trainer(self.lightning_module)
+        stage = trainer.state.stage if trainer is not None else None
+        only_evaluates = self.given_options.training is None and self.given_options.inference is not None
+        return self.options_for(stage or (None if only_evaluates else RunningStage.TRAINING)).replication_factor
+
+    @property  # type: ignore[override]
+    @override
+    def precision_plugin(self) -> IPUPrecision:
+        return internals.own_precision_plugin(self) or IPUPrecision()
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Optional[IPUPrecision]) -> None:
+        if plugin is not None and not isinstance(plugin, IPUPrecision):
+            raise TypeError(f"`IPUStrategy` needs an `IPUPrecision` plugin, not {type(plugin).__name__}.")
+        internals.set_own_precision_plugin(self, plugin)
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        for name in cls.names:
+            strategy_registry.register(name, cls, description=cls.__name__, override=True)
+
+    # The life of a run
+
+    @override
+    def setup_environment(self) -> None:
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        super().setup_environment()
+        self._close_run()
+        self._processes.connect(self.cluster_environment, self._timeout)
+        self._accumulation = trainer.accumulate_grad_batches
+        self._run = Run(trainer, self, self._processes)
+        self._run.prepare_trainer()
+
+    @override
+    def setup(self, trainer: "Trainer") -> None:
+        super().setup(trainer)
+        self._run = self._run or Run(trainer, self, self._processes)
+        self._run.prepare_device()
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        """Everything outside a step runs on the host."""
+        return torch.device("cpu")
+
+    @override
+    def model_to_device(self) -> None:
+        """The device gets its own copy of the weights when a step is compiled."""
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        self._close_run()  # some releases skip `teardown` after Ctrl-C
+
+    @override
+    def teardown(self) -> None:
+        self._close_run()
+        super().teardown()
+
+    def _close_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
+            self._extra_state = run.extra_state or self._extra_state
+
+    @property
+    def _running(self) -> Run:
+        if self._run is None:
+            raise RuntimeError("`IPUStrategy` runs steps only inside `fit`, `validate`, `test` or `predict`.")
+        return self._run
+
+    # The life of a batch
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        return dataloader if self._run is None else self._run.convert_loader(dataloader)
+
+    @override
+    def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
+        """Moves nothing, since PopTorch streams its inputs from the host. Casting here halves that stream."""
+        if self._run is not None:
+            self._run.dataloader_idx = dataloader_idx
+            if self._run.has_transfer_hooks:
+                batch = super().batch_to_device(batch, self.root_device, dataloader_idx)
+        return self.precision_plugin.cast_batch(batch)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._running.begin_training_batch(batch)
+
+    @override
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Optional[Module] = None, **kwargs: Any
+    ) -> Any:
+        """Runs the training step and nothing else: its program clears the gradients, derives them and updates."""
+        run = self._running
+        run.is_in_optimizer_step = True
+        try:
+            return closure()
+        finally:
+            run.is_in_optimizer_step = False
+
+    @override
+    def training_step(self, *args: Any) -> Any:  # type: ignore[override]
+        assert self.lightning_module is not None
+        if self.lightning_module.automatic_optimization and not self._running.is_in_optimizer_step:
+            raise MisconfigurationException(
+                "`optimizer_step` ran the closure by itself. On an IPU the closure is the whole update, so it cannot be"
+                " skipped or split. Call `optimizer.step(closure=optimizer_closure)` once."
+            )
+        note_step(self.optimizers[0])
+        return self._running.step(RunningStage.TRAINING, args)
+
+    @override
+    def validation_step(self, *args: Any) -> Any:  # type: ignore[override]
+        return self._running.step(RunningStage.VALIDATING, args)
+
+    @override
+    def test_step(self, *args: Any) -> Any:  # type: ignore[override]
+        return self._running.step(RunningStage.TESTING, args)
+
+    @override
+    def predict_step(self, *args: Any) -> Any:  # type: ignore[override]
+        return self._running.step(RunningStage.PREDICTING, args)
+
+    # Checkpoints
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> Dict[str, Any]:
+        state = super().optimizer_state(optimizer)
+        extra_state = (self._run and self._run.extra_state) or self._extra_state
+        return {**state, checkpoints.EXTRA_STATE: self._processes.gather_objects(extra_state)}
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._running.restore_optimizer(checkpoint)
+
+    @override
+    def save_checkpoint(self, checkpoint: Dict[str, Any], filepath: Any, storage_options: Optional[Any] = None) -> None:
+        if self.is_global_zero:
+            checkpoint = internals.with_batch_counts(checkpoint, lambda steps: steps * self._accumulation)
+            checkpoints.save_whole(self.checkpoint_io, checkpoint, filepath, storage_options)
+
+    @override
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Dict[str, Any]:
+        checkpoint = super().load_checkpoint(*args, **kwargs)
+        return internals.with_batch_counts(checkpoint, lambda batches: to_steps(batches, self._accumulation))
+
+    # Several processes
+
+    def set_world_ranks(self) -> None:
+        given = self.given_options.training or self.given_options.inference or import_poptorch().Options()
+        self._processes = Processes.detect(given, self.cluster_environment)
+        if self.is_distributed:
+            rank_zero_only.rank = self.global_rank
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.world_size > 1
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        return self._processes.rank
+
+    @property
+    @override
+    def local_rank(self) -> int:
+        return self._processes.local_rank(self.cluster_environment)
+
+    @property
+    @override
+    def node_rank(self) -> int:
+        return self._processes.node_rank(self.cluster_environment)
+
+    @property
+    @override
+    def world_size(self) -> int:
+        return self._processes.count
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> Dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @override
+    def barrier(self, name: Optional[str] = None) -> None:
+        self._processes.barrier()
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self._processes.broadcast(obj, src)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Optional[Any] = None, sync_grads: bool = False) -> Tensor:
+        return self._processes.all_gather(tensor, group)
+
+    @override
+    def reduce(self, tensor: Any, group: Optional[Any] = None, reduce_op: Optional[Any] = "mean") -> Any:
+        return self._processes.reduce(tensor, group, reduce_op)
+
+    def __getstate__(self) -> Dict[str, Any]:
+        return {**super().__getstate__(), "poptorch_models": {}, "_run": None}
+
+
+class LightningIPUModule(Module):
+    """Casts the inputs of a ``LightningModule`` to the precision, and calls the step of the running stage.
+
+    .. deprecated:: 1.7.0
+        ``IPUStrategy`` casts the batch on the host, and needs no wrapper.
+    """
+
+    def __init__(self, pl_module: "LightningModule", precision: Union[str, int]) -> None:
+        rank_zero_deprecation(
+            "`LightningIPUModule` has been deprecated in v1.7.0 and will be removed in a future release. Pass the"
+            " `LightningModule` itself to a `Trainer` with `accelerator='ipu'`."
+        )
+        super().__init__()
+        self.module = pl_module
+        self.precision = precision
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        inputs = IPUPrecision("16-mixed" if self.precision == "mixed" else self.precision).cast_batch(inputs)
+        trainer = internals.attached_trainer(self.module)
+        stage = None if trainer is None else trainer.state.stage
+        hook = HOOKS.get(RunningStage.VALIDATING if stage == RunningStage.SANITY_CHECKING else stage)  # type: ignore
+        return (self.module if hook is None else getattr(self.module, hook))(*inputs, **kwargs)
