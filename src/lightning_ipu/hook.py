@@ -26,7 +26,7 @@ _SERVED = {f"{root}.{module}": (root, file) for root in ROOTS for module, file i
 
 def is_supported(lightning: "Optional[ModuleType]") -> bool:
     """Older releases have modules of their own under our names."""
-    release = getattr(lightning, "__version__", "").split(".")[:2]
+    release = str(getattr(lightning, "__version__", "")).split(".")[:2]
     return all(part.isdigit() for part in release) and tuple(map(int, release)) >= OLDEST_LIGHTNING
 
 
@@ -78,10 +78,13 @@ class _Finder:
     def _find_ours(self, name: str) -> "Optional[ModuleSpec]":
         from importlib.util import spec_from_file_location
 
+        from .compatibility import ExplainingLoader
+
         root, file = _SERVED[name]
         if not is_supported(sys.modules.get(root)):
             return None
-        return spec_from_file_location(name, os.path.join(_OVERLAY, *file.split("/")))
+        path = os.path.join(_OVERLAY, *file.split("/"))
+        return spec_from_file_location(name, path, loader=ExplainingLoader(root, name, path))
 
     def _find_lightning(self, name: str, path: "Any") -> "Optional[ModuleSpec]":
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
@@ -93,13 +96,17 @@ class _Finder:
         return None
 
 
+def is_disabled() -> bool:
+    return os.environ.get("LIGHTNING_IPU_DISABLE") == "1"
+
+
 def is_active() -> bool:
     return any(isinstance(finder, _Finder) for finder in sys.meta_path)
 
 
 def install() -> None:
     """Starts the hook, before or after Lightning has been imported."""
-    if os.environ.get("LIGHTNING_IPU_DISABLE") == "1" or is_active():
+    if is_disabled() or is_active():
         return
     sys.meta_path.insert(0, _Finder())
     for name in sorted(_WATCHED.intersection(sys.modules)):
