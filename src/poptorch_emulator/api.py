@@ -1,6 +1,7 @@
 """The namespace that ``import poptorch`` gives when the emulator is switched on."""
 
 # ruff: noqa: F401, F403, F811
+import copy
 from typing import Any, Callable, List, Optional
 
 import torch
@@ -36,11 +37,11 @@ def trainingModel(
     module = _module_of(model)
     if wrappers.is_wrapped(module):
         raise RuntimeError("Model has already been wrapped in 'poptorch.trainingModel'. Destroy that executor first.")
-    return PoplarExecutor(wrappers.shallow_copy(module), options, True, __version__, optimizer, module)
+    return PoplarExecutor(copy.copy(module), options, True, __version__, optimizer, module)
 
 
 def inferenceModel(model: Any, options: Optional[Options] = None) -> PoplarExecutor:
-    return PoplarExecutor(wrappers.shallow_copy(_module_of(model)), options, False, __version__)
+    return PoplarExecutor(copy.copy(_module_of(model)), options, False, __version__)
 
 
 def load(filename: str, edit_opts_fn: Optional[Callable[[Options], None]] = None) -> PoplarExecutor:

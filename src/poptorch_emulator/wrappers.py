@@ -33,14 +33,19 @@ def _unwrapped_copy(instance: Any) -> Any:
         instance.__class__ = wrapper
 
 
-def unpickle(instance: Any) -> Any:
+def restore_wrapper(instance: Any) -> Any:
+    if instance in _former_wrappers:
+        instance.__class__ = _former_wrappers[instance]
     return instance
 
 
 def _reduce(instance: Any) -> Tuple[Any, ...]:
+    """A shallow copy gets the class back, and so the tie to the training executor. A pickle does not."""
     if isinstance(instance, Tensor):
         instance.shape  # noqa: B018 - pulls the weights
-    return unpickle, (_unwrapped_copy(instance),)
+    duplicate = _unwrapped_copy(instance)
+    _former_wrappers[duplicate] = type(instance)
+    return restore_wrapper, (duplicate,)
 
 
 def wrap(model: nn.Module, executor: "PoplarExecutor") -> None:
@@ -112,14 +117,6 @@ def wrap(model: nn.Module, executor: "PoplarExecutor") -> None:
     )
 
 
-def shallow_copy(model: nn.Module) -> nn.Module:
-    """A copy of a wrapped model keeps its class, and so its tie to the training executor."""
-    duplicate = copy.copy(model)
-    if is_wrapped(model):
-        duplicate.__class__ = type(model)
-    return duplicate
-
-
 def unwrap(model: nn.Module) -> None:
     for instance in [*chain(model.buffers(), model.parameters()), model]:
         if is_wrapped(instance):
@@ -130,5 +127,4 @@ def unwrap(model: nn.Module) -> None:
 
 def rewrap(model: nn.Module) -> None:
     for instance in [*chain(model.buffers(), model.parameters()), model]:
-        if instance in _former_wrappers:
-            instance.__class__ = _former_wrappers[instance]
+        restore_wrapper(instance)
