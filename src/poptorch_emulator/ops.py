@@ -164,7 +164,7 @@ class CPU:
     def __init__(self, layer_to_call: Callable, ID: str) -> None:
         if isinstance(layer_to_call, torch.nn.Module):
             layer_to_call.requires_grad_(False)
-        self._layer_to_call, self._ID = layer_to_call, ID
+        self._layer_to_call = layer_to_call
 
     def __call__(self, *inputs: Tensor) -> Any:
         tracer = _inference_tracer("CPU")

@@ -246,6 +246,14 @@ class FunctionRules(TorchFunctionMode):
             )
         return func(*args, **kwargs)
 
+    def _rule_repeat_interleave(self, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.get("output_size") is None:
+            raise self._tracer.error(
+                "In the torch that PopTorch runs on, the shape of the result of aten::repeat_interleave depends on the"
+                " data, even for a fixed count. Use `unsqueeze`, `expand` and `reshape`."
+            )
+        return func(*args, **kwargs)
+
     def _rule_one_hot(self, func: Callable, tensor: Tensor, num_classes: int = -1) -> Tensor:
         if num_classes < 0:
             raise self._tracer.error("OneHot num classes must be specified: the data cannot set a shape on the IPU.")

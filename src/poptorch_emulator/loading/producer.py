@@ -45,7 +45,7 @@ def produce(dataset: Any, settings: Settings, connection: Connection, start_meth
             # The caller fetches the ring's memory from this process, and may not have done so yet.
             caller.wait_until(lambda demand: demand.stop)
     finally:
-        persistent_workers = getattr(dataset, "_iterator", None)
+        persistent_workers: Any = getattr(dataset, "_iterator", None)
         if hasattr(persistent_workers, "_shutdown_workers"):
             persistent_workers._shutdown_workers()
 
