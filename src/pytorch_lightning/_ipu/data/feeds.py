@@ -45,10 +45,8 @@ def survey(loader: Any, training: bool) -> Survey:
         return found
     if type(sampler) is BatchSampler:
         samples = sized_len(loader.dataset if is_stream else sampler.sampler) or 0
-        found.batch_size = sampler.batch_size
+        found.batch_size, found.samples = sampler.batch_size, samples
         found.sizes = batches.sizes_of(samples, sampler.batch_size)[: found.length]
-        if found.length == 0 and samples and training:  # `drop_last` left nothing, which deserves an explanation
-            found.length, found.sizes = 1, [samples]
     elif training and is_indexed(loader):
         # A copy, so that the user's sampler shuffles as it would have on the CPU.
         with suppress(TypeError), isolate_rng(include_cuda=False):

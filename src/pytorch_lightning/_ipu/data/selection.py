@@ -16,6 +16,7 @@ class Survey:
     length: Optional[int] = None
     sizes: Optional[List[int]] = None  #: the samples in each micro-batch
     batch_size: Optional[int] = None
+    samples: Optional[int] = None  #: also those that `drop_last` leaves out
     drop_last: bool = False
     can_measure: bool = False  #: whether an item's number of samples can be told for certain
 
@@ -46,8 +47,9 @@ class Selection:
                 f" device call ({self._geometry}) need one shape. Make the batch sampler drop or fill up short batches."
             )
         steps = length // per_step
-        if steps == 0 and self.survey.length:
-            self._refuse_small_data_set(self.survey.batch_size or full or None, sum(sizes) or length)
+        available = self.survey.samples or sum(sizes) or length
+        if steps == 0 and available:
+            self._refuse_small_data_set(self.survey.batch_size or full or None, available)
         left_over = length - steps * per_step
         if sizes:
             self.warn_of_dropped(left_over * full + sum(short) * (len(short) == 1), "samples")

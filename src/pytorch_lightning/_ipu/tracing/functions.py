@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..weights import function_name
 from .capture import Capture, is_on_device
+from .cross_entropy import spelled_out
 from .errors import refusal
 from .placeholders import HostResult
 
@@ -112,7 +113,9 @@ class StepFunctions(TorchFunctionMode):
         dtype = self._common_dtype(name, operands)
         if dtype is not None:
             args, kwargs = _change((args, kwargs), lambda t: t.to(dtype) if t.is_floating_point() else t)
-        result = func(*args, **kwargs)
+        result = spelled_out(func, args, kwargs)
+        if result is None:
+            result = func(*args, **kwargs)
         if self.has_stepped and _find(result, []) and any(id(operand) in self.trained for operand in operands):
             raise refusal(
                 "The step uses a weight after `optimizer.step()`. On the IPU the update comes last, so this would see"

@@ -1,0 +1,175 @@
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from torch.utils.data import DataLoader
+
+from tests_pytorch.helpers.ipu import (
+    Hooks,
+    Regressor,
+    Slope,
+    Validated,
+    assert_refused,
+    cpu_trainer,
+    fit_both,
+    ipu_trainer,
+    loader,
+)
+from tests_pytorch.helpers.runif import RunIf
+
+pytestmark = RunIf(ipu=True)
+
+
+def test_logged_values_are_live():
+    class Model(Slope):
+        def training_step(self, batch, batch_idx):
+            self.log("mean", batch.mean(), on_step=True, on_epoch=True, prog_bar=True)
+            return super().training_step(batch, batch_idx)
+
+    seen, checkpoint = [], ModelCheckpoint(monitor="mean_epoch")
+    hooks = Hooks(on_train_batch_end=lambda module, *_: seen.append(module.trainer.progress_bar_metrics["mean_step"]))
+    trainer = ipu_trainer(2, callbacks=[hooks, checkpoint], enable_checkpointing=True)
+    trainer.fit(Model(), DataLoader(torch.tensor([0.0, 2, 1, 3, 2, 4])))
+    assert seen == [1, 2, 3]
+    assert checkpoint.best_model_score == 2
+
+
+class Scored(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.accuracy = torchmetrics.classification.MulticlassAccuracy(2, average="macro")
+        self.error, self.mean = torchmetrics.MeanSquaredError(), torchmetrics.MeanMetric()
+        self.auroc = torchmetrics.classification.BinaryAUROC()
+        classification = torchmetrics.classification
+        self.group = torchmetrics.MetricCollection(
+            [classification.MulticlassPrecision(2), classification.MulticlassRecall(2)], prefix="all_"
+        )
+        self.per_batch = self.group.clone(prefix="batch_")
+
+    def validation_step(self, batch, batch_idx):
+        output, labels, loss = self(batch[0]), batch[1].argmax(1), self.loss(batch)
+        self.log("loss", loss)
+        for name in ("sum", "min", "max"):
+            self.log(name, loss, reduce_fx=name)
+        self.log("largest", output.max(), reduce_fx=torch.max)
+        self.log("weighted", loss, batch_size=labels.sum() + 1)
+        self.log("even", loss, batch_size=1)
+        self.log("index", batch_idx * 1.0)
+        self.log("percent", 100 * self.accuracy(output, labels).float())
+        self.error.update(output, batch[1])
+        self.mean(loss)
+        self.auroc(output[:, 1].sigmoid(), labels)
+        self.log_dict({"accuracy": self.accuracy, "error": self.error, "mean": self.mean, "auroc": self.auroc})
+        self.group.update(output, labels)
+        self.log_dict(self.group)
+        self.log_dict(self.per_batch(output, labels))
+        return loss
+
+    test_step = validation_step
+
+
+@pytest.mark.parametrize("stage", ["validate", "test"])
+@pytest.mark.parametrize(("count", "r", "d"), [(10, 2, 1), (1, 4, 1), (23, 1, 1), (23, 2, 3), (24, 4, 2)])
+def test_metrics_equal_the_cpus_for_any_size(stage, count, r, d):
+    (expected,) = getattr(cpu_trainer(), stage)(Scored(), loader(count, 3), verbose=False)
+    (actual,) = getattr(ipu_trainer(r, d), stage)(Scored(), loader(count, 3), verbose=False)
+    assert actual == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_metrics_step_value_covers_all_replicas():
+    class Model(Slope):
+        def __init__(self):
+            super().__init__()
+            self.mean = torchmetrics.MeanMetric()
+
+        def training_step(self, batch, batch_idx):
+            self.mean(batch)
+            self.log("mean", self.mean, on_step=True, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+    trainer = ipu_trainer(2)
+    trainer.fit(Model(), DataLoader(torch.tensor([1.0, 3, 5, 7])))
+    assert (trainer.callback_metrics["mean_step"], trainer.callback_metrics["mean_epoch"]) == (6, 4)
+
+
+def test_a_value_is_logged_as_it_was_at_that_line():
+    class Model(Regressor):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log("before", loss)
+            loss += 1
+            self.log("after", loss)
+            return loss
+
+    cpu, ipu = fit_both(Model)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+def test_host_hooks_log_the_steps_outputs():
+    class Model(Validated):
+        def validation_step(self, batch, batch_idx):
+            return {"loss": self.loss(batch), "output": self(batch[0])}
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            self.log("loss", outputs["loss"])
+            self.log("error", F.l1_loss(outputs["output"], batch[1]))
+
+    (expected,) = cpu_trainer().validate(Model(), loader(23), verbose=False)
+    (actual,) = ipu_trainer(4).validate(Model(), loader(23), verbose=False)
+    assert actual == pytest.approx(expected)
+
+
+def test_lists_and_attributes_get_every_batchs_values():
+    class Model(Regressor):
+        def on_validation_start(self):
+            self.outputs, self.by_name, self.last = [], {}, None
+
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append({"output": self(batch[0]).cpu(), "label": batch[1].argmax(1).to("cpu")})
+            self.by_name.setdefault("loss", []).append(self.loss(batch))
+            self.last = batch[0]
+
+    expected, actual = Model(), Model()
+    cpu_trainer().validate(expected, loader(23))
+    ipu_trainer(4).validate(actual, loader(23))
+    for name in ("outputs", "by_name", "last"):
+        torch.testing.assert_close(getattr(actual, name), getattr(expected, name))
+
+
+def test_early_stopping_stops_where_the_cpu_does():
+    cpu, ipu = fit_both(
+        Validated, val=loader, callbacks=lambda: [EarlyStopping("val_loss", min_delta=0.02, patience=1)], max_epochs=30
+    )
+    assert ipu.current_epoch == cpu.current_epoch < 30
+
+
+def test_a_logged_python_number_gets_a_warning():
+    class Model(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.log("size", len(batch[0]))
+            return self.loss(batch)
+
+    trainer = ipu_trainer()
+    with pytest.warns(UserWarning, match="logs the Python number `size`"):
+        trainer.fit(Model(), loader())
+    assert trainer.callback_metrics["size"] == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "error", "match"),
+    [
+        (lambda self, out, y: self.log("x", out), ValueError, "single element"),
+        (lambda self, out, y: self.log("x", "text"), ValueError, "`str` values cannot be logged"),
+        (lambda self, out, y: bool(self.error(out, y)), MisconfigurationException, "torchmetrics object"),
+        (lambda self, out, y: self.log_dict(self.error(out, y)), MisconfigurationException, "keys are not known"),
+        (lambda self, out, y: self.error(out, y) + out.sum(), MisconfigurationException, "torchmetrics.functional"),
+    ],
+)
+def test_logging_that_cannot_work_fails_before_the_first_update(line, error, match):
+    class Model(Scored):
+        def training_step(self, batch, batch_idx):
+            return line(self, self(batch[0]), batch[1])
+
+    assert_refused(Model(), match, error=error)

@@ -1,0 +1,182 @@
+from functools import partial
+
+import pytest
+import torch
+from pytorch_lightning.plugins import IPUPrecision
+from torch.utils.data import DataLoader
+
+from tests_pytorch.helpers.ipu import (
+    Hooks,
+    Regressor,
+    Slope,
+    Validated,
+    adam,
+    assert_refused,
+    assert_same_weights,
+    compiles,
+    cpu_trainer,
+    fit_both,
+    ipu_trainer,
+    loader,
+    sgd,
+)
+from tests_pytorch.helpers.runif import RunIf
+
+pytestmark = RunIf(ipu=True)
+
+
+def two_groups(make):
+    def build(parameters):
+        first, *others = parameters
+        return make([{"params": [first], "lr": 0.03, "weight_decay": 0.2}, {"params": others}])
+
+    return build
+
+
+OPTIMIZERS = {
+    "momentum": partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.01),
+    "nesterov": partial(torch.optim.SGD, lr=0.05, momentum=0.9, nesterov=True),
+    "dampened": partial(torch.optim.SGD, lr=0.05, momentum=0.9, dampening=0.3),
+    "dampened without momentum": partial(torch.optim.SGD, lr=0.05, dampening=0.3),
+    "adam": partial(torch.optim.Adam, betas=(0.8, 0.9), weight_decay=0.1),
+    "adamw": partial(torch.optim.AdamW, lr=0.01),
+    "rmsprop": torch.optim.RMSprop,
+    "centered": partial(torch.optim.RMSprop, centered=True, momentum=0.5, weight_decay=0.1, alpha=0.9),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_torch_optimizers_keep_their_state_through_validation(name):
+    class Model(Validated):
+        def configure_optimizers(self):
+            optimizer = two_groups(OPTIMIZERS[name])(self.parameters())
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    cpu, ipu = fit_both(Model, val=loader, max_epochs=3, num_sanity_val_steps=2, atol=3e-5)
+    assert compiles(ipu) == ["validate", "train"]
+    torch.testing.assert_close(state_of(ipu), state_of(cpu), atol=1e-3, rtol=1e-3)
+
+
+def state_of(trainer):
+    states = trainer.optimizers[0].state_dict()["state"].items()
+    entries = [(index, key, value) for index, state in states for key, value in state.items() if value is not None]
+    return {f"{index}.{key}": torch.as_tensor(value).float() for index, key, value in entries}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("SGD", {"lr": 0.05, "momentum": 0.9, "loss_scaling": 8.0}),
+        ("SGD", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1, "use_combined_accum": True}),
+        ("Adam", {}),
+        ("AdamW", {"lr": 0.01}),
+        ("RMSprop", {}),
+        ("LAMB", {"lr": 0.01}),
+    ],
+)
+def test_poptorch_optimizers_train_and_resume(poptorch, name, settings):
+    def model():
+        return Validated(partial(getattr(poptorch.optim, name), **settings))
+
+    cpu, _ = fit_both(model, val=loader, max_epochs=2, atol=3e-5)
+    first, resumed = ipu_trainer(), model()
+    first.fit(model(), loader(), loader())
+    first.save_checkpoint("first.ckpt")
+    ipu_trainer(max_epochs=2).fit(resumed, loader(), loader(), ckpt_path="first.ckpt")
+    assert_same_weights(resumed, cpu.lightning_module, atol=3e-5)
+
+
+def test_parameters_outside_the_optimizer_stay_put():
+    _, ipu = fit_both(lambda: Regressor(lambda parameters: torch.optim.AdamW(list(parameters)[2:], lr=0.1)))
+    assert torch.equal(ipu.lightning_module.net[0].weight, Regressor().net[0].weight)
+    assert ipu.lightning_module.net[0].weight.requires_grad
+
+
+def test_a_tensor_as_learning_rate_is_followed():
+    def halve(module, *_):
+        group = module.trainer.optimizers[0].param_groups[0]
+        group["lr"] = torch.as_tensor(group["lr"]).mul_(0.5)
+
+    model = Slope()
+    ipu_trainer(callbacks=Hooks(on_train_batch_start=halve)).fit(model, DataLoader(torch.ones(3)))
+    assert model.weight.item() == -0.875
+
+
+def test_momentum_may_start_later():
+    def start_momentum(module):
+        module.trainer.optimizers[0].param_groups[0]["momentum"] = 0.9
+
+    fit_both(Regressor, callbacks=lambda: [Hooks(on_train_epoch_end=start_momentum)], max_epochs=2)
+
+
+@pytest.mark.parametrize("optimizer", [sgd, adam, partial(torch.optim.AdamW, lr=0.01, eps=0.1)])
+@pytest.mark.parametrize(("g", "r"), [(1, 1), (2, 2)])
+def test_clipping_equals_torch(optimizer, g, r):
+    expected, actual, unclipped = Regressor(optimizer), Regressor(optimizer), Regressor(optimizer)
+    cpu_trainer(accumulate_grad_batches=g, gradient_clip_val=0.2).fit(expected, loader(64, 4 * r))
+    cpu_trainer(accumulate_grad_batches=g).fit(unclipped, loader(64, 4 * r))
+    ipu_trainer(r, accumulate_grad_batches=g, gradient_clip_val=0.2).fit(actual, loader(64))
+    assert_same_weights(actual, expected)
+    assert (actual.net[2].bias - unclipped.net[2].bias).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "flags", "match"),
+    [
+        (OPTIMIZERS["momentum"], {}, "velocity"),
+        (OPTIMIZERS["adam"], {}, "weight decay"),
+        (OPTIMIZERS["rmsprop"], {}, "RMSprop has no clipping"),
+        (sgd, {"plugins": IPUPrecision(16, loss_scaling=8)}, "loss scaling"),
+        (adam, {"gradient_clip_algorithm": "value"}, "only by norm"),
+    ],
+)
+def test_clipping_that_would_differ_is_refused(optimizer, flags, match):
+    assert_refused(Regressor(optimizer), match, gradient_clip_val=1.0, **flags)
+
+
+class SignSGD(torch.optim.SGD):
+    def step(self, closure=None):
+        raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "match"),
+    [
+        (torch.optim.Adagrad, "`Adagrad` cannot run"),
+        (partial(SignSGD, lr=0.1), "`SignSGD` cannot run"),
+        (partial(torch.optim.Adam, amsgrad=True), "amsgrad"),
+        (partial(torch.optim.SGD, lr=0.1, maximize=True), "maximize"),
+        (lambda ps: torch.optim.RMSprop([{"params": p, "centered": p.dim() == 1} for p in ps]), "`centered`"),
+        (lambda _: sgd([torch.zeros(3, requires_grad=True)]), r"shape \(3,\) that is no parameter"),
+        (lambda ps: sgd([p.requires_grad_(False) for p in ps]), "nothing to train"),
+    ],
+)
+def test_what_the_device_would_ignore_is_refused(optimizer, match):
+    assert_refused(Regressor(optimizer), match)
+
+
+def test_a_subclass_that_only_sets_defaults_is_accepted():
+    class Preset(torch.optim.Adam):
+        def __init__(self, parameters):
+            super().__init__(parameters, lr=0.02)
+
+    fit_both(lambda: Regressor(Preset))
+
+
+def test_contradicting_or_ignored_poptorch_settings_are_refused(poptorch):
+    def model(**settings):
+        return Regressor(partial(poptorch.optim.AdamW, **settings))
+
+    assert_refused(model(bias_correction=False), "corrects the bias")
+    assert_refused(model(max_grad_norm=2.0), "contradicts the optimizer's `max_grad_norm=2.0`", gradient_clip_val=1.0)
+    assert_refused(model(loss_scaling=2.0), "contradicts the optimizer's 2.0", plugins=IPUPrecision(16, 4.0))
+
+
+def test_dampening_with_device_iterations_is_refused():
+    assert_refused(Regressor(OPTIMIZERS["dampened"]), "dampening", device_iterations=2)
+
+
+def test_several_optimizers_are_refused():
+    model = Regressor(lambda parameters: [sgd([parameter]) for parameter in parameters])
+    model.automatic_optimization = False
+    assert_refused(model, r"IPUs currently only support one optimizer\. .*parameter group")
