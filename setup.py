@@ -29,7 +29,14 @@ setup(
     package_dir={"": "src"},
     packages=find_namespace_packages("src", exclude=["*.egg-info", "*__pycache__"]),
     package_data={"lightning_ipu": ["py.typed"], "poptorch_emulator": ["py.typed"]},
-    install_requires=["pytorch-lightning>=2.3", "torch>=2.0.1", "lightning-utilities>=0.10", "numpy"],
+    install_requires=[
+        "pytorch-lightning>=2.3",
+        # Real PopTorch lives on Python 3.8 and torch 2.0.1. For Lightning 2.4, pip would replace that torch.
+        "pytorch-lightning<2.4; python_version < '3.9'",
+        "torch>=2.0.1",
+        "lightning-utilities>=0.10",
+        "numpy",
+    ],
     extras_require={"examples": ["scikit-learn"]},
     cmdclass={"build_py": BuildWithHook},
 )
