@@ -1,0 +1,122 @@
+"""What each patch of the series holds."""
+
+import re
+from typing import Dict, List, NamedTuple, Set, Tuple
+
+from . import PACKAGE, TESTS, ExportError
+from .edits import Edit, add_import, add_to_all, before_line
+from .sources import imported_names, with_imports
+
+_CONNECTOR = f"{PACKAGE}/trainer/connectors/accelerator_connector.py"
+_RUNIF = f"{PACKAGE}/utilities/testing/_runif.py"
+_CHOOSE_IPU = """\
+        if hasattr(plugins, "__iter__"):
+            plugins = list(plugins)  # a generator could be read only once
+        if wants_ipu(accelerator, strategy, plugins):
+            ipu = ipu_arguments(accelerator, strategy, devices, precision, plugins)
+            accelerator, strategy, devices = ipu["accelerator"], ipu["strategy"], ipu["devices"]
+            precision, plugins = ipu["precision"], ipu["plugins"]
+
+"""
+_REQUIRE_IPU = """\
+    if ipu:
+        if not IPUAccelerator.is_available():
+            reasons.append("IPU")
+        kwargs["ipu"] = True
+
+"""
+
+
+class Patch(NamedTuple):
+    subject: str
+    body: str
+    changelog: str
+    #: It also brings the files that this one imports.
+    module: str
+    #: A pattern for the paths of its tests.
+    tests: str
+    edits: List[Edit]
+
+
+def _export(package: str, module: str, *names: str) -> List[Edit]:
+    path = f"{PACKAGE}/{package}/__init__.py"
+    return [add_import(path, f"lightning.pytorch.{module}", ", ".join(names)), *(add_to_all(path, n) for n in names)]
+
+
+SERIES = [
+    Patch(
+        "Add a DDP strategy that reduces once per optimizer step",
+        "In manual optimization, DDP reduces in every backward pass, and it rejects parameters that one pass leaves"
+        " unused. This strategy averages an optimizer's gradients when that optimizer steps. It needs no IPU.",
+        'Added `StepSyncDDPStrategy` (`strategy="ddp_step_sync"`), which in manual optimization reduces gradients once'
+        " per optimizer step",
+        "strategies/ddp_step_sync.py",
+        r"test_ddp_step_sync",
+        _export("strategies", "strategies.ddp_step_sync", "StepSyncDDPStrategy"),
+    ),
+    Patch(
+        "Add the IPU accelerator",
+        "It finds Graphcore IPUs through PopTorch, which it imports on first use, and `RunIf(ipu=True)` marks the tests"
+        " that need one. It is registered only together with its strategy: alone, it would train on the CPU.",
+        "Added an experimental `IPUAccelerator` for Graphcore IPUs",
+        "accelerators/ipu.py",
+        r"accelerators/",
+        [
+            add_import(_RUNIF, "lightning.pytorch.accelerators.ipu", "IPUAccelerator"),
+            before_line(_RUNIF, "mps: Optional[bool] = None,", "    ipu: bool = False,\n"),
+            before_line(_RUNIF, "mps: If True:", "        ipu: Require that PopTorch finds an IPU.\n"),
+            before_line(_RUNIF, "return reasons, kwargs", _REQUIRE_IPU),
+            before_line(f"{TESTS}/conftest.py", '"tpu": "PL_RUN_TPU_TESTS",', '        "ipu": "PL_RUN_IPU_TESTS",\n'),
+        ],
+    ),
+    Patch(
+        "Add the IPU precision plugin",
+        "An IPU has no autocast. The 16-bit modes cast each batch on the host, which also halves what is streamed to"
+        " the device.",
+        "Added an experimental `IPUPrecision` plugin",
+        "plugins/precision/ipu.py",
+        r"plugins/precision/",
+        [
+            *_export("plugins", "plugins.precision.ipu", "IPUPrecision", "IPUPrecisionPlugin"),
+            *_export("plugins/precision", "plugins.precision.ipu", "IPUPrecision", "IPUPrecisionPlugin"),
+        ],
+    ),
+    Patch(
+        "Add the IPU strategy, and let the Trainer choose it",
+        "Each step is compiled by PopTorch, and one step is one call of the device. The accelerator connector picks the"
+        " accelerator, the strategy and the precision plugin together, since none of them works without the others.",
+        'Added an experimental `IPUStrategy`, which `Trainer(accelerator="ipu")` selects',
+        "strategies/ipu.py",
+        r"",
+        [
+            *_export("accelerators", "accelerators.ipu", "IPUAccelerator"),
+            *_export("strategies", "strategies.ipu", "IPUStrategy"),
+            add_import(_CONNECTOR, "lightning.pytorch._ipu.connector", "ipu_arguments, wants_ipu"),
+            before_line(_CONNECTOR, "self._check_config_and_set_final_flags(", _CHOOSE_IPU),
+        ],
+    ),
+]
+
+
+def share_out(files: Dict[str, str]) -> List[Tuple[Patch, Set[str]]]:
+    """Gives each patch its files. A test that needs a later patch waits for the last, which takes all that is left."""
+    shares = []
+    given: Set[str] = set()
+    for patch in SERIES[:-1]:
+        module = f"{PACKAGE}/{patch.module}"
+        if module not in files:
+            raise ExportError(f"{patch.module} is not among our sources. Adapt tools/patch_export/series.py.")
+        present = given | with_imports([module], files)
+        for path in files:
+            if path.startswith(TESTS) and "/test_" in path and re.search(patch.tests, path):
+                needed = with_imports([path], files)
+                if not any(_needs_later_patch(each, files[each]) for each in needed - present):
+                    present |= needed
+        shares.append((patch, present - given))
+        given = present
+    return [*shares, (SERIES[-1], files.keys() - given)]
+
+
+def _needs_later_patch(path: str, text: str) -> bool:
+    needs_registry = any(name.endswith(("IPUStrategy", "accelerators.IPUAccelerator")) for name in imported_names(text))
+    return path.startswith(PACKAGE) or needs_registry or re.search(r'(accelerator|strategy)="ipu', text) is not None
