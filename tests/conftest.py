@@ -32,5 +32,11 @@ def pytest_configure(config):
         poptorch_emulator.install()
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.on_hardware:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("emulator")])
+        items[:] = [item for item in items if not item.get_closest_marker("emulator")]
+
+
 def pytest_report_header(config):
     return "PopTorch device: " + ("IPU hardware" if config.on_hardware else "the emulator, on the CPU (not an IPU)")

@@ -138,7 +138,7 @@ class Compiler:
                 continue
             except Exception as error:
                 if not lessons.optional:
-                    if isinstance(error, import_poptorch().Error):
+                    if errors.is_trace_failure(error, import_poptorch().Error):
                         raise errors.explain(error, HOOKS[stage]) from error
                     raise
                 lessons.frozen |= lessons.optional

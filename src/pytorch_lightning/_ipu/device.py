@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ..utilities.exceptions import MisconfigurationException
+from ..utilities.rank_zero import rank_zero_warn
+from .imports import import_poptorch
 from .optim.state import StateTranslator
 from .optim.twin import Twin
 from .program import Program
@@ -102,10 +104,20 @@ class Device:
             state = self._translator(twin).to_device(saved["ipu_state"])
             state.update({name: value for name, value in variables.items() if name in state})
             twin.optimizer.load_state_dict({**saved, "ipu_state": state})
-        random_state = self.extra_state.get("rng_state")
-        if random_state is not None and self.extra_state["replicas"] == program.geometry.replicas:
-            program.executor.rng_state = [int(self.extra_state["seed"]), *random_state.tolist()]
+        if self.extra_state:
+            self._restore_random_state(program.executor)
         self._trainer, program.has_trained = program, True
+
+    def _restore_random_state(self, executor: Any) -> None:
+        seed = int(self.extra_state["seed"])
+        try:
+            executor.rng_state = [seed, *self.extra_state["rng_state"].tolist()]
+        except import_poptorch().Error:
+            executor.rng_state = [seed]
+            rank_zero_warn(
+                "The saved random state is that of another kind or number of IPUs. Training goes on from its seed, so"
+                " dropout masks differ from those of an uninterrupted run."
+            )
 
     def update_host_optimizer(self) -> None:
         program = self._trainer
@@ -118,7 +130,6 @@ class Device:
             self.extra_state = {
                 "seed": str(seed),  # it may not fit an int64
                 "rng_state": torch.tensor(random_state, dtype=torch.int64),
-                "replicas": program.geometry.replicas,
                 "variables": {name: value.clone() for name, value in variables.items() if "___" not in name},
             }
         self._updates = 0

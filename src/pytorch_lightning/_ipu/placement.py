@@ -47,7 +47,8 @@ def following_blocks(root: nn.Module) -> Iterator[Blocks]:
 
 
 def _known(blocks: Blocks) -> List[int]:
-    return [] if None in blocks else [ipu for ipu in blocks if ipu is not None]
+    """PopTorch starts on IPU 0, before any block."""
+    return [0] if None in blocks else [0, *(ipu for ipu in blocks if ipu is not None)]
 
 
 def count_stages(blocks: Blocks) -> int:
@@ -83,7 +84,7 @@ def check_pipeline(blocks: Blocks, options: Any, training: bool) -> None:
 
 
 def check_ipus(blocks: Blocks, options: Any, needs_hardware: bool) -> None:
-    per_replica, replicas = max(_known(blocks), default=0) + 1, options.replication_factor
+    per_replica, replicas = max(_known(blocks)) + 1, options.replication_factor
     used = per_replica * replicas
     reserved = 1 << (used - 1).bit_length()
     need = f"{replicas} replicas of {per_replica} IPUs each need {used} IPUs"

@@ -193,3 +193,14 @@ def test_a_callback_can_roll_the_optimizer_back():
         return [Hooks(on_train_epoch_start=roll_back)]
 
     fit_both(lambda: Regressor(adam), callbacks=callbacks, max_epochs=3)
+
+
+def test_the_random_state_of_another_device_falls_back_to_its_seed():
+    saving(ipu_trainer, "saved").fit(Regressor(), loader())
+    checkpoint = torch.load("saved/0.ckpt")
+    checkpoint["optimizer_states"][0]["ipu_extra_state"][0]["rng_state"] = torch.arange(7)
+    torch.save(checkpoint, "edited.ckpt")
+    trainer = ipu_trainer(max_epochs=2)
+    with pytest.warns(UserWarning, match="another kind or number of IPUs"):
+        trainer.fit(Regressor(), loader(), ckpt_path="edited.ckpt")
+    assert trainer.global_step == 16

@@ -102,12 +102,13 @@ def placed(request, poptorch):
     def with_hooks(*ipus):
         model = Validated()
         for layer, ipu in zip(model.net, ipus):
-            poptorch.BeginBlock(layer, ipu_id=ipu)
+            if ipu is not None:
+                poptorch.BeginBlock(layer, ipu_id=ipu)
         return model
 
     if request.param == "with Block":
         return WithBlocks, 2
-    return (lambda: with_hooks(0, 0, 1), 2) if request.param == "BeginBlock" else (lambda: with_hooks(0, 1, 0), 3)
+    return (lambda: with_hooks(None, None, 1), 2) if request.param == "BeginBlock" else (lambda: with_hooks(0, 1, 0), 3)
 
 
 def test_a_pipelined_model_equals_the_cpu(placed):

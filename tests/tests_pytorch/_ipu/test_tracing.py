@@ -34,6 +34,34 @@ def with_step(step, base=Regressor):
     return Model
 
 
+def test_no_grad_stops_gradients_after_pooling():
+    def step(self, batch, batch_idx):
+        pooled = F.adaptive_avg_pool1d(self.net[0](batch[0]), 2)
+        with torch.no_grad():
+            target = pooled * 2
+        return F.mse_loss(self(batch[0]), target) + pooled.relu_().mean()
+
+    fit_both(with_step(step))
+
+
+def test_a_weight_may_be_frozen_for_part_of_the_step():
+    def step(self, batch, batch_idx):
+        self.net[0].requires_grad_(False)
+        loss = self.loss(batch)
+        self.net[0].requires_grad_(True)
+        return loss + self(batch[0]).mean()
+
+    fit_both(with_step(step))
+
+
+def test_constant_results_come_for_every_micro_batch():
+    class Model(Regressor):
+        def predict_step(self, batch, batch_idx):
+            return torch.ones(len(batch[0]), device=self.device)
+
+    assert torch.cat(ipu_trainer(2).predict(Model(), loader(10))).tolist() == [1] * 10
+
+
 def test_no_grad_stops_gradients():
     def step(self, batch, batch_idx):
         with torch.no_grad():
@@ -167,6 +195,7 @@ class Running(Regressor):
     [
         lambda self, value: self.mean.mul_(0.9).add_(0.1 * value),
         lambda self, value: setattr(self, "mean", 0.9 * self.mean + 0.1 * value),
+        lambda self, value: (self.mean.data.mul_(0.9), self.mean.detach().add_(value), self.mean[0].data.add_(0.1)),
         lambda self, value: self.mean.data.add_(F.l1_loss(value, value + 0.1)),
         lambda self, value: setattr(self.teacher, "data", 0.5 * self.teacher.data + self.net[2].bias.data),
     ],
@@ -180,7 +209,10 @@ def test_buffers_and_frozen_parameters_may_change_in_the_step(update):
     ("update", "match"),
     [
         (lambda self, value: self.count.add_(1), "changes the buffer `count`.*float buffer"),
-        (lambda self, value: self.net[2].bias.data.clamp_(0, 1), "changes the trained parameter `net.2.bias`"),
+        (lambda self, value: self.net[2].bias.data.clamp_(0, 1), "changes a trained parameter"),
+        (lambda self, value: self.net[2].bias[0].zero_(), "changes a trained parameter"),
+        (lambda self, value: setattr(self.net[2].bias, "data", value), "changes a trained parameter"),
+        (lambda self, value: setattr(self.net[2], "bias", nn.Parameter(value)), "changes the trained parameter `net.2"),
         (lambda self, value: setattr(self, "mean", value[:1]), "removes or reshapes `mean`"),
         (lambda self, value: torch.eye(2)[0].add_(value), "writes into a tensor that is on the host"),
     ],
@@ -234,6 +266,9 @@ def replace_item(self, loss):
     [
         (lambda self, loss, i: Reverse.apply(loss), "custom backward of `Reverse`"),
         (lambda self, loss, i: Reverse.apply(loss) * 2, "custom backward of `Reverse`"),
+        (lambda self, loss, i: Reverse.apply(F.l1_loss(loss, loss * 2)), "custom backward of `Reverse`"),
+        (lambda self, loss, i: loss.data.clamp_(0, 1), "behind autograd's back"),
+        (lambda self, loss, i: loss.detach_(), "behind autograd's back"),
         (lambda self, loss, i: loss.register_hook(torch.neg), "gradient hook would never run"),
         (lambda self, loss, i: self.net[0].weight.grad, "uses a gradient"),
         (lambda self, loss, i: torch.autograd.grad(loss, self.net[0].weight), "uses a gradient"),
@@ -267,6 +302,7 @@ def test_gradient_hooks_on_the_module_are_refused(attach):
     "line",
     [
         lambda self, loss, i: loss * loss.item(),
+        lambda self, loss, i: loss[loss > 0].sum(),
         lambda self, loss, i: loss if i == 0 else loss * 2,
         lambda self, loss, i: loss * min(1, self.global_step / 10),
     ],

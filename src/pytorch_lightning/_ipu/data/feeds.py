@@ -41,9 +41,18 @@ def survey(loader: Any, training: bool) -> Survey:
     is_stream = isinstance(loader.dataset, IterableDataset)
     if is_stream and loader.num_workers > 1:  # each worker has a last batch, so the length is a guess
         found.length = None
-    if found.length is None or sampler is None:
+    if found.length is None:
         return found
-    if type(sampler) is BatchSampler:
+    if sampler is None:
+        if (
+            training and found.length and not is_stream
+        ):  # the data set holds whole batches, of which the last may be short
+            with isolate_rng(include_cuda=False):
+                first, last = (loader.collate_fn(loader.dataset[index]) for index in (0, len(loader.dataset) - 1))
+            sizes = [batches.count_samples(first)] * (found.length - 1) + [batches.count_samples(last)]
+            if sizes[-1] <= sizes[0] and found.length == len(loader.dataset):
+                found.sizes, found.can_measure = sizes, True
+    elif type(sampler) is BatchSampler:
         samples = sized_len(loader.dataset if is_stream else sampler.sampler) or 0
         found.batch_size, found.samples = sampler.batch_size, samples
         found.sizes = batches.sizes_of(samples, sampler.batch_size)[: found.length]

@@ -1,7 +1,7 @@
 """Which micro-batches of an epoch form which device call, and which of them training has to leave out."""
 
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, Callable, Iterable, Iterator, List, Optional
 
 from ...utilities.exceptions import MisconfigurationException
@@ -26,7 +26,7 @@ class Selection:
         self.survey, self._geometry, self._training = survey, geometry, training
         self._rank, self._processes = rank, processes
         self._parts = geometry.micro_batches
-        self._full_size: Optional[int] = None  # set if one micro-batch is short, and is left out
+        self._short_size: Optional[int] = None  # set if one micro-batch is short, and is left out
         self._has_warned = survey.drop_last
         self.length = survey.length
         if survey.length is not None:
@@ -40,7 +40,7 @@ class Selection:
         full = max(sizes, default=0)
         short = [size for size in sizes if size < full]
         if len(short) == 1:
-            self._full_size, length = full, length - 1
+            self._short_size, length = short[0], length - 1
         elif short and per_step > 1:
             raise MisconfigurationException(
                 f"The training batches have different sizes ({sorted(set(sizes))[:8]}), but the micro-batches of one"
@@ -88,9 +88,8 @@ class Selection:
             return iter(lambda: list(islice(own, self._parts)), [])
         if self.length is None:
             return self._streamed_training_groups(iter(items), size_of)
-        if self._full_size is not None and self.survey.can_measure:
-            full_size = self._full_size
-            items = (item for item in items if size_of(item) >= full_size)
+        if self._short_size is not None and self.survey.can_measure:
+            items = _without_first(iter(items), lambda item: size_of(item) == self._short_size)
         return islice(self._complete_groups(iter(items), []), self.length)
 
     def _complete_groups(self, items: Iterator[Any], left_over: List[Any]) -> Iterator[List[Any]]:
@@ -112,6 +111,11 @@ class Selection:
         if steps == 0 and left_over:
             self._refuse_small_data_set(max(map(size_of, left_over)), samples)
         self.warn_of_dropped(samples, "samples")
+
+
+def _without_first(items: Iterator[Any], matches: Callable[[Any], bool]) -> Iterator[Any]:
+    yield from takewhile(lambda item: not matches(item), items)
+    yield from items
 
 
 # Each worker of a loader ends on a short batch of its own. A longer run of short batches is no tail.

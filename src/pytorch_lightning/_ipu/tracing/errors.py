@@ -16,6 +16,18 @@ class Retrace(Exception):
     """The trace has taught us something that the program has to be built with."""
 
 
+class NeedsValues(Exception):
+    """Each backend would refuse this with an exception of its own."""
+
+
+def is_trace_failure(error: Exception, poptorch_error: type) -> bool:
+    """As opposed to an exception that the step would raise on a CPU too."""
+    # PopTorch infers shapes with torch's meta kernels, whose exceptions it may pass on as they are.
+    lacks_kernel = isinstance(error, NotImplementedError) and ("'Meta' backend" in str(error) or "'IPU'" in str(error))
+    is_data_dependent = type(error).__name__ in ("DynamicOutputShapeException", "DataDependentOutputException")
+    return isinstance(error, (NeedsValues, poptorch_error)) or lacks_kernel or is_data_dependent
+
+
 def _is_users(frame: traceback.FrameSummary) -> bool:
     folder = os.path.dirname(frame.filename)
     if folder.startswith(OWN_FOLDER) or folder == _STANDARD_LIBRARY:
@@ -48,5 +60,5 @@ def explain(error: BaseException, hook: str) -> MisconfigurationException:
         f" tensors to `self.log`, or return them and move that code to `on_{hook.replace('ing_', '_')[:-4]}batch_end`."
     )
     return MisconfigurationException(
-        f"`{hook}` cannot be compiled for the IPU.{line}{advice if line else ''}\nPopTorch reports: {error}"
+        f"`{hook}` cannot be compiled for the IPU.{line}{advice if line else ''}\nThe cause: {error}"
     )

@@ -4,13 +4,13 @@ from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from ..weights import function_name
 from .capture import Capture, is_on_device
 from .cross_entropy import spelled_out
-from .errors import refusal
+from .errors import NeedsValues, refusal
+from .gradients import GradientFlow
 from .placeholders import HostResult
 
 IPU = torch.device("ipu", 0)
@@ -25,9 +25,7 @@ _IN_PLACE = {
     "__iadd__", "__iand__", "__idiv__", "__ifloordiv__", "__imod__", "__imul__", "__ior__", "__ipow__", "__isub__",
     "__itruediv__", "__ixor__", "__setitem__",
 }  # fmt: skip
-_OWN_GRADIENTS = (
-    "The IPU derives all gradients itself, from the loss that the step returns or passes to `self.manual_backward`."
-)
+_READ_VALUES = {"__array__", "__bool__", "__contains__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
 
 Arguments = Tuple[Any, ...]
 
@@ -57,9 +55,9 @@ class StepFunctions(TorchFunctionMode):
     def __init__(self, capture: Capture, twins: Dict[int, Tensor], precision: str, training: bool) -> None:
         """``twins`` has the device's tensor for the identity of each of the module's weights."""
         super().__init__()
-        self._capture, self._twins, self._precision, self._training = capture, twins, precision, training
+        self._capture, self._twins, self._precision = capture, twins, precision
         self._from_batch: Dict[int, Tensor] = {}
-        self.trained = {id(twin) for twin in twins.values() if twin.requires_grad}
+        self.gradients = GradientFlow(list(twins.values()), training)
         self.has_stepped = False  #: in manual optimization
 
     def mark_from_batch(self, tensors: List[Tensor]) -> None:
@@ -86,61 +84,55 @@ class StepFunctions(TorchFunctionMode):
         return result
 
     def _on_device(self, func: Callable, name: str, args: Arguments, kwargs: Any, operands: List[Tensor]) -> Any:
-        if getattr(func, "__self__", None) is Tensor.data:  # an alias that PopTorch is sure to follow
-            return args[0].detach() if name == "data" else args[0].detach().copy_(args[1].detach())
-        self._refuse_own_gradients(name, operands)
-        if getattr(func, "__name__", "") in ("__get__", "__set__"):
+        gradients = self.gradients
+        gradients.refuse_own_gradients(name, operands)
+        if name in _READ_VALUES or (name == "__format__" and args[0].dim() == 0):
+            raise NeedsValues(f"`{name}` needs the values of a tensor.")
+        if name in ("__repr__", "__format__"):
+            return f"tensor(<on the IPU>, size={tuple(args[0].shape)})"
+        if name in ("data", "detach"):
+            return gradients.detached(args[0])
+        if getattr(func, "__self__", None) is Tensor.data:
+            return self._on_device(Tensor.copy_, "copy_", (gradients.detached(args[0]), args[1].detach()), {}, operands)
+        if getattr(func, "__name__", "") in ("__get__", "__set__") and name not in ("T", "mT"):
             return func(*args, **kwargs)
         if name == "cpu":  # whatever the host gets to see is on the CPU anyway
             return args[0]
-        if name == "to" and is_on_device(args[0]):
-            args = tuple(IPU if _is_cpu(arg) else arg for arg in args)
-            kwargs = {key: IPU if _is_cpu(value) else value for key, value in kwargs.items()}
 
-        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
-        if in_place and isinstance(args[0], Tensor) and not is_on_device(args[0]):
-            raise refusal(
-                "The step writes into a tensor that is on the host. Register it as a buffer, or create it with"
-                " `device=self.device`."
-            )
-        if not all(map(is_on_device, operands)) and name != "ctc_loss":
-            args, kwargs = _change((args, kwargs), lambda t: t if is_on_device(t) else t.detach().to(IPU))
-        if self._training and not torch.is_grad_enabled():
-            # PopTorch would let the gradient through a `no_grad` block.
-            kept = 1 if in_place else 0
-            rest, kwargs = _change((args[kept:], kwargs), lambda t: t.detach() if t.requires_grad else t)
-            args = (*args[:kept], *rest)
-        dtype = self._common_dtype(name, operands)
-        if dtype is not None:
-            args, kwargs = _change((args, kwargs), lambda t: t.to(dtype) if t.is_floating_point() else t)
+        args, kwargs = self._prepared(name, args, kwargs, operands)
         result = spelled_out(func, args, kwargs)
         if result is None:
             result = func(*args, **kwargs)
-        if self.has_stepped and _find(result, []) and any(id(operand) in self.trained for operand in operands):
+        if self.has_stepped and _find(result, []) and any(id(operand) in gradients.trained for operand in operands):
             raise refusal(
                 "The step uses a weight after `optimizer.step()`. On the IPU the update comes last, so this would see"
                 " the old value. Move it before the step, or into `on_train_batch_end`."
             )
-        return result
+        return gradients.result(name, _find((args, kwargs), []), result)
 
-    def _refuse_own_gradients(self, name: str, operands: List[Tensor]) -> None:
-        if name in ("backward", "grad"):
-            what = "calls `backward()` itself" if name == "backward" else "uses a gradient"
-            raise refusal(f"The step {what}, and gradients never reach its Python. {_OWN_GRADIENTS}")
-        if not self._training:
-            return
-        if name == "register_hook":
-            raise refusal(f"A gradient hook would never run. {_OWN_GRADIENTS} Express the change in the forward pass.")
-        for operand in operands:
-            self.refuse_custom_backward(operand)
+    def _prepared(self, name: str, args: Arguments, kwargs: Any, operands: List[Tensor]) -> Tuple[Arguments, Any]:
+        if name == "to" and is_on_device(args[0]):
+            args = tuple(IPU if _is_cpu(arg) else arg for arg in args)
+            kwargs = {key: IPU if _is_cpu(value) else value for key, value in kwargs.items()}
+        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        targets, others = (args[:1], args[1:]) if in_place else ((), args)
+        for target in _find(targets, []):
+            if not is_on_device(target):
+                raise refusal(
+                    "The step writes into a tensor that is on the host. Register it as a buffer, or create it with"
+                    " `device=self.device`."
+                )
+            self.gradients.check_write(target, name)
+        dtype = self._common_dtype(name, operands)
 
-    def refuse_custom_backward(self, tensor: Tensor) -> None:
-        if isinstance(tensor.grad_fn, BackwardCFunction):
-            function = type(tensor.grad_fn).__name__[: -len("Backward")]
-            raise refusal(
-                f"The custom backward of `{function}` would never run. {_OWN_GRADIENTS} Get the same gradient from"
-                " `.detach()`, as in `x + (f(x) - x).detach()`; for recomputation use `poptorch.recomputationCheckpoint`."
-            )
+        def prepare(tensor: Tensor) -> Tensor:
+            if not is_on_device(tensor):
+                tensor = tensor if name == "ctc_loss" else tensor.detach().to(IPU)
+            tensor = self.gradients.operand(tensor)
+            return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+
+        others, kwargs = _change((others, kwargs), prepare)
+        return (*targets, *others), kwargs
 
     def _common_dtype(self, name: str, operands: List[Tensor]) -> Optional[torch.dtype]:
         if self._precision == "32-true":

@@ -34,7 +34,7 @@ class ManualOptimization:
             (optimizer, {"zero_grad": self._zero_grad, "step": partial(self._step, None)}),
         ]
         for module in trainer.lightning_module.children():
-            if {id(each) for each in module.parameters()} >= functions.trained:
+            if {id(each) for each in module.parameters()} >= functions.gradients.trained:
                 stand_ins.append((module, {"zero_grad": self._zero_grad}))
         for config in trainer.lr_scheduler_configs:
             stand_ins.append((config.scheduler, {"step": partial(self._step_scheduler, config.scheduler)}))
@@ -42,6 +42,7 @@ class ManualOptimization:
             stack.enter_context(shadowed(owner, **attributes))
 
     def _backward(self, loss: Tensor, optimizer: Any, gradient: Optional[Tensor] = None, **options: Any) -> Tensor:
+        self._functions.gradients.refuse_custom_backward(loss)
         if self._functions.has_stepped or self.clip_norm is not None:
             raise refusal(f"The step calls `manual_backward` after clipping or `optimizer.step()`. {_ONE_PROGRAM}")
         if options.get("inputs") is not None or options.get("create_graph"):

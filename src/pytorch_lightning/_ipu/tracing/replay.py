@@ -1,5 +1,6 @@
 """Does on the host, with the device's results, what the step's Python would have done."""
 
+import math
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Sequence
 
@@ -32,7 +33,10 @@ class Replay:
         """One row for each real micro-batch."""
         rows = self._rows.get(output.index)
         if rows is None:
-            rows = self._outputs[output.index].view(self._slots, *self._effects.shapes[output.index])
+            tensor, shape = self._outputs[output.index], self._effects.shapes[output.index]
+            if self._slots > 1 and tensor.numel() == math.prod(shape):  # PopTorch returns a constant only once
+                tensor = tensor.view(shape).expand(self._slots, *shape).contiguous()
+            rows = tensor.view(self._slots, *shape)
             rows = rows if self.count == self._slots else rows[: self.count]
             rows = self._rows[output.index] = rows.long() if rows.dtype == torch.int32 else rows
         return rows

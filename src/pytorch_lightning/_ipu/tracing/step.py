@@ -4,15 +4,18 @@ import random
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from .. import internals, placement
 from ..data import batches, trees
 from ..imports import import_poptorch
+from ..patching import shadowed
 from ..weights import Weights, device_modules
 from .capture import Capture, Effects, is_on_device
 from .errors import refusal
@@ -67,6 +70,11 @@ def run_users_step(step: Callable, arguments: List[Any]) -> Any:
     return step(*arguments)
 
 
+def _check_recurrent_input(module: nn.RNNBase, input: Tensor, batch_sizes: Any) -> None:
+    """torch accepts float16 inputs to float32 weights only under its own autocast, and we cast them ourselves."""
+    type(module).check_input(module, input.to(next(module.parameters()).dtype), batch_sizes)
+
+
 def _host_random_state() -> Any:
     _, keys, position, *_ = np.random.get_state()
     return random.getstate(), keys.tobytes(), position  # type: ignore[attr-defined]
@@ -103,9 +111,11 @@ class StepTracer:
             outputs = list(capture.outputs)
             if self._training:
                 loss = self._returned_loss(result) if manual is None else manual.loss()
-                functions.refuse_custom_backward(loss)
+                functions.gradients.refuse_custom_backward(loss)
                 others = [output for output in outputs if output is not capture.output_of(loss)]
                 outputs.append(self._mark_loss(loss, [*others, *(on_device[name] for name in changed)]))
+            else:  # PopTorch builds no program if all results are constants
+                outputs.append(inputs[-1] + 1)
 
         counters = self._weights.batch_counters
         trace = Trace(
@@ -120,7 +130,7 @@ class StepTracer:
             {name: on_device[name]._version - versions[name] for name in counters},
         )
         trace.warnings = self._warnings(spy, capture, manual is not None, random_state != _host_random_state())
-        return trace, tuple(outputs) or (inputs[-1] + 1,)  # a program needs an output
+        return trace, tuple(outputs)
 
     def _arguments(self, inputs: Sequence[Tensor], functions: StepFunctions) -> Tuple[List[Any], Dict[str, Tensor]]:
         request, supply = self._request, iter(inputs)
@@ -155,6 +165,8 @@ class StepTracer:
         for each in module.modules():
             if isinstance(each, (Metric, MetricCollection)):
                 capture.take_over_metric(each)
+            if isinstance(each, nn.RNNBase):
+                stack.enter_context(shadowed(each, check_input=partial(_check_recurrent_input, each)))
             stack.enter_context(internals.reporting_device(each, IPU))
         spy = Spy(capture, live)
         try:
@@ -178,7 +190,8 @@ class StepTracer:
             if assigned is not own:
                 if assigned is None or assigned.shape != own.shape:
                     raise refusal(f"The step removes or reshapes `{slot.name}`, and an IPU program has fixed shapes.")
-                own.detach().copy_(assigned.detach().to(IPU))
+                with torch.no_grad():
+                    own.copy_(assigned.detach().to(IPU))
         counters = self._weights.batch_counters
         changed = [name for name, t in on_device.items() if t._version != versions[name] and name not in counters]
         for name in changed:

@@ -37,6 +37,8 @@ class IPUPrecision(Precision):
         if isinstance(loss_scaling, bool) or not (is_factor or loss_scaling in (None, "auto")):
             raise ValueError(f"`loss_scaling={loss_scaling!r}` is not valid. Use a positive number, 'auto' or None.")
         self.precision = _PRECISIONS[str(precision)]  # type: ignore[assignment]
+        if loss_scaling == "auto" and self.precision == "32-true":
+            raise ValueError("`loss_scaling='auto'` follows float16 gradients. Use it with '16-mixed' or '16-true'.")
         self.loss_scaling = loss_scaling
 
     @override

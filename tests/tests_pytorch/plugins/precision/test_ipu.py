@@ -49,6 +49,11 @@ def test_a_weight_that_would_overflow_is_kept():
     assert module.bias.item() == 1e5
 
 
+def test_automatic_loss_scaling_needs_float16():
+    with pytest.raises(ValueError, match="follows float16 gradients"):
+        IPUPrecision(32, loss_scaling="auto")
+
+
 @pytest.mark.parametrize("scaling", [0, -1, math.inf, math.nan, True, "dynamic"])
 def test_invalid_loss_scaling(scaling):
     with pytest.raises(ValueError, match="Use a positive number, 'auto' or None"):
