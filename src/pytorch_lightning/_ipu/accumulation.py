@@ -25,7 +25,7 @@ def counting_steps(trainer: "Trainer") -> Iterator[None]:
                 continue
             steps = to_steps(batches, accumulation)
             stack.enter_context(replaced(trainer, flag, steps))
-            if batches % accumulation and not trainer.fast_dev_run:
+            if batches % accumulation and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 rank_zero_warn(
                     f"`{flag}={batches}` is rounded up to {steps * accumulation}, since an IPU runs the"
                     f" {accumulation} batches of an update together. Use a multiple of `accumulate_grad_batches`."

@@ -84,7 +84,7 @@ def check_optimizers(optimizers: List[Any]) -> None:
     if len(optimizers) > 1:
         raise MisconfigurationException(
             "IPUs currently only support one optimizer. Give one optimizer a parameter group for each part of the"
-            " model, and steer the gradients with `.detach()`; or train on CPUs or GPUs with `strategy='ddp_step_sync'`."
+            " model and steer the gradients with `.detach()`, or use CPUs or GPUs with `strategy='ddp_step_sync'`."
         )
 
 

@@ -73,8 +73,8 @@ def check_pipeline(blocks: Blocks, options: Any, training: bool) -> None:
     if training and geometry.accumulation < 2 * stages - 1:
         raise MisconfigurationException(
             f"A pipeline of {stages} stages needs at least {2 * stages - 1} accumulation steps to fill, forwards and"
-            f" backwards, but there are {geometry.accumulation}. Set `Trainer(accumulate_grad_batches={2 * stages - 1})`"
-            " or more."
+            f" backwards, but there are {geometry.accumulation}. Set"
+            f" `Trainer(accumulate_grad_batches={2 * stages - 1})` or more."
         )
     if not training and geometry.device_iterations < stages:
         raise MisconfigurationException(

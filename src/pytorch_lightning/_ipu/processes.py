@@ -52,7 +52,7 @@ class Processes:
         if cluster.world_size() == self.count:
             return cluster.main_address, cluster.main_port
         address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-        job = os.environ.get("PMIX_NAMESPACE") or os.environ.get("OMPI_MCA_ess_base_jobid")
+        job = os.environ.get("PMIX_NAMESPACE") or os.environ.get("OMPI_MCA_ess_base_jobid")  # noqa: SIM112
         if address is None and os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(self.count):
             address = "127.0.0.1"
         if port is None and job is not None:

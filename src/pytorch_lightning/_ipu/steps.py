@@ -3,7 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, nullcontext
-from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from ..trainer.states import RunningStage
 from ..utilities.exceptions import MisconfigurationException
@@ -44,10 +44,10 @@ class StepRunner:
         self._compiler = Compiler(trainer, strategy, self.weights)
         self._parts = {stage: Geometry.of(strategy.options_for(stage)).micro_batches for stage in stages}
         self._programs: Dict[_Key, List[Program]] = defaultdict(list)  # the most recently used comes first
-        self._compiles: "Counter[Tuple[_Key, int]]" = Counter()
+        self._compiles: Dict[Tuple[_Key, int], int] = Counter()
         self._hyperparameters = HyperparameterWatch()
         self._recipe: Optional[Recipe] = None
-        self._warned: set = set()
+        self._warned: Set[str] = set()
         for stage in stages:
             strategy.poptorch_models[stage] = self._compiler.prepare(stage).executor
 
@@ -96,8 +96,8 @@ class StepRunner:
         else:
             difference = describe_difference(batch.signature(0), batch.signature(index))
         raise MisconfigurationException(
-            f"The {batch.count} micro-batches of a training step run as one program, but in number {index} {difference}."
-            " Pad the data to one shape, and pass what changes as tensors."
+            f"The {batch.count} micro-batches of a training step run as one program, but in number {index}"
+            f" {difference}. Pad the data to one shape, and pass what changes as tensors."
         )
 
     def _follow_host(self, training: bool) -> None:

@@ -96,7 +96,7 @@ class Weights:
         for path, module in modules.items():
             for store in (module._parameters, module._buffers):
                 for key, tensor in store.items():
-                    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+                    if nn.parameter.is_lazy(tensor):
                         raise MisconfigurationException(
                             f"The lazy weight `{path}.{key}` has no shape yet. Call the model once in `setup`."
                         )
@@ -108,7 +108,7 @@ class Weights:
                             self.batch_counters.add(name)
         # Assigning a new weight or module touches no old one, so each step compares their identities.
         stores = [store for each in modules.values() for store in (each._parameters, each._buffers, each._modules)]
-        self._stores = [store for store in stores if store]  # type: ignore[misc]
+        self._stores = [store for store in stores if store]
         self._contents = list(chain(*map(dict.values, self._stores)))
         self._identities = list(map(id, self._contents))
 

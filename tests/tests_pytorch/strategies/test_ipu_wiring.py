@@ -106,11 +106,11 @@ def test_the_order_of_calls_in_a_fit(poptorch):
     assert len(poptorch.losses) == 1
 
 
-def test_the_host_neither_clears_nor_derives_nor_updates():
-    with mock.patch.object(torch.optim.SGD, "zero_grad") as zero_grad:
-        with mock.patch.object(torch.Tensor, "backward") as backward:
-            model = Regressor()
-            ipu_trainer().fit(model, loader())
+def test_the_host_neither_clears_nor_derives_nor_updates(monkeypatch):
+    model, zero_grad, backward = Regressor(), mock.Mock(), mock.Mock()
+    monkeypatch.setattr(torch.optim.SGD, "zero_grad", zero_grad)
+    monkeypatch.setattr(torch.Tensor, "backward", backward)
+    ipu_trainer().fit(model, loader())
     zero_grad.assert_not_called()
     backward.assert_not_called()
     torch.testing.assert_close(model.state_dict(), Regressor().state_dict())

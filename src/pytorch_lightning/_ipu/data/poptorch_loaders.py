@@ -70,7 +70,7 @@ def accept(loader: Any, stage: RunningStage, geometry: Geometry) -> Any:
         return _View(loader, None)
     if per_call is None:
         return loader
-    samples = len(loader.dataset if isinstance(loader.dataset, IterableDataset) else loader.sampler)
+    samples = sized_len(loader.dataset if isinstance(loader.dataset, IterableDataset) else loader.sampler) or 0
     if stage == RunningStage.TRAINING:
         if 0 < length * per_call <= samples:
             return loader

@@ -82,7 +82,7 @@ def map_leaves(node: Any, change: Callable[[Any], Any]) -> Any:
     return rebuild(node, found[0], [map_leaves(child, change) for child in found[1]])
 
 
-def flatten(node: Any, leaves: List[Any]) -> Hashable:
+def flatten(node: Any, leaves: List[Any]) -> Any:
     """Appends the leaves, and returns a value that is equal for trees of the same shape."""
     found = branches(node)
     if found is None:

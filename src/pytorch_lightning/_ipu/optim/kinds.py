@@ -50,7 +50,7 @@ def kind_of(optimizer: Any) -> str:
             raise MisconfigurationException(f"On an IPU, `{flag}` must be the same in all groups of `{name}`.")
     if kind == "AdamW" and not getattr(optimizer, "bias_correction", True):
         raise MisconfigurationException(
-            "PopTorch ignores `AdamW(bias_correction=False)` and corrects the bias all the same. Leave the argument out."
+            "PopTorch ignores `AdamW(bias_correction=False)` and corrects the bias all the same. Leave it out."
         )
     return "AdamW" if kind == "Adam" and groups[0].get("decoupled_weight_decay") else kind
 

@@ -131,7 +131,7 @@ class Capture:
         if not isinstance(metric, MetricCollection):
             values, members = {"": result}, {"": metric}
         elif method in ("forward", "compute"):
-            members = dict(zip(metric.keys(), metric.values(copy_state=False)))
+            members = dict(zip(map(str, metric.keys()), metric.values(copy_state=False)))
             values = {key: self.defer(lambda found, key: found.get(key), (result, key), {}) for key in members}
             result = values  # type: ignore[assignment]
         if method == "forward":

@@ -3,7 +3,8 @@
 import os
 import sysconfig
 import traceback
-from typing import Iterable, Optional
+from itertools import dropwhile
+from typing import Iterable
 
 from ...utilities.exceptions import MisconfigurationException
 
@@ -36,15 +37,9 @@ def _is_users(frame: traceback.FrameSummary) -> bool:
 
 
 def _users_line(frames: Iterable[traceback.FrameSummary]) -> str:
-    frame: Optional[traceback.FrameSummary] = None
-    for each in frames:
-        if each.name == "run_users_step":
-            frame = each
-        elif frame is not None and _is_users(each):
-            frame = each
-    if frame is None or frame.name == "run_users_step":
-        return ""
-    return f"\n  at {frame.filename}:{frame.lineno}\n    {frame.line}"
+    in_step = list(dropwhile(lambda frame: frame.name != "run_users_step", frames))
+    frame = next(filter(_is_users, reversed(in_step)), None)
+    return "" if frame is None else f"\n  at {frame.filename}:{frame.lineno}\n    {frame.line}"
 
 
 def refusal(message: str) -> MisconfigurationException:

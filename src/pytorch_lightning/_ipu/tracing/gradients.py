@@ -16,7 +16,8 @@ _OWN_GRADIENTS = (
     "The IPU derives all gradients itself, from the loss that the step returns or passes to `self.manual_backward`."
 )
 _VIEWS = {
-    "__getitem__", "flatten", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose", "unsqueeze", "view",
+    "__getitem__", "flatten", "narrow", "permute", "reshape", "select", "squeeze", "t", "transpose", "unsqueeze",
+    "view",
 }  # fmt: skip
 _TAKE_ONLY_METADATA = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 
@@ -59,8 +60,8 @@ class GradientFlow:
         is_hidden = target.requires_grad and (not torch.is_grad_enabled() or name == "detach_")
         if name != "requires_grad_" and (is_hidden or id(target) in self._aliases):
             raise refusal(
-                "The step changes a trained parameter, or a tensor that has a gradient, behind autograd's back, which an"
-                " IPU cannot follow. Change a `.detach().clone()` of it, and change weights in `on_train_batch_end`."
+                "The step changes a trained parameter, or a tensor that has a gradient, behind autograd's back, which"
+                " an IPU cannot follow. Change a `.detach().clone()` of it; change weights in `on_train_batch_end`."
             )
 
     def operand(self, tensor: Tensor) -> Tensor:

@@ -1,0 +1,42 @@
+# Each target makes the environment that it needs. ARGS goes to pytest.
+CURRENT := tools/with_stack.sh current
+HARDWARE := tools/with_stack.sh hardware
+PYTEST := env OMP_NUM_THREADS=1 python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo lint types test test-hardware-stack test-newest test-packaging test-ipu coverage benchmarks
+
+demo:
+	$(CURRENT) env POPTORCH_EMULATOR=1 python examples/digits.py
+
+lint:
+	$(CURRENT) ruff check .
+	$(CURRENT) ruff format --check .
+
+types:
+	$(CURRENT) mypy
+
+test:
+	$(CURRENT) --mpi $(PYTEST) $(ARGS)
+
+test-hardware-stack:
+	$(HARDWARE) --mpi $(PYTEST) $(ARGS)
+
+test-newest:
+	tools/with_stack.sh newest --mpi $(PYTEST) $(ARGS)
+
+test-packaging:
+	$(CURRENT) $(PYTEST) tests/tests_lightning_ipu/test_packaging.py $(ARGS)
+
+# In the active environment, which must have the Poplar SDK's PopTorch.
+test-ipu:
+	python -m pip install -r requirements/hardware.txt -e .
+	python -m pytest --require-ipu $(ARGS)
+
+coverage:
+	$(CURRENT) --mpi $(PYTEST) --cov --cov-report= $(ARGS)
+	$(CURRENT) coverage report --include 'src/pytorch_lightning/*' --fail-under 95
+	$(CURRENT) coverage report --omit 'src/pytorch_lightning/*' --fail-under 90
+
+benchmarks:
+	$(HARDWARE) python -m benchmarks $(ARGS)
+	$(CURRENT) python -m benchmarks $(ARGS)

@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# Usage: tools/with_stack.sh current|hardware|newest [--mpi] COMMAND...
+# Runs COMMAND in that stack's environment, which is made on first use and kept outside the checkout.
+set -euo pipefail
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+home=${XDG_CACHE_HOME:-$HOME/.cache}/pytorch-lightning-ipu
+stack=${1:-}
+case $stack in
+  current | newest) version=3.11 ;;
+  hardware) version=3.8 ;;
+  *) echo "Unknown stack '$stack'. Use current, hardware or newest." >&2 && exit 2 ;;
+esac
+shift
+
+from_conda_forge() { # FOLDER PACKAGE
+  local tool
+  tool=$(command -v micromamba || command -v mamba || command -v conda) || {
+    echo "$2 was not found. Install it, or install micromamba so that it can come from conda-forge." >&2
+    return 1
+  }
+  [ -d "$1/bin" ] || "$tool" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "$2" >&2
+}
+
+find_python() {
+  local candidate
+  # A pyenv shim is on PATH even where it does not run, so each candidate is tried.
+  for candidate in "python$version" "$(pyenv root 2>/dev/null)/versions/$version".*/bin/python; do
+    if "$candidate" -c 'import ensurepip, venv' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  from_conda_forge "$home/python$version" "python=$version" && echo "$home/python$version/bin/python"
+}
+
+provide_mpi() {
+  PATH=$PATH:$home/openmpi/bin
+  command -v mpirun >/dev/null && return
+  if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    apt-get update -qq >&2 && apt-get install -y -qq openmpi-bin >&2
+  else
+    from_conda_forge "$home/openmpi" openmpi
+  fi
+}
+
+environment=$home/$stack
+stamp=$(cat "$checkout/requirements/$stack.txt" "$checkout/requirements/test.txt" "$checkout/setup.py" | cksum)$checkout
+if [ "$stack" = newest ] || [ "$(cat "$environment/stamp" 2>/dev/null)" != "$stamp" ]; then
+  mkdir -p "$home"
+  if [ ! -x "$environment/bin/pip" ]; then
+    python=$(find_python)
+    "$python" -m venv "$environment"
+  fi
+  echo "Installing the $stack stack into $environment" >&2
+  [ "$stack" = newest ] && upgrade=--upgrade || upgrade=
+  "$environment/bin/python" -m pip install --quiet --upgrade pip >&2
+  "$environment/bin/python" -m pip install --quiet $upgrade -r "$checkout/requirements/$stack.txt" -e "$checkout" >&2
+  echo "$stamp" >"$environment/stamp"
+fi
+
+if [ "${1:-}" = --mpi ]; then
+  provide_mpi
+  shift
+fi
+PATH=$environment/bin:$PATH exec "$@"
