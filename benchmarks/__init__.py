@@ -1,0 +1,1 @@
+"""What the host costs, beside Lightning's earlier IPU strategies and the CPU Trainer: `python -m benchmarks`."""
