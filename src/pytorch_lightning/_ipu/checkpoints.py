@@ -1,34 +1,18 @@
 """Checkpoints hold what the CPU's would, plus the device's random state under one extra key of the optimizer's."""
 
 import os
-from contextlib import contextmanager, suppress
-from typing import Any, Callable, Dict, Iterator, Mapping, Optional
+from contextlib import suppress
+from typing import Any, Dict, Mapping, Optional
 
 from ..plugins.io import TorchCheckpointIO
 from ..utilities.rank_zero import rank_zero_warn
 from .optim.state import load_state
-from .patching import shadowed
 from .steps import StepRunner
 
 EXTRA_STATE = "ipu_extra_state"  # a list, with an entry for each process
 
 
-@contextmanager
-def following_device(optimizer: Any, runner: StepRunner, rank: int) -> Iterator[None]:
-    """Makes the user's optimizer save and load the state that lives on the device."""
-    plain_state_dict: Callable[[], Dict[str, Any]] = optimizer.state_dict
-
-    def state_dict() -> Dict[str, Any]:
-        runner.device.update_host_optimizer()
-        return plain_state_dict()
-
-    with shadowed(
-        optimizer, state_dict=state_dict, load_state_dict=lambda saved: restore(optimizer, saved, runner, rank)
-    ):
-        yield
-
-
-def restore(optimizer: Any, saved: Mapping[str, Any], runner: StepRunner, rank: int, updates: int = 0) -> None:
+def restore(optimizer: Any, saved: Mapping[str, Any], runner: StepRunner, rank: int, updates: int) -> None:
     runner.weights.pull()
     load_state(optimizer, saved, runner.weights.tensors, updates)
     extras = saved.get(EXTRA_STATE) or [{}]

@@ -134,6 +134,9 @@ def announce_batching(trainer: "Trainer", geometry: Geometry, batch_size: int) -
     )
     if any(is_manual or config.interval == "step" for config in trainer.lr_scheduler_configs):
         affected.append(f"a per-step scheduler moves once in {iterations} updates")
+    for flag in ("limit_train_batches", "val_check_interval"):
+        if isinstance(getattr(trainer, flag), int) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            affected.append(f"`{flag}` covers {iterations} times as many batches")
     if iterations > 1 and affected:
         rank_zero_warn(
             f"With `device_iterations={iterations}` one step makes {iterations} updates, so {' and '.join(affected)}."

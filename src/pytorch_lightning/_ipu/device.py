@@ -10,6 +10,7 @@ from ..utilities.rank_zero import rank_zero_warn
 from .imports import import_poptorch
 from .optim.state import StateTranslator
 from .optim.twin import Twin
+from .optim.watch import StateWatch
 from .program import Program
 from .weights import Weights
 
@@ -19,6 +20,7 @@ class Device:
         self._weights = weights
         self._attached: Optional[Program] = None
         self._trainer: Optional[Program] = None  # has newer optimizer state than the host optimizer, if any has
+        self._state_watch: Optional[StateWatch] = None
         self._updates = 0  # since the host optimizer was brought up to date
         self._undampened: List[int] = []
         self.has_old_weights = False
@@ -34,7 +36,7 @@ class Device:
         self.has_old_weights = False
         twin = program.twin
         if twin is not None:
-            if program is not self._trainer:
+            if program is not self._trainer or self._state_watch is None or self._state_watch.was_edited():
                 self._hand_over_training(program, twin)
             elif self.has_old_hyperparameters:
                 self._send_hyperparameters(program, twin)
@@ -42,8 +44,9 @@ class Device:
         outputs = program.executor(*inputs)
 
         geometry = program.geometry
-        if twin is not None:
+        if twin is not None and self._state_watch is not None:
             self._updates += geometry.device_iterations
+            self._state_watch.arm()
             if self._undampened:
                 self._undampened, self.has_old_hyperparameters = [], True
             steps = geometry.device_iterations * geometry.accumulation
@@ -73,10 +76,9 @@ class Device:
         try:
             self._weights.pull()
             if program is self._trainer:
-                self.update_host_optimizer()
+                self._end_training()
         finally:
             self._attached = None if program is self._attached else self._attached
-            self._trainer = None if program is self._trainer else self._trainer
             program.executor.destroy()
 
     def _send_hyperparameters(self, program: Program, twin: Twin) -> None:
@@ -90,7 +92,7 @@ class Device:
         return StateTranslator(twin.host, self._weights.tensors, twin.recipe.loss_scaling)
 
     def _hand_over_training(self, program: Program, twin: Twin) -> None:
-        self.update_host_optimizer()
+        self._end_training()
         self._undampened = twin.awaits_undampened_update()
         if self._undampened and program.geometry.device_iterations > 1:
             raise MisconfigurationException(
@@ -107,6 +109,7 @@ class Device:
         if self.extra_state:
             self._restore_random_state(program.executor)
         self._trainer, program.has_trained = program, True
+        self._state_watch = StateWatch(twin.host, self._fetch_optimizer_state)
 
     def _restore_random_state(self, executor: Any) -> None:
         seed = int(self.extra_state["seed"])
@@ -119,20 +122,30 @@ class Device:
                 " dropout masks differ from those of an uninterrupted run."
             )
 
-    def update_host_optimizer(self) -> None:
+    def _fetch_optimizer_state(self) -> None:
         program = self._trainer
         if program is None or program.twin is None or not self._updates:
             return
         variables = program.twin.optimizer.state_dict()["ipu_state"]
+        updates, self._updates = self._updates, 0
         with torch.inference_mode(False):
-            self._translator(program.twin).to_host(variables, self._updates)
+            self._translator(program.twin).to_host(variables, updates)
             seed, *random_state = program.executor.rng_state
             self.extra_state = {
                 "seed": str(seed),  # it may not fit an int64
                 "rng_state": torch.tensor(random_state, dtype=torch.int64),
                 "variables": {name: value.clone() for name, value in variables.items() if "___" not in name},
             }
-        self._updates = 0
+
+    def _end_training(self) -> None:
+        """Leaves the newest state with the host optimizer."""
+        watch, self._state_watch = self._state_watch, None
+        try:
+            if watch is not None:
+                watch.close()
+        finally:
+            self._trainer, self._updates = None, 0
 
     def note_host_optimizer_loaded(self, extra_state: Dict[str, Any]) -> None:
-        self._trainer, self._updates, self.extra_state = None, 0, extra_state
+        self._end_training()
+        self.extra_state = extra_state

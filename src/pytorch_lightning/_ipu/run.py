@@ -34,8 +34,8 @@ class Run:
         self._is_fit = trainer.state.fn == TrainerFn.FITTING
         self._loaders = LoaderConverter(trainer, processes)
         self._undo = ExitStack()
-        self._followed_optimizer: Any = None
         self._has_announced = False
+        self._epoch = -1
         self._loading_stage = self._stages[0]
         self.runner: Optional[StepRunner] = None
         self.dataloader_idx = 0  #: of the batch that is on its way to a step
@@ -81,14 +81,9 @@ class Run:
         self._undo.callback(self.runner.close)
         if self._is_fit:
             checks.warn_of_skipped_hooks(trainer)
-            self._follow_optimizer(self.runner)
         if strategy.compile_only:
             ahead_of_time.compile_stages(trainer, self._stages, self.runner)
             internals.leave_run()
-
-    def _follow_optimizer(self, runner: StepRunner) -> None:
-        optimizer = self._followed_optimizer = self._trainer.optimizers[0]
-        self._undo.enter_context(checkpoints.following_device(optimizer, runner, self._processes.rank))
 
     def begin_training_batch(self, batch: Any) -> None:
         trainer = self._trainer
@@ -98,9 +93,9 @@ class Run:
                 f"`trainer.accumulate_grad_batches` was set to {trainer.accumulate_grad_batches} during `fit`, but"
                 " accumulation is compiled into the IPU's program. Pass it to the `Trainer` once."
             )
-        if trainer.optimizers[0] is not self._followed_optimizer and self.runner is not None:
-            checks.check_optimizers(trainer.optimizers)
-            self._follow_optimizer(self.runner)
+        if trainer.current_epoch != self._epoch and self.runner is not None:
+            self._epoch = trainer.current_epoch
+            self.runner.weights.find_aliases([*trainer.callbacks, trainer.lightning_module])  # type: ignore
         if not self._has_announced:
             self._has_announced = True
             geometry = Geometry.of(self._strategy.training_opts)

@@ -13,7 +13,8 @@ from .compiler import HOOKS, Compiler
 from .data.batches import HostBatch, describe_difference
 from .data.loaders import next_layout
 from .device import Device
-from .optim.twin import HyperparameterWatch, Recipe
+from .optim.twin import Recipe
+from .optim.watch import HyperparameterWatch
 from .options import Geometry
 from .processes import Processes
 from .program import Program, is_number

@@ -60,6 +60,7 @@ class Weights:
         self._stores: List[Dict[str, Any]] = []
         self._contents: List[Any] = []
         self._identities: List[int] = []
+        self._aliases: List[Tensor] = []
         self._watched: List[Tuple[Tensor, type]] = []
         self._watching_classes: Dict[type, type] = {}
         self._fetch: Optional[Callable[[], None]] = None
@@ -96,7 +97,7 @@ class Weights:
         for path, module in modules.items():
             for store in (module._parameters, module._buffers):
                 for key, tensor in store.items():
-                    if nn.parameter.is_lazy(tensor):
+                    if tensor is not None and nn.parameter.is_lazy(tensor):
                         raise MisconfigurationException(
                             f"The lazy weight `{path}.{key}` has no shape yet. Call the model once in `setup`."
                         )
@@ -117,9 +118,20 @@ class Weights:
         self._fetch, self._counted = fetch, counted
         self._micro_batches += micro_batches
 
+    def find_aliases(self, owners: List[Any]) -> None:
+        """Also watches the views of the weights that ``owners`` keep, as a callback may keep a ``state_dict()``."""
+        weights = {id(tensor) for tensor in self.tensors.values()}
+        kept = {id(t): t for owner in owners for t in _tensors_in(vars(owner), depth=3) if id(t) not in weights}
+        with torch._C.DisableTorchFunctionSubclass():
+            storages = {_storage(tensor) for tensor in self.tensors.values()}
+            aliases = [tensor for tensor in kept.values() if not tensor.is_sparse and _storage(tensor) in storages]
+        if list(map(id, aliases)) != list(map(id, self._aliases)):
+            self.pull()
+            self._aliases = aliases
+
     def watch(self) -> None:
         if not self._watched:
-            self._watched = [(tensor, type(tensor)) for tensor in self.tensors.values()]
+            self._watched = [(tensor, type(tensor)) for tensor in (*self.tensors.values(), *self._aliases)]
             for tensor, plain in self._watched:
                 tensor.__class__ = self._watching_class(plain)
 
@@ -184,6 +196,18 @@ class Weights:
         finally:
             for slot in self.slots:
                 slot.set(self.tensors[slot.name])
+
+
+def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item, depth - 1)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _mirror(name: str, tensor: Tensor) -> Tensor:

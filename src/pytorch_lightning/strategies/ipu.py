@@ -17,6 +17,7 @@ from .._ipu.processes import Processes
 from .._ipu.run import Run
 from .._ipu.steps import Compilation
 from ..plugins.precision.ipu import IPUPrecision
+from ..plugins.precision.precision import Precision
 from ..trainer.states import RunningStage
 from ..utilities.exceptions import MisconfigurationException
 from ..utilities.rank_zero import rank_zero_deprecation, rank_zero_only
@@ -118,13 +119,13 @@ class IPUStrategy(ParallelStrategy):
         only_evaluates = self.given_options.training is None and self.given_options.inference is not None
         return self.options_for(stage or (None if only_evaluates else RunningStage.TRAINING)).replication_factor
 
-    @property  # type: ignore[override]
+    @property
     @override
     def precision_plugin(self) -> IPUPrecision:
         return internals.own_precision_plugin(self) or IPUPrecision()
 
     @precision_plugin.setter
-    def precision_plugin(self, plugin: Optional[IPUPrecision]) -> None:
+    def precision_plugin(self, plugin: Optional[Precision]) -> None:
         if plugin is not None and not isinstance(plugin, IPUPrecision):
             raise TypeError(f"`IPUStrategy` needs an `IPUPrecision` plugin, not {type(plugin).__name__}.")
         internals.set_own_precision_plugin(self, plugin)
@@ -217,7 +218,7 @@ class IPUStrategy(ParallelStrategy):
             run.is_in_optimizer_step = False
 
     @override
-    def training_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def training_step(self, *args: Any) -> Any:
         assert self.lightning_module is not None
         if self.lightning_module.automatic_optimization and not self._running.is_in_optimizer_step:
             raise MisconfigurationException(
@@ -228,15 +229,15 @@ class IPUStrategy(ParallelStrategy):
         return self._running.step(RunningStage.TRAINING, args)
 
     @override
-    def validation_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def validation_step(self, *args: Any) -> Any:
         return self._running.step(RunningStage.VALIDATING, args)
 
     @override
-    def test_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def test_step(self, *args: Any) -> Any:
         return self._running.step(RunningStage.TESTING, args)
 
     @override
-    def predict_step(self, *args: Any) -> Any:  # type: ignore[override]
+    def predict_step(self, *args: Any) -> Any:
         return self._running.step(RunningStage.PREDICTING, args)
 
     # Checkpoints
@@ -268,7 +269,7 @@ class IPUStrategy(ParallelStrategy):
         given = self.given_options.training or self.given_options.inference or import_poptorch().Options()
         self._processes = Processes.detect(given, self.cluster_environment)
         if self.is_distributed:
-            rank_zero_only.rank = self.global_rank
+            rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     @property
     def is_distributed(self) -> bool:

@@ -1,4 +1,5 @@
 import copy
+from collections import defaultdict
 
 import pytest
 import torch
@@ -96,6 +97,34 @@ class Average(Callback):
 def test_averaged_weights_are_validated():
     cpu, ipu = fit_both(lambda: Validated(adam), val=loader, callbacks=lambda: [Average()], max_epochs=2)
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_epoch_start"])
+def test_views_of_the_weights_that_a_callback_keeps_are_live(hook):
+    class Shrink(Callback):
+        def on_train_batch_end(self, *args):
+            self.state["net.0.weight"].mul_(0.9)
+
+    setattr(Shrink, hook, lambda self, trainer, module: setattr(self, "state", module.state_dict()))
+    fit_both(Regressor, callbacks=lambda: [Shrink()], max_epochs=2)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda optimizer: optimizer.state.clear(),
+        lambda optimizer: setattr(optimizer, "state", defaultdict(dict)),
+        lambda optimizer: [state["exp_avg"].mul_(0.5) for state in optimizer.state.values()],
+        lambda optimizer: [state.update(exp_avg=-state["exp_avg"]) for state in optimizer.state.values()],
+        lambda optimizer: copy.deepcopy(optimizer.state),
+    ],
+)
+def test_the_optimizers_state_can_be_read_and_edited(edit):
+    def callbacks():
+        return [Hooks(on_train_batch_end=lambda module, _, batch, i: i % 3 or edit(module.trainer.optimizers[0]))]
+
+    _, ipu = fit_both(lambda: Regressor(adam), callbacks=callbacks)
+    assert type(ipu.optimizers[0].state) is defaultdict
 
 
 class Unfreeze(built_in.BaseFinetuning):

@@ -44,14 +44,13 @@ def survey(loader: Any, training: bool) -> Survey:
     if found.length is None:
         return found
     if sampler is None:
-        if (
-            training and found.length and not is_stream
-        ):  # the data set holds whole batches, of which the last may be short
+        # The data set holds whole batches, of which the last may be short.
+        if training and not is_stream and 0 < found.length == sized_len(loader.dataset):
             with isolate_rng(include_cuda=False):
-                first, last = (loader.collate_fn(loader.dataset[index]) for index in (0, len(loader.dataset) - 1))
-            sizes = [batches.count_samples(first)] * (found.length - 1) + [batches.count_samples(last)]
-            if sizes[-1] <= sizes[0] and found.length == len(loader.dataset):
-                found.sizes, found.can_measure = sizes, True
+                ends = [loader.collate_fn(loader.dataset[index]) for index in (0, found.length - 1)]
+            first, last = map(batches.count_samples, ends)
+            if last <= first:
+                found.sizes, found.can_measure = [first] * (found.length - 1) + [last], True
     elif type(sampler) is BatchSampler:
         samples = sized_len(loader.dataset if is_stream else sampler.sampler) or 0
         found.batch_size, found.samples = sampler.batch_size, samples

@@ -33,11 +33,10 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
         def __init__(self, options: Any, loader: DataLoader, feed: feeds.Feed) -> None:
             batch_size = feed.selection.survey.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
             super().__init__(options, loader.dataset, batch_size=batch_size, auto_distributed_partitioning=False)
-            for name in ("sampler", "batch_sampler", "collate_fn", "num_workers", "persistent_workers", "drop_last"):
-                vars(self)[name] = getattr(loader, name)
-            vars(self).update(feed=feed, original=loader, worker_init_fn=loader.worker_init_fn)
+            names = ("sampler", "batch_sampler", "collate_fn", "num_workers", "persistent_workers", "worker_init_fn")
+            self.__dict__.update({name: getattr(loader, name) for name in names}, feed=feed, original=loader)
             if feed.batch_sampler is not None:
-                vars(self)["batch_sampler"] = feed.batch_sampler
+                self.__dict__["batch_sampler"] = feed.batch_sampler
 
         def __len__(self) -> int:
             return len(self.feed)

@@ -1,7 +1,6 @@
 """Builds the ``poptorch.optim`` optimizer that a program is compiled with, and keeps its hyper-parameters current."""
 
 import math
-from operator import itemgetter
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple, Union
 
 from torch import Tensor, nn
@@ -65,26 +64,6 @@ def make_recipe(
     used = [optimizer.param_groups[index] for index, _ in groups]
     switches = tuple((bool(g.get("momentum")), bool(g.get("nesterov")), bool(g.get("centered"))) for g in used)
     return Recipe(kind, tuple(groups), switches, attributes, scaling, loss_scaling == "auto", clip_norm)
-
-
-class HyperparameterWatch:
-    """Tells cheaply whether a scheduler or the user has changed the optimizer since the last look."""
-
-    def __init__(self) -> None:
-        self._optimizer: Any = None
-        self._values: Any = None
-
-    def has_changed(self, optimizer: Any) -> bool:
-        if optimizer is not self._optimizer:
-            self._optimizer, self._values = optimizer, None
-            names = kinds.SETTINGS[kinds.kind_of(optimizer)]
-            self._read = itemgetter(*names)
-            self._holds_tensors = any(isinstance(g[name], Tensor) for g in optimizer.param_groups for name in names)
-        groups = optimizer.param_groups
-        values = (*map(self._read, groups), *map(len, map(itemgetter("params"), groups)))
-        changed = self._holds_tensors or values != self._values  # a scheduler changes a tensor in place
-        self._values = values
-        return changed
 
 
 class Twin:

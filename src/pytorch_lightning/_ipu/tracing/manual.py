@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, List, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Tuple
 
 from torch import Tensor
 
@@ -25,7 +25,7 @@ class ManualOptimization:
         self._clears_gradients = False
         self.clip_norm: Optional[float] = None
         optimizer, counting_optimizer = trainer.optimizers[0], internals.lightning_optimizers(trainer)[0]
-        stand_ins = [
+        stand_ins: List[Tuple[Any, Dict[str, Callable]]] = [
             (trainer.strategy, {"backward": self._backward}),
             (trainer.precision_plugin, {"clip_gradients": self._clip}),
             (trainer.lightning_module, {"zero_grad": self._zero_grad}),

@@ -91,7 +91,7 @@ class Spy:
                 return plain
             was_muted, self._is_muted = self._is_muted, self._is_muted or is_opaque
             try:
-                value = plain.__getattribute__(instance, name)  # type: ignore[call-arg, arg-type]
+                value = plain.__getattribute__(instance, name)  # type: ignore[call-arg]
             finally:
                 self._is_muted = was_muted
             if was_muted or name.startswith("__") or name in _MODULE_MACHINERY or id(instance) not in self._objects:
@@ -104,7 +104,7 @@ class Spy:
 
         if (plain, is_opaque) not in self._classes:
             members = {"__getattribute__": getattribute, "__module__": plain.__module__, "__slots__": ()}
-            self._classes[plain, is_opaque] = type(plain)(plain.__name__, (plain,), members)  # type: ignore[misc]
+            self._classes[plain, is_opaque] = type(plain)(plain.__name__, (plain,), members)
         return self._classes[plain, is_opaque]
 
     def _note(self, source: Source, value: Any) -> Any:

@@ -205,7 +205,7 @@ class StepTracer:
         return changed
 
     def _returned_loss(self, result: Any) -> Tensor:
-        loss = result.get("loss") if isinstance(result, Mapping) else result
+        loss: Any = result.get("loss") if isinstance(result, Mapping) else result
         if isinstance(loss, HostResult):
             raise refusal(
                 "The loss comes from a torchmetrics object, and those are updated on the host. Use its counterpart in"
