@@ -73,7 +73,8 @@ class PoplarExecutor:
         self._host_is_stale = self._warned_of_strides = False
         self._host_weights_version = 0
         self._anchored: Dict[str, Tensor] = {}
-        self._rng_state = [self._options.random_seed, 0] if self._options.exists("random_seed") else None
+        self._rng_state = [self._options.random_seed] if self._options.exists("random_seed") else []
+        self._rng_state_is_pending = False
         self._optimizer: Any = None
         self._hyperparameters: Optional[Hyperparameters] = None
         self._hyperparameters_are_pending = False
@@ -168,8 +169,7 @@ class PoplarExecutor:
         self._executable, self._output_structure, self._ipus = compiled
         self._compiled_call = call.map(lambda tensor: tensor)
         self._hyperparameters_are_pending = False
-        if self._rng_state is not None:
-            self._executable.rng_state = list(self._rng_state)
+        self._rng_state_is_pending = bool(self._rng_state)
         if self.isAttachedToDevice():
             self._load_device()
 
@@ -241,6 +241,7 @@ class PoplarExecutor:
             has_state = self._optimizer.has_state()
             self._optimizer.ipu_state_is_dirty, self._optimizer.host_state_is_dirty = has_state, not has_state
             self._write_optimizer_state()
+        self._send_rng_state()
 
     def detachFromDevice(self) -> None:
         executable = self._attached()
@@ -262,14 +263,20 @@ class PoplarExecutor:
 
     @property
     def rng_state(self) -> List[int]:
-        return list(self._compiled().rng_state)
+        executable = self._compiled()
+        return list(self._rng_state) if self._rng_state_is_pending else executable.rng_state
 
     @rng_state.setter
     def rng_state(self, state: List[int]) -> None:
-        if len(state) > 2:
-            raise createPoptorchError(f"A random state of {len(state)} numbers comes from another kind of device.")
-        self._rng_state = [*state, 0][:2]
-        self._compiled().rng_state = list(self._rng_state)
+        self._compiled()
+        self._rng_state, self._rng_state_is_pending = list(state), True
+        if self.isAttachedToDevice():  # or a wrong length shows only at the next attach
+            self._send_rng_state()
+
+    def _send_rng_state(self) -> None:
+        if self._rng_state_is_pending:
+            self._compiled().rng_state = self._rng_state
+            self._rng_state_is_pending = False
 
     # Weights
 

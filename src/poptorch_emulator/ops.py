@@ -71,7 +71,7 @@ def for_loop(count: int, body: Callable[..., Any], inputs: List[Tensor]) -> List
     nodes = tracer.graph.nodes[start:]
     for _ in range(count - 1):
         results = tracer.repeat(nodes, list(zip(carried, results)), first_results)
-    return results if count > 0 else list(inputs)
+    return tracer.end_subgraph(results if count > 0 else list(inputs))
 
 
 def cond(
@@ -90,7 +90,7 @@ def cond(
     otherwise = as_list(else_body(*map(torch.clone, else_inps)))
     if [tensor.shape for tensor in chosen] != [tensor.shape for tensor in otherwise]:
         raise tracer.error("Both branches of poptorch.cond must return tensors of the same number and shapes.")
-    return [torch.where(condition.reshape(()).bool(), first, second) for first, second in zip(chosen, otherwise)]
+    return tracer.end_subgraph([torch.where(condition.reshape(()).bool(), *pair) for pair in zip(chosen, otherwise)])
 
 
 def _positions(function: str, tensor: Tensor, start: Tensor, size: int, step: int = 1) -> Tensor:

@@ -207,3 +207,29 @@ def test_ipus_come_in_powers_of_two_up_to_64():
 def test_inference_does_not_accumulate():
     with pytest.raises(poptorch.Error, match="gradientAccumulation to 1"):
         infer(line(), options(steps=2))
+
+
+@pytest.mark.filterwarnings("ignore:.*PopTorch returns")
+@pytest.mark.parametrize("mode", [OutputMode.All, OutputMode.Sum, OutputMode.Final])
+def test_an_output_of_constants_alone_comes_back_once(mode):
+    def step(model, x):
+        return x + 1, torch.tensor(4.0), torch.arange(3) * 2, torch.ones_like(x), model.count + 1
+
+    executor = infer(Step(step, count=torch.tensor([5])), options(3, replicas=2, mode=mode))
+    for _ in range(2):
+        constants = executor(torch.zeros(6))[1:]
+        assert [each.tolist() for each in constants] == [4, [0, 2, 4], [1], [6]]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x: x * 0,
+        lambda m, x: m.w + 1,
+        lambda m, x: torch.rand(1),
+        lambda m, x: torch.zeros(1).copy_(x),
+        lambda m, x: poptorch.for_loop(2, lambda y: y + 1, [torch.zeros(1)])[0],
+    ],
+)
+def test_any_other_output_comes_back_for_each_micro_batch(step):
+    assert infer(Step(step), options(3, replicas=2))(torch.zeros(6)).shape == (6,)

@@ -145,3 +145,18 @@ def test_automatic_loss_scaling_seeks_the_top_of_the_range(gradient, scales):
     executor(t(gradient).repeat(3).half())
     assert executor.getAnchoredTensor("scale").tolist() == scales
     assert model.w.item() == -3 * gradient
+
+
+@pytest.mark.parametrize("step", [lambda m, x: total(m.w * x), lambda m, x: total(m.w * (x.half() * 2).float())])
+def test_automatic_loss_scaling_needs_a_float16_gradient(step):
+    opts = options()
+    opts.Training.setAutomaticLossScaling(True)
+    with pytest.raises(poptorch.Error, match="No tracked gradient tensors"):
+        train(Step(step), opts).compile(t(1))
+
+
+def test_automatic_loss_scaling_is_refused_in_inference():
+    opts = options()
+    opts.Training.setAutomaticLossScaling(True)
+    with pytest.raises(poptorch.Error, match="training"):
+        infer(lambda x: x * 2, opts).compile(t(1).half())

@@ -298,6 +298,28 @@ def test_the_random_state_can_be_rewound_and_is_not_the_hosts():
     assert torch.equal(torch.get_rng_state(), host)
 
 
+def test_a_random_state_fits_one_number_of_replicas_and_a_seed_fits_all():
+    one, two = noise(), infer(lambda x: x + torch.rand(8), options(replicas=2))
+    one(t(0))
+    two(t(0, 0))
+    for executor, other in ((one, two), (two, one)):
+        with pytest.raises(poptorch.Error, match="rngState of size"):
+            executor.rng_state = other.rng_state
+        executor.rng_state = [5]
+        executor(t(0, 0) if executor is two else t(0))
+    one.rng_state = [5]
+    assert one(t(0)).tolist() == noise(5)(t(0)).tolist()
+
+
+def test_a_wrong_random_state_set_while_detached_fails_the_next_attach():
+    executor = noise()
+    executor(t(0))
+    executor.detachFromDevice()
+    executor.rng_state = [*executor.rng_state, 0]
+    with pytest.raises(poptorch.Error, match="rngState of size"):
+        executor.attachToDevice()
+
+
 def test_anchors_return_weights_and_gradients():
     opts = options(2, mode=poptorch.OutputMode.All)
     opts.anchorTensor("before", "w")

@@ -200,6 +200,12 @@ def frozen_late(model, x):
     return total(model.w * x)
 
 
+def changed_through_data(model, x):
+    y = model.w * x
+    y.data.mul_(2)
+    return total(y)
+
+
 def overwritten(model, x):
     y = model.w * x
     square = y * y
@@ -213,6 +219,8 @@ IGNORED_BY_POPTORCH = [
     (lambda m, x: total(Reversed.apply(m.w * x)), 3),
     (hooked, 3),
     (frozen_late, 3),
+    (lambda m, x: total(m.w * m.w.data * x), 6),
+    (changed_through_data, 6),
 ]
 
 
@@ -220,7 +228,6 @@ IGNORED_BY_POPTORCH = [
     ("step", "expected"),
     [
         (lambda m, x: total(m.w * (m.w * x).detach()), 3),
-        (lambda m, x: total(m.w * m.w.data * x), 3),
         (overwritten, 18),
         *IGNORED_BY_POPTORCH,
     ],
@@ -237,3 +244,36 @@ def test_what_is_frozen_is_fixed_when_compiling():
     model.b.requires_grad_(True)
     executor(t(3))
     assert (model.w.item(), model.b.item(), model.w.grad) == (-2, 0, None)
+
+
+TAKEN_WHOLE = {
+    "dropout": lambda m, y: F.dropout(y, 0.0),
+    "dropout_in_eval": lambda m, y: F.dropout(y, training=False),
+    "dropout1d": lambda m, y: F.dropout1d(y, 0.0),
+    "lstm": lambda m, y: m.lstm(y)[0],
+    "lstm_state": lambda m, y: m.lstm(y)[1][1],
+    "max_pool1d": lambda m, y: F.max_pool1d(y, 2, 2),
+    "adaptive_avg_pool1d": lambda m, y: F.adaptive_avg_pool1d(y, 1),
+    "adaptive_avg_pool2d": lambda m, y: F.adaptive_avg_pool2d(y, 1),
+    "l1_loss": lambda m, y: F.l1_loss(y, y * 3),
+    "kl_div": lambda m, y: F.kl_div(y, torch.ones_like(y), reduction="batchmean"),
+    "bilinear": lambda m, y: F.bilinear(y, y, torch.ones(1, 2, 2)),
+}
+
+
+@pytest.mark.filterwarnings("error:.*PopTorch")
+@pytest.mark.parametrize("restore", [lambda y: y, lambda y: y.requires_grad_().clone()], ids=["as_is", "restored"])
+@pytest.mark.parametrize("name", TAKEN_WHOLE)
+def test_some_functions_lose_requires_grad_but_not_the_gradient(name, restore):
+    seen = []
+
+    def step(model, x):
+        y = TAKEN_WHOLE[name](model, model.w * x)
+        seen.append((y.requires_grad, y.grad_fn))
+        return total(restore(y).mul_(2))
+
+    model, x = Step(step, (1.0, 2.0), lstm=nn.LSTM(2, 2, batch_first=True)), torch.rand(1, 2, 2)
+    (expected,) = torch.autograd.grad(TAKEN_WHOLE[name](model, model.w * x).sum() * 2, model.w)
+    train(model)(x)
+    assert seen == [(False, None)]
+    close(t(1, 2) - model.w, expected)

@@ -64,6 +64,18 @@ def _check_stage_order(graph: Graph) -> None:
         produced_in.update({value.index: stage for value in node.results})
 
 
+def check_loss_scaling(has_half_gradient: bool, options: "Options", training: bool) -> None:
+    if not options._Popart.options.get("automaticLossScalingSettings.enabled"):
+        return
+    if not training:
+        raise Error("Automatic loss scaling is only compatible with training. Give this executor options without it.")
+    if not has_half_gradient:
+        raise Error(
+            "Automatic loss scaling watches the float16 gradients. No tracked gradient tensors of type fp16 exist in"
+            " this model: compute in float16, or leave `Training.setAutomaticLossScaling` off."
+        )
+
+
 def is_batch_norm(node: Node) -> bool:
     return node.name == "native_batch_norm"
 

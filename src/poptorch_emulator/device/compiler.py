@@ -19,6 +19,7 @@ from .hyperparameters import Hyperparameters
 from .losses import select_loss, warn_if_not_returned
 from .lowering import lower
 from .operators import warn_about_unsupported
+from .outputs import constant_outputs, warn_of_unbatched
 from .simplify import simplify
 from .tracer import Tracer
 from .valueless import IPU, ValuelessTensor
@@ -58,6 +59,7 @@ def compile_model(
     _check_examples(weights, inputs)
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled), torch.random.fork_rng(devices=[]):
         graph, result, scalars = _trace(model, call, options, training)
+        shapes = [tensor.shape for tensor in filter(is_streamed, flattenTensorStructure(result))]
         graph.prune()
         checks.check_buffer_updates(graph, {name for name, _ in model.named_buffers()}, options)
         reserved = pool.ipus_to_reserve(checks.ipus_per_replica(graph) * options.replication_factor, options)
@@ -65,10 +67,14 @@ def compile_model(
         warn_about_unsupported(graph)
         loss = select_loss(graph) if training else None
         lowered = lower(graph, inputs, weights, loss, bool(options._Popart.options.get("enableStochasticRounding")))
+        checks.check_loss_scaling(lowered.has_half_gradient, options, training)
         if loss is not None:
             warn_if_not_returned(graph, loss, scalars)
+        constants = constant_outputs(graph)
+        warn_of_unbatched(graph, {index: shapes[index] for index in constants}, inputs, options)
         simplify(lowered.graph)
-        return Compiled(Executable(lowered, options, weights, hyperparameters, group_of), result, reserved)
+        executable = Executable(lowered, constants, options, weights, hyperparameters, group_of)
+        return Compiled(executable, result, reserved)
 
 
 def _check_examples(weights: Dict[str, Tensor], inputs: List[Tensor]) -> None:
@@ -98,8 +104,9 @@ def _trace(model: nn.Module, call: Any, options: "Options", training: bool) -> T
         outputs = list(filter(tracer.owns, returned))
         if len(outputs) < len(returned):
             warnings.warn("Output expected to be on the IPU, but it is on the CPU: it stays constant.", stacklevel=2)
-        tracer.set_outputs(outputs)
-        scalars = [v for v, t in zip(tracer.graph.outputs, outputs) if t.requires_grad and t.numel() == 1]
+        tracer.finish(outputs)
+        pairs = zip(tracer.graph.outputs, outputs)
+        scalars = [value for value, tensor in pairs if tracer.has_gradient_in_torch(tensor) and tensor.numel() == 1]
     return tracer.graph, result, scalars
 
 

@@ -18,7 +18,7 @@ from .half import round_nearest, round_stochastically
 from .hyperparameters import Hyperparameters
 from .lowering import Lowered
 from .optimizer import DeviceOptimizer
-from .outputs import OutputStream, check_period
+from .outputs import ConstantStream, OutputStream, check_period
 from .weights import DeviceWeights
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Executable:
     def __init__(
         self,
         lowered: Lowered,
+        constant_outputs: Sequence[int],
         options: "Options",
         host_weights: Dict[str, Tensor],
         hyperparameters: Optional[Hyperparameters],
@@ -55,14 +56,18 @@ class Executable:
         self._copied_outputs = [i for i, v in enumerate(graph.outputs[: self._output_count]) if v.storage in changing]
 
         self.anchors = Anchors(options, self.weights.used, lowered.trained)
-        self._modes = [(options.output_mode, options.output_return_period)] * self._output_count + self.anchors.modes
-        for mode, period in self._modes:
+        modes = [(options.output_mode, options.output_return_period)] * self._output_count + self.anchors.modes
+        for mode, period in modes:
             check_period(mode, period, self._iterations)
+        self._streams = [
+            (ConstantStream if index in constant_outputs else OutputStream, mode, period)
+            for index, (mode, period) in enumerate(modes)
+        ]
 
         stochastic = bool(popart.get("enableStochasticRounding"))
         self._is_random = stochastic or draws_random_numbers(graph)
         self._process = options.Distributed.processId
-        self.rng_state = [time.time_ns() % 2**32, 0]  #: the seed, and the number of calls since
+        self._seed, self._random_calls = time.time_ns() % 2**32, 0
         self.optimizer: Optional[DeviceOptimizer] = None
         if hyperparameters is not None:
             self._accumulator = Accumulator(options, hyperparameters.fixed["accum_type"])
@@ -74,6 +79,21 @@ class Executable:
                 bool(popart.get("automaticLossScalingSettings.enabled")),
                 round_stochastically if stochastic else round_nearest,
             )
+
+    @property
+    def rng_state(self) -> List[int]:
+        """The seed, then each replica's state: here, the number of calls since the seed was set."""
+        return [self._seed, *[self._random_calls] * self._replicas]
+
+    @rng_state.setter
+    def rng_state(self, numbers: List[int]) -> None:
+        self._seed, *state = numbers
+        if len(state) not in (0, self._replicas):
+            raise Error(
+                f"Got an rngState of size {len(state)}, where this device has {self._replicas}: it comes from another"
+                " kind or number of IPUs. Set `rng_state = [seed]` instead."
+            )
+        self._random_calls = state[0] if state else 0
 
     def push(self, host_weights: Dict[str, Tensor]) -> None:
         """PopART sends all its variables together, so the optimizer goes back to the state last read or written."""
@@ -90,7 +110,7 @@ class Executable:
     def run(self, host_inputs: Sequence[Tensor]) -> List[Tensor]:
         """One call: returns the outputs, then the anchored tensors."""
         count("calls")
-        streams = [OutputStream(mode, period, self._replicas) for mode, period in self._modes]
+        streams = [stream(mode, period, self._replicas) for stream, mode, period in self._streams]
         groups = max(self._feeds) + 1
         parts = self._iterations * self._steps * groups
         if self.optimizer is not None:
@@ -150,8 +170,8 @@ class Executable:
     def _own_random_numbers(self) -> Iterator[None]:
         generator = torch.default_generator
         host_state = generator.get_state()
-        generator.manual_seed(hash((*self.rng_state, self._process)) % 2**63)
-        self.rng_state[1] += 1
+        generator.manual_seed(hash((self._seed, self._random_calls, self._process)) % 2**63)
+        self._random_calls += 1
         try:
             yield
         finally:

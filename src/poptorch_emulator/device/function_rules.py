@@ -39,6 +39,13 @@ _LOSSES = {
     "poisson_nll_loss", "hinge_embedding_loss", "soft_margin_loss", "cosine_embedding_loss", "margin_ranking_loss",
     "triplet_margin_loss", "multilabel_soft_margin_loss",
 }  # fmt: skip
+# torch has no derivative for these, only for their parts. PopTorch takes them whole, so autograd never sees them.
+_LOSE_REQUIRES_GRAD = {
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "bilinear", "cosine_embedding_loss",
+    "ctc_loss", "dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout", "hinge_embedding_loss", "kl_div",
+    "l1_loss", "lstm", "margin_ranking_loss", "max_pool1d", "max_pool3d", "poisson_nll_loss", "take_along_dim",
+    "triplet_margin_loss",
+}  # fmt: skip
 
 Arguments = Tuple[Any, ...]
 Keywords = Dict[str, Any]
@@ -108,7 +115,10 @@ class FunctionRules(TorchFunctionMode):
         tracer.creates_on_device = True
         tracer.hidden_from_autograd = not torch.is_grad_enabled()
         try:
-            return self._on_device(func, name, args, kwargs)
+            result = self._on_device(func, name, args, kwargs)
+            if name in _LOSE_REQUIRES_GRAD and not kwargs.get("inplace"):
+                return substitute(result, Tensor, lambda each: tracer.without_flag(each, tensors))
+            return result
         finally:
             tracer.creates_on_device = tracer.hidden_from_autograd = False
 
@@ -205,7 +215,7 @@ class FunctionRules(TorchFunctionMode):
 
     def _rule_data(self, func: Callable, tensor: Tensor, *assigned: Tensor) -> Optional[Tensor]:
         if not assigned:
-            return tensor.detach()
+            return self._tracer.data(tensor)
         if assigned[0] is not tensor:
             raise self._tracer.error("The `.data` of an IPU tensor cannot be reassigned. Use `.copy_()` instead.")
         return None
@@ -228,7 +238,9 @@ class FunctionRules(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _rule_detach(self, func: Callable, input: Tensor) -> Tensor:
-        if name_of(func) == "detach_" and input.requires_grad:
+        if name_of(func) == "detach":
+            return self._tracer.detach(input)
+        if self._tracer.has_gradient_in_torch(input):
             self._warn_of_ignored("`detach_()`", "Use `x = x.detach()`.")
         return func(input)
 

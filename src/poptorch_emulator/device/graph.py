@@ -40,6 +40,10 @@ class Node:
     def name(self) -> str:
         return getattr(self.op, "__name__", "").split(".")[0]
 
+    @property
+    def reads_only_shapes(self) -> bool:
+        return self.name.endswith("_like") or self.name.startswith("new_")
+
 
 @dataclass
 class Graph:
@@ -48,6 +52,8 @@ class Graph:
     weights: Dict[str, Value] = field(default_factory=dict)
     constants: Dict[Value, Tensor] = field(default_factory=dict)
     outputs: List[Value] = field(default_factory=list)
+    origins: Dict[Value, str] = field(default_factory=dict)  #: the line that made a constant
+    from_subgraphs: List[Value] = field(default_factory=list)  #: the results of loops and branches
 
     def written_storages(self) -> Set[int]:
         return {value.storage for node in self.nodes for value in node.writes}

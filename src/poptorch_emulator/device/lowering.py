@@ -26,6 +26,7 @@ class Lowered(NamedTuple):
 
     graph: Graph
     trained: List[str]
+    has_half_gradient: bool
 
 
 class _Differentiable(torch.autograd.Function):
@@ -77,7 +78,8 @@ class _Lowering:
         with torch.set_grad_enabled(self._training and not changes_parameter):
             replay(node, tensors, self._call)
         if node.hidden_from_autograd:
-            for tensor in filter(lambda each: each.requires_grad, map(tensors.__getitem__, node.results)):
+            changed = [] if changes_parameter else [_base(tensors[value]) for value in node.writes]
+            for tensor in filter(lambda each: each.requires_grad, (*map(tensors.__getitem__, node.results), *changed)):
                 tensor.register_hook(lambda gradient: self._warn_of_hidden_gradient(node.location))
 
     def _call(self, op: Callable, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
@@ -95,15 +97,20 @@ class _Lowering:
         if not self._warned:
             self._warned.add(location)
             warnings.warn(
-                f"{location}: PopTorch differentiates this line although it is in a `torch.no_grad()` block or a custom"
-                " `autograd.Function`, whose own backward never runs. Use `.detach()` to stop a gradient.",
+                f"{location}: PopTorch differentiates this line although it uses `.data`, or is in a `torch.no_grad()`"
+                " block or a custom `autograd.Function`, whose own backward never runs. Use `.detach()` to stop a"
+                " gradient.",
                 DiffersFromTorchWarning,
                 stacklevel=2,
             )
 
 
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def _is_parameter(tensor: Tensor) -> bool:
-    base = tensor if tensor._base is None else tensor._base
+    base = _base(tensor)
     return base.is_leaf and base.requires_grad
 
 
@@ -137,14 +144,18 @@ def lower(
             if node is loss:
                 with torch.enable_grad():
                     objective = tensors[node.results[0]].clone()  # later nodes may overwrite the marker's result
+        forward_length = len(graph.nodes)
         if loss is not None:
             graph.inputs.append(recorder.declare(loss_scale))
             gradients = _differentiate(objective, loss_scale, trainable, loss.location)
 
+    backward = [value for node in graph.nodes[forward_length:] for value in node.results]
+    scaled = {value for node in graph.dependents(graph.inputs[-1:]) for value in node.results}
+    has_half_gradient = any(recorder.tensors[value].dtype == torch.half for value in scaled.intersection(backward))
     results = [*(tensors[value] for value in forward.outputs), *gradients.values()]
     graph.outputs = [recorder.value_of(tensor) for tensor in results]
     graph.prune(keep=lambda node: isinstance(node.op, HostCall))
-    return Lowered(graph, list(gradients))
+    return Lowered(graph, list(gradients), has_half_gradient)
 
 
 def _differentiate(objective: Tensor, scale: Tensor, trainable: Dict[str, Tensor], location: str) -> Dict[str, Tensor]:

@@ -1,13 +1,47 @@
 """Gathers what the micro-batches of one call return, as the output mode asks."""
 
-from typing import List, Optional
+import warnings
+from typing import TYPE_CHECKING, Dict, List, Optional, Sequence
 
 import torch
 from torch import Tensor
 
 from ..enums import OutputMode
-from ..errors import Error
+from ..errors import DiffersFromTorchWarning, Error
 from .dtypes import visible_dtype
+from .graph import Graph
+from .host_call import HostCall
+
+if TYPE_CHECKING:
+    from ..options import Options
+
+
+def constant_outputs(graph: Graph) -> List[int]:
+    """The positions of the outputs that PopTorch works out while compiling, and keeps on the host."""
+    varying = {value.storage for value in (*graph.inputs, *graph.weights.values(), *graph.from_subgraphs)}
+    for node in graph.nodes:
+        is_fresh = isinstance(node.op, HostCall) or torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ())
+        if is_fresh or (not node.reads_only_shapes and any(value.storage in varying for value in node.reads)):
+            varying.update(value.storage for value in (*node.results, *node.writes))
+    return [index for index, value in enumerate(graph.outputs) if value.storage not in varying]
+
+
+def warn_of_unbatched(
+    graph: Graph, shapes: Dict[int, torch.Size], inputs: Sequence[Tensor], options: "Options"
+) -> None:
+    """Warns of the constant outputs that seem to have a row per sample: torch would return the whole batch's."""
+    steps = options.device_iterations * options.Training.gradient_accumulation
+    if options.replication_factor == 1 and (steps == 1 or options.output_mode == OutputMode.Final):
+        return
+    origins = {**graph.origins, **{value: node.location for node in graph.nodes for value in node.results}}
+    for index, shape in shapes.items():
+        if shape and any(shape[:1] == tensor.shape[:1] for tensor in inputs):
+            warnings.warn(
+                f"{origins.get(graph.outputs[index], '')}: PopTorch returns this output once, and not once per"
+                " micro-batch, since it depends on constants alone. Build it on the host, or from an input's values.",
+                DiffersFromTorchWarning,
+                stacklevel=2,
+            )
 
 
 def check_period(mode: int, period: int, device_iterations: int) -> None:
@@ -39,3 +73,10 @@ class OutputStream:
             return first.to(visible_dtype(first.dtype), copy=True, memory_format=torch.contiguous_format)
         joined = torch.cat(self._parts) if first.dim() else torch.stack(self._parts)
         return joined.to(visible_dtype(first.dtype)).contiguous()
+
+
+class ConstantStream(OutputStream):
+    """One copy, whatever the mode and the number of micro-batches."""
+
+    def add(self, tensor: Tensor, iteration: int, replica: int) -> None:
+        self._parts = [tensor]

@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import Error
 from ..execution import Placement
+from .copies import Copies, Copy
 from .dtypes import device_copy, stored_dtype
-from .graph import Graph, Node, leaves, replay, substitute
+from .graph import Graph, Node, Value, leaves, replay, substitute
 from .half import Widening
 from .host_call import HostCall
-from .recorder import Recorder, bound_arguments, written_tensors
+from .recorder import Recorder, bound_arguments, storage_of, written_tensors
 from .valueless import ValuelessTensor
 
 aten = torch.ops.aten
@@ -60,6 +61,9 @@ class Tracer:
         self._recorder = Recorder()
         self._widening = Widening()
         self._excludes = location_excludes
+        self._copies = Copies()
+        self._lost_flag: Set[Value] = set()  # torch would say that these require a gradient
+        self._from_data: Set[int] = set()  # the identities of what `.data` returned
 
     @property
     def graph(self) -> Graph:
@@ -71,6 +75,7 @@ class Tracer:
     def add_input(self, host: Tensor) -> Tensor:
         tensor = device_copy(host)
         self.graph.inputs.append(self._recorder.declare(tensor))
+        self._copies.track(self.graph.inputs[-1])
         return tensor
 
     def add_weight(self, name: str, host: Tensor) -> Tensor:
@@ -79,18 +84,63 @@ class Tracer:
             tensor = torch.nn.Parameter(tensor, host.requires_grad)
         if host.is_floating_point():
             self.graph.weights[name] = self._recorder.declare(tensor)
+            self._copies.track(self.graph.weights[name])
         else:
-            self._recorder.value_of(tensor)
+            self.graph.origins[self._recorder.value_of(tensor)] = self.location()
         return tensor
 
     def add_constant(self, host: Tensor) -> Tensor:
         with plain_torch():
             tensor = device_copy(host)
-            self._recorder.value_of(tensor)
+            self.graph.origins[self._recorder.value_of(tensor)] = self.location()
         return tensor
 
-    def set_outputs(self, tensors: List[Tensor]) -> None:
-        self.graph.outputs = [self._recorder.value_of(tensor) for tensor in tensors]
+    def finish(self, outputs: List[Tensor]) -> None:
+        """Ends the graph. Only here does a write through a detached weight or input reach it."""
+        self._copies.read(map(self._recorder.value_of, outputs), "")
+        copies, self._copies = self._copies, Copies()
+        self.placement = next((node.placement for node in reversed(self.graph.nodes) if node.placement), None)
+        overwritten = {storage_of(copy.source) for copy in copies.written_back}
+        with self.recording(), torch.no_grad():
+            outputs = [tensor.clone() if storage_of(tensor) in overwritten else tensor for tensor in outputs]
+            for copy in reversed(copies.written_back):
+                copy.source.copy_(copy.tensor.reshape(copy.source.shape))
+                self.graph.nodes[-1].location = copy.location
+        copies.drop_needless(self.graph.nodes)
+        self.graph.outputs = [self._recorder.value_of(tensor) for tensor in outputs]
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        return self._copy(tensor.detach(), writes_back=True)
+
+    def _copy(self, source: Tensor, writes_back: bool) -> Tensor:
+        tensor = source.clone()
+        self._copies.add(Copy(source, tensor, self.graph.nodes[-1], writes_back))
+        return tensor
+
+    def data(self, tensor: Tensor) -> Tensor:
+        """PopTorch sees no operator in ``.data``, so it is the same value under another name, gradient and all."""
+        self.hidden_from_autograd = True
+        with plain_torch():
+            alias = self._record(aten.alias.default, (tensor,), {}, lambda *_: tensor.data)
+        self._from_data.add(id(alias))
+        return alias
+
+    def without_flag(self, result: Tensor, operands: List[Tensor]) -> Tensor:
+        """A new tensor whose ``requires_grad`` is off. The gradient comes from the graph, so it flows all the same."""
+        if result._base is not None or any(result is operand for operand in operands):
+            result = self._copy(result, writes_back=False)
+        if result.requires_grad:
+            self._lost_flag.add(self._recorder.value_of(result))
+            with plain_torch():
+                result.detach_()
+        return result
+
+    def has_gradient_in_torch(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad or self._recorder.value_of(tensor) in self._lost_flag
+
+    def end_subgraph(self, results: List[Tensor]) -> List[Tensor]:
+        self.graph.from_subgraphs += map(self._recorder.value_of, results)
+        return results
 
     def mark_loss(self, tensor: Tensor, name: str) -> Tensor:
         marked = tensor.clone()
@@ -187,8 +237,22 @@ class Tracer:
         result = self._recorder.record(op, args, kwargs, run)
         node = self.graph.nodes[-1]
         node.location, node.placement = self.location(), self.placement
-        node.hidden_from_autograd = self.hidden_from_autograd
+        written = [self._recorder.tensors[value] for value in node.writes]
+        through_data = any(id(each) in self._from_data or id(each._base) in self._from_data for each in written)
+        node.hidden_from_autograd = self.hidden_from_autograd or through_data
+        if not node.reads_only_shapes:
+            self._follow_values(node)
         return result
+
+    def _follow_values(self, node: Node) -> None:
+        reads = node.reads
+        self._copies.read(reads, node.location)
+        if torch.Tag.inplace_view not in getattr(node.op, "tags", ()):
+            for value in node.writes:
+                self._copies.write(value, node.location)
+        if not (node.hidden_from_autograd or node.name == "detach" or self._lost_flag.isdisjoint(reads)):
+            made = (*node.results, *node.writes)
+            self._lost_flag.update(value for value in made if self._recorder.tensors[value].is_floating_point())
 
     def _refuse(self, op: OpOverload, name: str, given: Dict[str, Any]) -> None:
         if name in _NEEDS_VALUES:

@@ -165,3 +165,11 @@ def test_only_some_tensors_can_be_anchored():
     opts.anchorTensor("product", "Mul:0")
     with pytest.raises(poptorch.Error, match="does not model the anchor"):
         infer(line(), opts)(t(1))
+
+
+def test_a_detach_that_nothing_writes_to_costs_no_copy():
+    executor, x = infer(lambda x: torch.nn.functional.dropout(x.detach(), training=False) * 2), t(1)
+    executor(x)
+    with torch.autograd.profiler.profile() as profile:
+        executor(x)
+    assert "aten::clone" not in {event.name for event in profile.function_events}

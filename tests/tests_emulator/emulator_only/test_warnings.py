@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from poptorch_emulator import DiffersFromTorchWarning, UnsupportedOperatorWarning
-from tests_emulator.helpers import Step, close, infer, line, t, total, train
+from tests_emulator.helpers import Step, close, infer, line, options, t, total, train
+from tests_emulator.test_detach import LIKE_TORCH, UNLIKE_TORCH, read_after
 from tests_emulator.test_loss import IGNORED_BY_POPTORCH, divided_in_place, mae, mse, plain
 
 pytestmark = pytest.mark.filterwarnings(
@@ -52,6 +53,9 @@ def test_an_operator_that_is_folded_or_dropped_is_no_obstacle(function):
         divided_in_place,
         lambda m, x: mse(m, x) + plain(m, x),
         lambda m, x: (plain(m, x), mae(m, x)),
+        lambda m, x: (mse(m, x), F.dropout(m.w * x).sum()),
+        lambda m, x: mae(m, x).requires_grad_().clone() / 2,
+        lambda m, x: total(m.w * F.dropout(m.w * x).detach_()),
         *(step for step, _ in IGNORED_BY_POPTORCH),
     ],
 )
@@ -72,7 +76,10 @@ def with_metric(model, x):
     return mse(model, x), metric
 
 
-@pytest.mark.parametrize("step", [mse, with_metric, lambda m, x: mse(m, x).float().view(1)])
+@pytest.mark.parametrize(
+    "step",
+    [mse, mae, with_metric, lambda m, x: mse(m, x).float().view(1), lambda m, x: mae(m, x).requires_grad_().clone()],
+)
 def test_the_plain_cases_are_silent(step):
     train(Step(step))(t(3))
 
@@ -80,6 +87,34 @@ def test_the_plain_cases_are_silent(step):
 def test_inference_has_no_gradients_to_warn_about():
     for step, _ in IGNORED_BY_POPTORCH:
         infer(Step(step))(t(3))
+
+
+@pytest.mark.parametrize("step", [case[0] for case in UNLIKE_TORCH])
+def test_a_write_that_an_alias_misses_is_announced(step):
+    with pytest.warns(DiffersFromTorchWarning, match=r"test_detach\.py:\d+: PopTorch hides"):
+        infer(Step(step, b=t(1)))(t(3))
+
+
+def test_a_missed_write_is_named_with_the_users_line():
+    with pytest.warns(DiffersFromTorchWarning) as caught:
+        infer(Step(read_after, b=t(1)))(t(3))
+    line_of_write = inspect.getsourcelines(read_after)[1] + 1
+    assert [str(each.message).split(": ")[0] for each in caught] == [f"{inspect.getfile(read_after)}:{line_of_write}"]
+
+
+@pytest.mark.parametrize("step", [case[0] for case in LIKE_TORCH])
+def test_a_write_that_arrives_as_in_torch_is_silent(step):
+    infer(Step(step, b=t(1)))(t(3))
+
+
+def test_a_constant_output_is_announced_where_torch_would_give_more_rows():
+    def function(x):
+        return x + 1, torch.ones_like(x), torch.tensor(4.0), torch.arange(3)
+
+    infer(function)(t(1, 2))
+    with pytest.warns(DiffersFromTorchWarning, match="returns this output once") as caught:
+        infer(function, options(2))(t(1, 2))
+    assert [str(each.message).split(": ")[0] for each in caught] == [first_line_of_body(function)]
 
 
 class ResidualNet(nn.Module):
