@@ -27,6 +27,8 @@ class Program:
         self.trace: Trace
         self._on_trace: Callable
         self._positions = np.arange(self.slots, dtype=np.int32)
+        self._indices = self._positions.copy()
+        self._index_tensor = torch.from_numpy(self._indices)
         root = Root()
         vars(root)["on_trace"] = lambda *args: self._on_trace(*args)
         with torch.inference_mode(False):
@@ -38,7 +40,8 @@ class Program:
             self.executor = poptorch.trainingModel(root, options, self.twin.optimizer)
 
     def was_built_for(self, weights: Weights, optimizer: Any, recipe: Optional[Recipe]) -> bool:
-        is_same_optimizer = self.twin is None or (self.twin.host is optimizer and self.recipe == recipe)
+        is_same_recipe = self.recipe is recipe or self.recipe == recipe
+        is_same_optimizer = self.twin is None or (self.twin.host is optimizer and is_same_recipe)
         return self.generation == weights.generation and is_same_optimizer
 
     def compile(self, on_trace: Callable[[Dict[str, Tensor], Sequence[Tensor]], Tuple], inputs: List[Tensor]) -> None:
@@ -48,7 +51,8 @@ class Program:
 
     def inputs(self, batch: HostBatch, start: int, stop: int, first_index: int) -> List[Tensor]:
         tensors = batch.tensors(start, stop, self.slots)
-        tensors.append(torch.from_numpy(self._positions + np.int32((first_index + start) % 2**31)))
+        np.add(self._positions, (first_index + start) % 2**30, out=self._indices)
+        tensors.append(self._index_tensor)
         for source in self.live:
             number = source.read()
             tensors.append(torch.full((self.slots,), number, dtype=torch.int if type(number) is int else torch.float))
@@ -58,7 +62,7 @@ class Program:
         return batch.signature(index) == self.signature and self._has_same_text(batch, index)
 
     def fits_state(self) -> bool:
-        return self.trace.guards.hold() and all(is_number(source.read()) for source in self.live)
+        return self.trace.guards.hold() and (not self.live or all(is_number(source.read()) for source in self.live))
 
     def takes_until(self, batch: HostBatch, start: int) -> int:
         """The end of the run of micro-batches that one call can take."""

@@ -106,12 +106,12 @@ class StepRunner:
             self.device.has_old_weights |= self.weights.refresh()
             self._recipe = None  # a parameter may have been frozen
         if training:
-            if self._hyperparameters.has_changed(self._trainer.optimizers[0]):
+            if self._hyperparameters.has_changed(self._strategy.optimizers[0]):
                 self.device.has_old_hyperparameters, self._recipe = True, None
             self._recipe = self._recipe or self._compiler.recipe()
 
     def _is_current(self, program: Program) -> bool:
-        optimizer = None if program.twin is None else self._trainer.optimizers[0]
+        optimizer = None if program.twin is None else self._strategy.optimizers[0]
         return program.was_built_for(self.weights, optimizer, self._recipe)
 
     def _program(self, key: _Key, batch: HostBatch, start: int, later_arguments: Sequence[Any]) -> Program:

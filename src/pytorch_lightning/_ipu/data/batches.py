@@ -2,7 +2,7 @@
 
 import os
 from itertools import accumulate, chain
-from typing import Any, Hashable, List, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 import numpy as np
 import torch
@@ -86,6 +86,11 @@ def _describe(leaf: Any) -> Any:
     return type(leaf) if isinstance(leaf, HOST_LEAVES) else [type(leaf), leaf]
 
 
+def _describe_even_part(leaf: Any, parts: int) -> Any:
+    shape = leaf.shape if isinstance(leaf, Tensor) else ()
+    return ((shape[0] // parts, *shape[1:]), leaf.dtype) if shape and not shape[0] % parts else None
+
+
 def describe_difference(before: Any, after: Any) -> str:
     """Names what differs between two signatures."""
 
@@ -109,10 +114,11 @@ class HostBatch:
         self._micro_batches: List[MicroBatch] = []
         self._leaves: List[Any] = []
         self.count = slots if sizes is None else len(sizes)
-        shape: Hashable = trees.flatten(batch, self._leaves)
-        self._even_signature = None
-        if sizes is None and all(isinstance(x, Tensor) and x.dim() and not x.shape[0] % slots for x in self._leaves):
-            self._even_signature = shape, [((x.shape[0] // slots, *x.shape[1:]), x.dtype) for x in self._leaves]
+        shape = trees.flatten(batch, self._leaves)
+        self._even_signature: Any = None
+        if sizes is None:
+            descriptions = [_describe_even_part(leaf, slots) for leaf in self._leaves]
+            self._even_signature = None if None in descriptions else (shape, descriptions)
 
     def __getitem__(self, index: int) -> MicroBatch:
         if not self._micro_batches:
@@ -147,8 +153,9 @@ class HostBatch:
 
 def _for_device(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.int64 and tensor.numel():
-        values = tensor.numpy()
-        low, high = values.min(), values.max()
+        # For a batch of labels, a list is several times as fast as any reduction.
+        values = tensor.tolist() if tensor.dim() == 1 and len(tensor) <= 256 else list(map(int, tensor.aminmax()))
+        low, high = min(values), max(values)
         if low < -_INT32_LIMIT or high >= _INT32_LIMIT:
             raise ValueError(
                 f"The batch holds the integer {high if high >= _INT32_LIMIT else low}, which would wrap around: an IPU"

@@ -21,6 +21,9 @@ class Leaf:
     """Never looked into."""
 
 
+_LEAVES = (Tensor, PerMicroBatch, Leaf, *PRIMITIVES)
+
+
 def _registered_tensors(node: Any) -> List[Tensor]:
     """The tensors of a type that has a parser from ``poptorch.registerCustomArgParser``."""
     poptorch = sys.modules.get("poptorch")
@@ -29,7 +32,9 @@ def _registered_tensors(node: Any) -> List[Tensor]:
 
 def branches(node: Any) -> Optional[Tuple[Hashable, List[Any]]]:
     """The keys and the children of a container, or ``None`` for a leaf."""
-    if isinstance(node, (Tensor, PerMicroBatch, Leaf, *PRIMITIVES)):
+    if type(node) is list or type(node) is tuple:  # by far the commonest, at every step
+        return len(node), list(node)
+    if isinstance(node, _LEAVES):
         return None
     if isinstance(node, (list, tuple)):
         return len(node), list(node)

@@ -55,7 +55,7 @@ class Guards:
             simple_hold = list(map(getattr, self._owners, self._names)) == self._values
         except (AttributeError, RuntimeError, ValueError):  # deleted, or now a tensor or an array
             return False
-        return simple_hold and all(fingerprint(source.read()) == expected for source, expected, _ in self._others)
+        return simple_hold and (not self._others or all(fingerprint(s.read()) == was for s, was, _ in self._others))
 
     def broken(self) -> List[Source]:
         expected = [*zip(self._simple, self._values), *((source, value) for source, value, _ in self._others)]

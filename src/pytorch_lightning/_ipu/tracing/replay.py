@@ -26,6 +26,7 @@ class Replay:
     ) -> None:
         self._effects, self._outputs, self._slots = effects, outputs, slots
         self._batch, self._start, self.count = batch, start, stop - start
+        self.template = effects.result
         self._rows: Dict[int, Tensor] = {}
         self._results: Dict[int, List[Any]] = {}
 
@@ -41,9 +42,14 @@ class Replay:
             rows = self._rows[output.index] = rows.long() if rows.dtype == torch.int32 else rows
         return rows
 
+    def _only_row(self, output: Output) -> Tensor:
+        tensor = self._outputs[output.index]
+        # PopTorch's own tensor has an attribute that does not pickle.
+        return tensor.long() if tensor.dtype == torch.int32 else tensor.detach()
+
     def value(self, leaf: Any, micro_batch: int, in_float32: bool = False) -> Any:
         if isinstance(leaf, Output):
-            row = self.rows(leaf)[micro_batch]
+            row = self._only_row(leaf) if self._slots == 1 else self.rows(leaf)[micro_batch]
             return row.float() if in_float32 and row.dtype == torch.half else row
         if isinstance(leaf, (BatchText, BatchLeaf)):
             return self._batch[self._start + micro_batch].leaves[leaf.position]
@@ -103,17 +109,17 @@ class Replay:
             rows = self.rows(leaf)
             return rows.flatten(0, 1) if rows.dim() > 1 else _merge_scalars(rows, None, keeps_scalars)
 
-        return trees.map_leaves(self._effects.result, merged)
+        return trees.map_leaves(self.template, merged)
 
     @property
     def returns_only_outputs(self) -> bool:
-        result = self._effects.result
+        result = self.template
         if isinstance(result, Output):
             return True
         return all(isinstance(leaf, Output) or not isinstance(leaf, Placeholder) for leaf in trees.leaves_of(result))
 
     def results(self) -> List[Any]:
-        return [self.materialize(self._effects.result, micro_batch) for micro_batch in range(self.count)]
+        return [self.materialize(self.template, micro_batch) for micro_batch in range(self.count)]
 
     @property
     def sizes(self) -> List[int]:
@@ -156,7 +162,7 @@ def step_result(replays: List[Replay], parts: int, keeps_scalars: bool) -> Any:
     """One result for Lightning's step, which may have taken several device calls."""
     first = replays[0]
     if parts == 1:
-        return first.results()[0]
+        return first.materialize(first.template, 0)
     if len(replays) == 1 and first.returns_only_outputs:
         return first.result(keeps_scalars)
     results = [result for replay in replays for result in replay.results()]

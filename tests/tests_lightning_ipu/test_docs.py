@@ -1,0 +1,65 @@
+"""Runs the manual's code and the examples."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests_pytorch.helpers.ipu import Validated, loader
+
+pytestmark = pytest.mark.emulator
+CHECKOUT = Path(__file__).parents[2]
+PAGES = {page.name: page for page in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")))}
+
+
+def python_blocks(name):
+    return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", list(filter(python_blocks, PAGES)))
+def test_the_pages_code_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"model": Validated(), "train_loader": loader(64), "val_loader": loader(10)}
+    for block in python_blocks(name):
+        exec(compile(block, name, "exec"), names)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_pages_links_lead_somewhere(name):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[name].read_text(encoding="utf-8"))
+    assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
+
+
+def run_example(name, *arguments, cwd):
+    command = [sys.executable, CHECKOUT / "examples" / name]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    return subprocess.run([*command, *arguments], cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def output_of(name, *arguments, cwd):
+    result = run_example(name, *arguments, cwd=cwd)
+    assert result.returncode == 0, result.stderr
+    assert "UnsupportedOperatorWarning" not in result.stderr
+    assert "DiffersFromTorchWarning" not in result.stderr
+    return result.stdout
+
+
+def test_the_digits_example_learns(tmp_path):
+    output = output_of("digits.py", cwd=tmp_path)
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 95
+    assert Path(tmp_path, re.search(r"Checkpoint: (.*)", output)[1]).is_file()
+
+
+def test_the_gpt_example_learns_resumes_and_writes(tmp_path):
+    output = output_of("gpt.py", "--steps", "24", cwd=tmp_path)
+    perplexities = dict(re.findall(r"Step (\d+): validation perplexity ([\d.]+)", output))
+    assert float(perplexities["24"]) < float(perplexities["12"]) < float(perplexities["4"])
+    assert len(re.search(r"Sample: (.*)", output)[1]) == 216
+
+
+def test_the_gan_example_improves(tmp_path):
+    before, after = re.search(r"([\d.]+) -> ([\d.]+)", output_of("gan.py", "--max-steps", "20", cwd=tmp_path)).groups()
+    assert float(after) < float(before)
