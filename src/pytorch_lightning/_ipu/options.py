@@ -100,6 +100,7 @@ def inference_options(given: GivenOptions, flags: Flags) -> Any:
     else:  # the same IPUs, placement and memory settings
         options = given.training.clone()
         options.anchored_tensors.clear()
+        options.Training.setAutomaticLossScaling(False)  # PopART refuses it without gradients
     return _completed(options, flags, max(_device_iterations(options, flags), flags.pipeline_stages), 1)
 
 

@@ -130,3 +130,10 @@ def test_a_pipelines_minimums_are_spelled_out(placed, poptorch):
 def test_sharded_execution_has_no_minimum(placed, poptorch):
     sharded = poptorch.Options().setExecutionStrategy(poptorch.ShardedExecution(poptorch.AutoStage.AutoIncrement))
     fit_both(placed[0], val=loader, ipu={"strategy": IPUStrategy(training_opts=sharded)})
+
+
+def test_automatic_loss_scaling_in_the_options_stays_out_of_validation(poptorch):
+    scaling = poptorch.Options()
+    scaling.Training.setAutomaticLossScaling(True)
+    flags = {"strategy": IPUStrategy(training_opts=scaling), "precision": 16}
+    fit_both(Validated, lambda: loader(16), val=loader, ipu=flags, atol=1e-2)
