@@ -3,6 +3,7 @@
 import math
 from typing import Any, Dict, Optional, Type
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,11 @@ class UpdateRule:
 
 def _with_decay(weight: Tensor, gradient: Tensor, values: Values) -> Tensor:
     return gradient.add(weight, alpha=values["weight_decay"]) if values["weight_decay"] else gradient
+
+
+def _square_root(tensor: Tensor) -> Tensor:
+    """torch's own is many times slower on zeros, of which the moments of unused weights are full."""
+    return torch.from_numpy(np.asarray(np.sqrt(tensor.numpy())))
 
 
 def _clipped(direction: Tensor, clip: Optional[Tensor]) -> Tensor:
@@ -114,7 +120,7 @@ class AdamW(UpdateRule):
                 w.mul_(1 - lr * decay)
             mean.lerp_(g, 1 - beta1)
             square.mul_(beta2).addcmul_(g, g, value=1 - beta2)
-            w.addcdiv_(mean, square.sqrt().add_(values["eps"] * root), value=-lr * root / (1 - beta1**count))
+            w.addcdiv_(mean, _square_root(square).add_(values["eps"] * root), value=-lr * root / (1 - beta1**count))
 
 
 class Adam(AdamW):

@@ -1,6 +1,7 @@
 import math
 from typing import Any, Union
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -10,7 +11,7 @@ from ..._ipu.data import trees
 from .precision import Precision
 
 _PRECISIONS = {"32": "32-true", "32-true": "32-true", "16": "16-mixed", "16-mixed": "16-mixed", "16-true": "16-true"}
-_FLOAT16_OVERFLOW = 65520.0  # the first value that rounds to infinity
+_INFINITY, _MINUS_INFINITY = 0x7C00, 0xFC00
 
 
 class IPUPrecision(Precision):
@@ -45,8 +46,8 @@ class IPUPrecision(Precision):
     def convert_module(self, module: Module) -> Module:
         if self.precision != "16-true":
             return module
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            _check_fits_float16(tensor.detach(), f"The weight `{name}`", "Use `precision='16-mixed'`")
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):  # before any is changed
+            _halved(tensor, f"The weight `{name}`", "Use `precision='16-mixed'`")
         return module.half()
 
     def cast_batch(self, batch: Any) -> Any:
@@ -60,23 +61,24 @@ class IPUPrecision(Precision):
 def _to_float16(leaf: Any) -> Any:
     if isinstance(leaf, trees.PerMicroBatch):
         return trees.PerMicroBatch(trees.map_leaves(part, _to_float16) for part in leaf)
-    if not (isinstance(leaf, Tensor) and leaf.is_floating_point()) or leaf.dtype == torch.half:
+    if not isinstance(leaf, Tensor):
         return leaf
-    _check_fits_float16(leaf, "The batch", "Scale the data down, or use `precision='32-true'`")
-    return leaf.half()
+    return _halved(leaf, "The batch", "Scale the data down, or use `precision='32-true'`")
 
 
-def _check_fits_float16(tensor: Tensor, owner: str, remedy: str) -> None:
-    if not tensor.is_floating_point() or tensor.dtype == torch.half or tensor.numel() == 0:
-        return
-    low, high = torch.aminmax(tensor)
-    if low.item() > -_FLOAT16_OVERFLOW and high.item() < _FLOAT16_OVERFLOW:
-        return
-    too_large = tensor[tensor.isfinite() & (tensor.abs() >= _FLOAT16_OVERFLOW)]
-    if too_large.numel():
-        raise ValueError(
-            f"{owner} holds {too_large[0].item():g}, which would overflow to infinity: float16 ends at 65504. {remedy}."
-        )
+def _halved(tensor: Tensor, owner: str, remedy: str) -> Tensor:
+    if not tensor.is_floating_point() or tensor.dtype == torch.half:
+        return tensor
+    half = tensor.half()
+    # The largest bit pattern of either sign shows an infinity, several times as fast as any float operation would.
+    bits = half.detach().numpy().view(np.int16)
+    if bits.size and (bits.max() >= _INFINITY or bits.view(np.uint16).max() >= _MINUS_INFINITY):
+        too_large = tensor[tensor.isfinite() & half.float().isinf()]
+        if too_large.numel():
+            raise ValueError(
+                f"{owner} holds {too_large[0].item():g}, which would overflow: float16 ends at 65504. {remedy}."
+            )
+    return half
 
 
 IPUPrecisionPlugin = IPUPrecision
