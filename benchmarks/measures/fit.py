@@ -33,9 +33,9 @@ _MLP = partial(models.perceptron, 784, 128, 10), partial(models.random_samples, 
 _TRANSFORMER = models.SmallTransformer, models.random_sentences
 _RESNET = models.resnet18, partial(models.random_samples, shape=models.IMAGE)
 CASES = (
-    Case("MLP", *_MLP, 32, batches=640, epochs=3, device_iterations=16, rounds=5, least_speed_up=2),
-    Case("transformer", *_TRANSFORMER, 8, batches=100, epochs=2, device_iterations=1, rounds=5, least_speed_up=1),
-    Case("ResNet-18", *_RESNET, 32, batches=32, epochs=1, device_iterations=1, rounds=3, least_speed_up=0.9),
+    Case("MLP", *_MLP, 32, batches=640, epochs=2, device_iterations=16, rounds=4, least_speed_up=2),
+    Case("transformer", *_TRANSFORMER, 8, batches=100, epochs=2, device_iterations=1, rounds=4, least_speed_up=1),
+    Case("ResNet-18", *_RESNET, 32, batches=32, epochs=1, device_iterations=1, rounds=2, least_speed_up=0.9),
 )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Callable, Dict, Iterator, List, Sequence, Tuple, Union
 
 import poptorch
 import pytorch_lightning as pl
+import torch
 from torch.utils.data import DataLoader
 
 import poptorch_emulator
@@ -45,7 +46,7 @@ class _ClassifierFor16(models.Classifier):
         scheduler.step()
 
     def on_train_batch_end(self, *args: Any) -> None:
-        self._device = self.trainer.strategy.root_device or "cpu"  # tracing leaves it on the IPU
+        self._device = torch.device("cpu")  # tracing leaves it on the IPU
 
 
 def bytes_per_step() -> Counts:
