@@ -27,7 +27,7 @@ jobs:
           # shellcheck source=/dev/null
           source "${POPLAR_SDK:?Set this repository variable to the folder of the Poplar SDK.}/enable"
           # shellcheck source=/dev/null
-          source "${IPU_VENV:?Set this repository variable to an environment with PopTorch and the test requirements.}/bin/activate"
+          source "${IPU_VENV:?Set this repository variable to a virtual environment with PopTorch.}/bin/activate"
           python -m pip install --editable .
           python -m lightning_ipu doctor
           make test-ipu

@@ -20,4 +20,6 @@ jobs:
       - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
         with:
           python-version: "3.11"
+      - name: Install mpirun
+        run: sudo apt-get update && sudo apt-get install --yes openmpi-bin
       - run: make test-newest
