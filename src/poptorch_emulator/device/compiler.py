@@ -14,6 +14,7 @@ from ..structure import flattenTensorStructure, reconstructTensorStructure
 from . import checks, pool
 from .executable import Executable
 from .function_rules import FunctionRules
+from .fused_rounding import fuse_rounding
 from .graph import Graph, Value
 from .hyperparameters import Hyperparameters
 from .losses import select_loss, warn_if_not_returned
@@ -73,6 +74,8 @@ def compile_model(
         constants = constant_outputs(graph)
         warn_of_unbatched(graph, {index: shapes[index] for index in constants}, inputs, options)
         simplify(lowered.graph)
+        gradient_count = 0 if options.anchored_tensors else len(lowered.trained)  # an anchor shows their type
+        fuse_rounding(lowered.graph, gradient_count)
         executable = Executable(lowered, constants, options, weights, hyperparameters, group_of)
         return Compiled(executable, result, reserved)
 

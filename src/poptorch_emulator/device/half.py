@@ -39,7 +39,7 @@ def round_stochastically(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, dtype=torch.half).copy_(rounded)
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def widen(tensor: Tensor) -> Tensor:
     return tensor.float()
 
 
@@ -97,7 +97,7 @@ class Widening:
             return tensor
         known = self._wide.setdefault(storage_of(tensor), {})
         if id(tensor) not in known:
-            known[id(tensor)] = tensor, self._run(_widen, (tensor,), {})
+            known[id(tensor)] = tensor, self._run(widen, (tensor,), {})
         return known[id(tensor)][1]
 
     def _write_back(self, tensor: Tensor, wide: Tensor, name: str) -> None:

@@ -1,17 +1,19 @@
 """The optimizer on the device: its state, loss scaling and clipping."""
 
 import math
-from typing import Callable, Dict, List, Optional, Sequence
+from typing import Callable, Dict, Iterable, List, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
 from ..errors import Error
 from ..log import logger
+from .half import round_nearest
 from .hyperparameters import Group, Hyperparameters
 from .streamed_scalars import streamed_scalars
 from .update_rules import RULES, State, Values
 
+_Pending = Tuple[str, Tensor, State, Tensor]  # a weight's name, its float32 form and state, and its direction
 _LOSS_SCALE_FACTOR = "lossScaleUpdateFactor"
 # PopART's defaults for automatic loss scaling.
 _LARGE_GRADIENT = 0.0625 * 65504
@@ -69,31 +71,33 @@ class DeviceOptimizer:
             self._adapt_loss_scale(gradients, divisor, scale)
         if scale * divisor != 1:
             gradients = [gradient / (scale * divisor) for gradient in gradients]
-        weights, states = list(self._weights.values()), list(self._states.values())
-        if not self._all_float32:
-            weights = [weight.float() for weight in weights]
-            states = [{slot: tensor.float() for slot, tensor in state.items()} for state in states]
-        values = list(self._values.values())
-        directions = list(map(self._rule.direction, weights, gradients, states, values))
-        clip = self._clip_factor(directions, states, scale * divisor)
-        for weight, direction, state, own_values in zip(weights, directions, states, values):
-            self._rule.apply(weight, direction, state, own_values, clip)
-        if not self._all_float32:
-            self._store(weights, states)
+        # One weight at a time, so that its float32 copy is still in the cache. Only clipping needs them all first.
+        pending: Iterable[_Pending] = map(self._begin_update, self._weights, gradients)
+        clip = None
+        if self._hyperparameters.fixed.get("max_grad_norm", math.inf) != math.inf:
+            pending = list(pending)
+            clip = self._clip_factor(pending, scale * divisor)
+        for name, weight, state, direction in pending:
+            self._rule.apply(weight, direction, state, self._values[name], clip)
+            if not self._all_float32:
+                self._store(name, weight, state)
 
-    def _clip_factor(self, directions: List[Tensor], states: List[State], excess: float) -> Optional[Tensor]:
-        limit = self._hyperparameters.fixed.get("max_grad_norm", math.inf)
-        if limit == math.inf:
-            return None
+    def _begin_update(self, name: str, gradient: Tensor) -> _Pending:
+        weight, state = self._weights[name], self._states[name]
+        if not self._all_float32:
+            weight, state = weight.float(), {slot: tensor.float() for slot, tensor in state.items()}
+        return name, weight, state, self._rule.direction(weight, gradient, state, self._values[name])
+
+    def _clip_factor(self, pending: List[_Pending], excess: float) -> Tensor:
+        limit = self._hyperparameters.fixed["max_grad_norm"]
         # Stateless SGD clips before it divides by the loss scale and the number of micro-batches.
-        norms = [direction.norm() * (1 if state else excess) for direction, state in zip(directions, states)]
+        norms = [direction.norm() * (1 if state else excess) for _, _, state, direction in pending]
         return limit / torch.stack(norms).norm().clamp(min=limit)
 
-    def _store(self, weights: List[Tensor], states: List[State]) -> None:
-        for name, weight, state in zip(self._weights, weights, states):
-            for stored, computed in zip((self._weights[name], *self._states[name].values()), (weight, *state.values())):
-                if stored is not computed:
-                    stored.copy_(self._round(computed))
+    def _store(self, name: str, weight: Tensor, state: State) -> None:
+        for stored, computed in zip((self._weights[name], *self._states[name].values()), (weight, *state.values())):
+            if stored is not computed:
+                stored.copy_(computed if self._round is round_nearest else self._round(computed))
 
     def _adapt_loss_scale(self, gradients: Sequence[Tensor], divisor: int, scale: float) -> None:
         large = sum(int((~(gradient.abs() < _LARGE_GRADIENT * divisor)).sum()) for gradient in gradients)
