@@ -39,7 +39,7 @@ def _compile_stage(trainer: "Trainer", stage: RunningStage, runner: StepRunner) 
     has_several = internals.mode_of(combined) == "sequential" and len(combined.flattened) > 1
     # Evaluation reads all its data, since the last batch of each loader may have a shape of its own.
     for batch, batch_idx, dataloader_idx in islice(iter(combined), 1 if training else None):
-        batch = internals.before_batch_transfer(module, trainer.precision_plugin.convert_input(batch), dataloader_idx)
+        batch = trainer.precision_plugin.convert_input(batch)
         arguments: List[Any] = [trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)]
         arguments += [batch_idx] * takes_index + [dataloader_idx] * has_several
-        runner.compile_for(stage, arguments, dataloader_idx)
+        runner.compile_for(stage, arguments)

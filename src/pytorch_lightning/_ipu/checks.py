@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Any, List
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..callbacks import Callback, GradientAccumulationScheduler, ModelPruning, StochasticWeightAveraging
-from ..core import LightningModule
+from .. import callbacks, core
 from ..trainer.states import RunningStage
 from ..utilities.exceptions import MisconfigurationException
 from ..utilities.model_helpers import is_overridden
@@ -42,17 +41,17 @@ def check_training(trainer: "Trainer", geometry: Geometry) -> None:
     has_replicas = geometry.replicas * trainer.world_size > 1
     refusals = [
         (
-            _uses(trainer, GradientAccumulationScheduler),
+            _uses(trainer, callbacks.GradientAccumulationScheduler),
             "`GradientAccumulationScheduler` cannot work on an IPU, where accumulation is compiled into the program."
             " Use one `accumulate_grad_batches` for the whole run.",
         ),
         (
-            _uses(trainer, ModelPruning),
+            _uses(trainer, callbacks.ModelPruning),
             "`ModelPruning` cannot work on an IPU: it reads the pruned weights of the last forward pass, which stay on"
             " the device. Prune with `torch.nn.utils.prune` before or between calls to `fit`.",
         ),
         (
-            _uses(trainer, StochasticWeightAveraging) and has_batch_norm,
+            _uses(trainer, callbacks.StochasticWeightAveraging) and has_batch_norm,
             "`StochasticWeightAveraging` ends a model with batch norm on an epoch without updates, which an IPU program"
             " cannot run. Average with `torch.optim.swa_utils.AveragedModel` in a callback, then call `update_bn`.",
         ),
@@ -88,7 +87,7 @@ def check_optimizers(optimizers: List[Any]) -> None:
         )
 
 
-def check_gradient_hooks(module: LightningModule) -> None:
+def check_gradient_hooks(module: "core.LightningModule") -> None:
     hooked = [name for name, parameter in module.named_parameters() if _has_gradient_hook(parameter)]
     hooked += [name or "the module" for name, each in module.named_modules() if each._backward_hooks]
     if hooked:
@@ -104,8 +103,8 @@ def _has_gradient_hook(parameter: Any) -> bool:
 
 def warn_of_skipped_hooks(trainer: "Trainer") -> None:
     module, optimizer = trainer.lightning_module, trainer.optimizers[0]
-    owners = [(module, LightningModule, _MODULE_HOOKS)]
-    owners += [(callback, Callback, _CALLBACK_HOOKS) for callback in trainer.callbacks]  # type: ignore
+    owners = [(module, core.LightningModule, _MODULE_HOOKS)]
+    owners += [(callback, callbacks.Callback, _CALLBACK_HOOKS) for callback in trainer.callbacks]  # type: ignore
     skipped = [
         f"`{type(owner).__name__}.{hook}`"
         for owner, parent, hooks in owners

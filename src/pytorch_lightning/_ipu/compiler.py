@@ -16,7 +16,9 @@ from .optim.twin import Recipe, make_recipe
 from .options import Geometry
 from .program import Program
 from .tracing import errors
+from .tracing.capture import Effects
 from .tracing.guards import Source
+from .tracing.placeholders import Output
 from .tracing.step import Request, StepTracer, Trace
 from .weights import Weights
 
@@ -152,7 +154,8 @@ class Compiler:
 
     def _compile(self, program: Program, stage: RunningStage, batch: HostBatch, start: int, later: Sequence) -> None:
         program.signature, program.live = batch.signature(start), list(self._lessons[stage].live.values())
-        request = Request(HOOKS[stage], batch[start], later, program.live, self._loss_factor(program.recipe))
+        parts = Geometry.of(self._strategy.options_for(stage)).micro_batches
+        request = Request(HOOKS[stage], batch[start], later, program.live, parts, self._loss_factor(program.recipe))
 
         def on_trace(on_device: Dict[str, Tensor], inputs: Sequence[Tensor]) -> Tuple[Tensor, ...]:
             program.trace, outputs = StepTracer(self._trainer, self._weights, request).trace(on_device, inputs)
@@ -181,8 +184,21 @@ class Compiler:
         options, training = program.executor.options, stage == RunningStage.TRAINING
         placement.check_pipeline(trace.blocks, options, training)
         placement.check_ipus(trace.blocks, options, needs_hardware=not self._strategy.compile_only)
+        rows = [shape[0] for shape in _returned_shapes(trace.effects) if shape]
+        if stage == RunningStage.PREDICTING and program.slots > 1 and any(n % trace.effects.samples for n in rows):
+            self._warnings.warn(
+                "`predict_step` returns a tensor whose first dimension is not the batch's. The results of a step's"
+                " micro-batches are joined along that dimension, so return the samples first."
+            )
         if trace.changed_weights and not training and program.slots > 1:
             raise MisconfigurationException(
                 f"`{HOOKS[stage]}` changes the buffer `{trace.changed_weights[0]}`, which replicas and padding would"
                 " get wrong. Use a torchmetrics object, or append to a list and reduce it when the epoch ends."
             )
+
+
+def _returned_shapes(effects: Effects) -> List[Tuple[int, ...]]:
+    """Of the tensors that are returned by themselves, or in a tuple or a dictionary."""
+    result = effects.result
+    items = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else [result]
+    return [effects.shapes[item.index] for item in items if isinstance(item, Output)]

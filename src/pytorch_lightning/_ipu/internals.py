@@ -144,8 +144,15 @@ def recording_indices(batch_sampler: Any) -> Any:
     return _private("overrides.distributed", "_IndexBatchSamplerWrapper")(batch_sampler)
 
 
-def before_batch_transfer(module: "LightningModule", batch: Any, dataloader_idx: int) -> Any:
-    return module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+def run_transfer_hooks(module: "LightningModule", batch: Any, dataloader_idx: int) -> Any:
+    batch = type(module)._on_before_batch_transfer(module, batch, dataloader_idx)
+    return module._apply_batch_transfer_handler(batch, torch.device("cpu"), dataloader_idx)
+
+
+def postponing_transfer_hooks(module: "LightningModule") -> ContextManager:
+    """Keeps the loops from calling the first hook. They name the loader, which the model summary does not."""
+    plain = module._on_before_batch_transfer
+    return shadowed(module, _on_before_batch_transfer=lambda batch, **loader: batch if loader else plain(batch))
 
 
 def reporting_device(module: torch.nn.Module, device: torch.device) -> ContextManager:
@@ -165,7 +172,8 @@ def with_batch_counts(checkpoint: Mapping[str, Any], convert: Callable[[int], in
     if progress is None:
         return dict(checkpoint)
     for span in ("total", "current"):
-        progress[span] = {name: convert(count) for name, count in progress[span].items()}
+        ready = progress[span]["ready"]  # the other counts trail it by the batch that is under way
+        progress[span] = {name: max(convert(ready) - (ready - count), 0) for name, count in progress[span].items()}
     return {**checkpoint, "loops": loops}
 
 

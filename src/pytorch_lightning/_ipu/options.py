@@ -58,6 +58,7 @@ def _agree(flag: str, flag_value: int, setter: str, option_value: int) -> int:
 def _new_options(flags: Flags) -> Any:
     options = import_poptorch().Options()
     options.replicationFactor(flags.replicas)
+    options.deviceIterations(flags.device_iterations)
     options.autoRoundNumIPUs(True)
     return options
 
@@ -79,14 +80,14 @@ def _device_iterations(options: Any, flags: Flags) -> int:
     return _agree("device_iterations", flags.device_iterations, "deviceIterations", options.device_iterations)
 
 
-def training_options(given: GivenOptions, flags: Flags) -> Any:
-    options = _new_options(flags) if given.training is None else given.training
+def _training_options(given: GivenOptions, flags: Flags, default: Any) -> Any:
+    options = default if given.training is None else given.training
     own_accumulation = options.Training.gradient_accumulation
     accumulation = _agree("accumulate_grad_batches", flags.accumulation, "gradientAccumulation", own_accumulation)
     return _completed(options, flags, _device_iterations(options, flags), accumulation)
 
 
-def inference_options(given: GivenOptions, flags: Flags) -> Any:
+def _inference_options(given: GivenOptions, flags: Flags, default: Any) -> Any:
     if given.inference is not None:
         accumulation = given.inference.Training.gradient_accumulation
         if accumulation != 1:
@@ -96,7 +97,7 @@ def inference_options(given: GivenOptions, flags: Flags) -> Any:
             )
         return _completed(given.inference, flags, given.inference.device_iterations, 1)
     if given.training is None:
-        options = _new_options(flags)
+        options = default
     else:  # the same IPUs, placement and memory settings
         options = given.training.clone()
         options.anchored_tensors.clear()
@@ -126,9 +127,13 @@ class OptionsCache:
 
     def __init__(self, given: GivenOptions) -> None:
         self._given = given
+        self._defaults: Dict[Tuple[bool, int], Any] = {}
         self._built: Dict[Tuple[bool, Flags], Any] = {}
 
     def get(self, training: bool, flags: Flags) -> Any:
         if (training, flags) not in self._built:
-            self._built[training, flags] = (training_options if training else inference_options)(self._given, flags)
+            # Kept, since the user may have changed it through the strategy's attribute before the flags were known.
+            default = self._defaults.setdefault((training, flags.replicas), _new_options(flags))
+            build = _training_options if training else _inference_options
+            self._built[training, flags] = build(self._given, flags, default)
         return self._built[training, flags]

@@ -1,6 +1,7 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``. Whatever it changes, ``close`` undoes."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional
 
 from ..trainer.states import RunningStage, TrainerFn
@@ -38,11 +39,10 @@ class Run:
         self._epoch = -1
         self._loading_stage = self._stages[0]
         self.runner: Optional[StepRunner] = None
-        self.dataloader_idx = 0  #: of the batch that is on its way to a step
         self.is_in_optimizer_step = False
         holders = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]  # type: ignore
-        hooks = ("transfer_batch_to_device", "on_after_batch_transfer")
-        self.has_transfer_hooks = any(is_overridden(hook, holder) for hook in hooks for holder in holders)
+        hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+        self._has_transfer_hooks = any(is_overridden(hook, holder) for hook in hooks for holder in holders)
 
     def prepare_trainer(self) -> None:
         """Before any ``setup`` hook, since one may ask for ``estimated_stepping_batches`` and so load the data."""
@@ -52,6 +52,8 @@ class Run:
         if self._is_fit:
             self._undo.enter_context(counting_steps(trainer))
             self._undo.callback(internals.skip_host_backward, trainer, False)
+        if self._has_transfer_hooks:
+            self._undo.enter_context(internals.postponing_transfer_hooks(trainer.lightning_module))
         if strategy.autoreport:
             self._undo.enter_context(autoreport.reporting(strategy.autoreport_dir))
         self._undo.enter_context(internals.intercepted_loaders(trainer, self._stages, self._combine))
@@ -85,6 +87,18 @@ class Run:
             ahead_of_time.compile_stages(trainer, self._stages, self.runner)
             internals.leave_run()
 
+    def receive(self, batch: Any, dataloader_idx: int) -> Any:
+        stage = self._trainer.state.stage
+        if self.runner is None or stage is None:
+            return batch
+        run_hooks = None
+        if self._has_transfer_hooks:
+            run_hooks = partial(
+                internals.run_transfer_hooks, self._trainer.lightning_module, dataloader_idx=dataloader_idx
+            )
+        stage = RunningStage.VALIDATING if stage == RunningStage.SANITY_CHECKING else stage
+        return self.runner.receive(stage, batch, dataloader_idx, run_hooks)
+
     def begin_training_batch(self, batch: Any) -> None:
         trainer = self._trainer
         internals.skip_host_backward(trainer)  # every time, as `StochasticWeightAveraging` resets it
@@ -113,7 +127,7 @@ class Run:
 
     def step(self, stage: RunningStage, arguments: Any) -> Any:
         assert self.runner is not None
-        return self.runner.step(stage, arguments, self.dataloader_idx)
+        return self.runner.step(stage, arguments)
 
     def close(self) -> None:
         self._undo.close()

@@ -3,14 +3,14 @@
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, nullcontext
-from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from ..trainer.states import RunningStage
 from ..utilities.exceptions import MisconfigurationException
 from ..utilities.rank_zero import rank_zero_info, rank_zero_warn
 from . import internals
 from .compiler import HOOKS, Compiler
-from .data.batches import HostBatch, describe_difference
+from .data.batches import HostBatch, count_samples, describe_difference, join
 from .data.loaders import next_layout
 from .device import Device
 from .optim.twin import Recipe
@@ -48,19 +48,21 @@ class StepRunner:
         self._compiles: Dict[Tuple[_Key, int], int] = Counter()
         self._hyperparameters = HyperparameterWatch()
         self._recipe: Optional[Recipe] = None
+        self._dataloader_idx = 0  # of the batch that is on its way to a step
+        self._layout: Optional[List[int]] = None
         self._warned: Set[str] = set()
         for stage in stages:
             strategy.poptorch_models[stage] = self._compiler.prepare(stage).executor
 
-    def step(self, stage: RunningStage, arguments: Sequence[Any], dataloader_idx: int) -> Any:
+    def step(self, stage: RunningStage, arguments: Sequence[Any]) -> Any:
         """``arguments`` are the step's: the batch, then its index and the loader's index if the step takes them."""
         training, parts = stage == RunningStage.TRAINING, self._parts[stage]
-        batch = self._host_batch(stage, arguments[0], dataloader_idx)
+        batch = self._host_batch(stage, arguments[0])
         self._follow_host(training)
         first_index = arguments[1] * parts if len(arguments) > 1 else 0
         replays, start = [], 0
         while start < batch.count:
-            program = self._program((stage, dataloader_idx), batch, start, arguments[1:])
+            program = self._program((stage, self._dataloader_idx), batch, start, arguments[1:])
             stop = program.takes_until(batch, start)
             if training and stop < parts:
                 self._refuse_uneven(batch, stop)
@@ -73,23 +75,31 @@ class StepRunner:
             start = stop
         return step_result(replays, parts, keeps_scalars=stage == RunningStage.PREDICTING)
 
-    def compile_for(self, stage: RunningStage, arguments: Sequence[Any], dataloader_idx: int) -> None:
+    def compile_for(self, stage: RunningStage, arguments: Sequence[Any]) -> None:
         """Compiles what :meth:`step` would, and runs nothing."""
-        batch = self._host_batch(stage, arguments[0], dataloader_idx)
+        batch = self._host_batch(stage, arguments[0])
         self._follow_host(stage == RunningStage.TRAINING)
         start = 0
         while start < batch.count:
-            start = self._program((stage, dataloader_idx), batch, start, arguments[1:]).takes_until(batch, start)
+            start = self._program((stage, self._dataloader_idx), batch, start, arguments[1:]).takes_until(batch, start)
 
-    def _host_batch(self, stage: RunningStage, batch: Any, dataloader_idx: int) -> HostBatch:
+    def receive(self, stage: RunningStage, batch: Any, dataloader_idx: int, run_hooks: Optional[Callable]) -> Any:
+        """Notes where a batch comes from. The transfer hooks see one micro-batch at a time, as on the CPU."""
         parts = self._parts[stage]
-        if stage == RunningStage.TRAINING:
-            host_batch = HostBatch(batch, None, parts)
-            if host_batch.alike_until(0) < parts:
-                self._refuse_uneven(host_batch, host_batch.alike_until(0))
-            return host_batch
-        loaders = internals.loaders_of(self._trainer, stage) if parts > 1 else []
-        return HostBatch(batch, next_layout(loaders[dataloader_idx], batch, parts) if loaders else None, parts)
+        loaders = internals.loaders_of(self._trainer, stage) if parts > 1 and stage != RunningStage.TRAINING else []
+        self._dataloader_idx = dataloader_idx
+        self._layout = next_layout(loaders[dataloader_idx], batch, parts) if loaders else None
+        if run_hooks is None:
+            return batch
+        host_batch = HostBatch(batch, self._layout, parts)
+        results = [run_hooks(host_batch[index].tree) for index in range(host_batch.count)]
+        return results[0] if len(results) == 1 else join(results, self._layout or list(map(count_samples, results)))
+
+    def _host_batch(self, stage: RunningStage, batch: Any) -> HostBatch:
+        host_batch = HostBatch(batch, self._layout, self._parts[stage])
+        if stage == RunningStage.TRAINING and host_batch.alike_until(0) < host_batch.count:
+            self._refuse_uneven(host_batch, host_batch.alike_until(0))
+        return host_batch
 
     def _refuse_uneven(self, batch: HostBatch, index: int) -> None:
         if batch.signature(0) == batch.signature(index):

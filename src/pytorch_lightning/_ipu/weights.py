@@ -108,8 +108,12 @@ class Weights:
                         if key == "num_batches_tracked":
                             self.batch_counters.add(name)
         # Assigning a new weight or module touches no old one, so each step compares their identities.
-        stores = [store for each in modules.values() for store in (each._parameters, each._buffers, each._modules)]
-        self._stores = [store for store in stores if store]
+        self._stores = [
+            store
+            for each in modules.values()
+            for store in (each._parameters, each._buffers, each._modules)
+            if store or hasattr(each, "__len__")  # a container may be filled later
+        ]
         self._contents = list(chain(*map(dict.values, self._stores)))
         self._identities = list(map(id, self._contents))
 

@@ -196,9 +196,7 @@ class IPUStrategy(ParallelStrategy):
     def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
         """Moves nothing, since PopTorch streams its inputs from the host. Casting here halves that stream."""
         if self._run is not None:
-            self._run.dataloader_idx = dataloader_idx
-            if self._run.has_transfer_hooks:
-                batch = super().batch_to_device(batch, self.root_device, dataloader_idx)
+            batch = self._run.receive(batch, dataloader_idx)
         return self.precision_plugin.cast_batch(batch)
 
     @override

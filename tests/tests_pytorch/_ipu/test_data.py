@@ -412,12 +412,10 @@ def test_shapes_that_keep_changing_hit_the_cap():
     assert_refused(Slope(), r"in number 1 the batch has a float32 tensor of shape \(1, 2\)", data, devices=2)
 
 
-def test_a_tensor_that_cannot_be_cut_is_refused():
-    class Model(Regressor):
-        def on_before_batch_transfer(self, batch, dataloader_idx):
-            return [*batch, torch.ones(3)]
-
-    assert_refused(Model(), r"shape \(3,\) cannot be cut", devices=2)
+def test_a_tensor_that_cannot_be_cut_is_refused(poptorch):
+    options = poptorch.Options().replicationFactor(2)
+    data = poptorch.DataLoader(options, samples(), 4, collate_fn=lambda items: [*default_collate(items), torch.ones(3)])
+    assert_refused(Regressor(), r"shape \(3,\) cannot be cut", data, devices=2)
 
 
 def test_values_that_the_device_cannot_hold_are_refused():
@@ -442,3 +440,49 @@ def test_a_stateful_loader_is_saved_and_restored(base):
     trainer.save_checkpoint("last.ckpt")
     ipu_trainer(2, max_steps=2).fit(Regressor(), second, ckpt_path="last.ckpt")
     assert second.restored == {"position": 7}
+
+
+@pytest.mark.parametrize("hook", ["on_before_batch_transfer", "on_after_batch_transfer"])
+def test_a_transfer_hook_sees_one_micro_batch(hook):
+    def two_views(self, batch, dataloader_idx):
+        return torch.cat([batch[0], batch[0] - batch[0].mean(0)]).t(), batch[1]
+
+    class Model(Validated):
+        def loss(self, batch):
+            first, second = self(batch[0].t()).chunk(2)
+            return F.mse_loss(first - 2 * second, batch[1])
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.loss(batch), batch_size=len(batch[1]))
+
+    setattr(Model, hook, two_views)
+    _, ipu = fit_both(Model, accumulate_grad_batches=2)
+    arguments = ipu.lightning_module, loader(23, 3), None, False
+    assert ipu_trainer(4).validate(*arguments)[0] == pytest.approx(cpu_trainer().validate(*arguments)[0])
+
+
+def test_predictions_with_an_item_for_each_sample_are_chained():
+    class Model(Regressor):
+        def predict_step(self, batch, batch_idx):
+            return [{"boxes": row} for row in self(batch[0])]
+
+    def predictions(trainer):
+        return sum(trainer.predict(Model(), loader(14, 3)), [])
+
+    torch.testing.assert_close(predictions(ipu_trainer(2)), predictions(cpu_trainer()))
+
+
+def test_what_a_step_of_several_batches_changes_gets_a_warning():
+    class Model(Validated):
+        def predict_step(self, batch, batch_idx):
+            return self(batch[0]).t()
+
+        def on_train_start(self):
+            self.updates = 8 // self.trainer.accumulate_grad_batches
+
+    with pytest.warns(UserWarning, match="first dimension is not the batch's"):
+        ipu_trainer(2).predict(Model(), loader(12, 3))
+    with pytest.warns(UserWarning, match="`limit_val_batches=0.3` takes 2 of 10 batches in place of 3"):
+        ipu_trainer(2, limit_val_batches=0.3).validate(Model(), loader(40))
+    with pytest.warns(UserWarning, match="`trainer.accumulate_grad_batches` reads 1"):
+        ipu_trainer(accumulate_grad_batches=2).fit(Model(), loader(), loader())

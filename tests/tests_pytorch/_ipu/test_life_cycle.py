@@ -119,6 +119,7 @@ def test_a_trainer_and_a_strategy_can_be_used_again():
     assert trainer.test(actual, loader())[0] == pytest.approx(cpu_trainer().test(expected, loader())[0])
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_the_module_and_the_trainer_can_be_copied_after_a_fit():
     model, trainer, file, inputs = Regressor(), ipu_trainer(), io.BytesIO(), torch.ones(1, 4)
     trainer.fit(model, loader())

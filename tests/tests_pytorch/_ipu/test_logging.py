@@ -47,6 +47,7 @@ class Scored(Regressor):
             [classification.MulticlassPrecision(2), classification.MulticlassRecall(2)], prefix="all_"
         )
         self.per_batch = self.group.clone(prefix="batch_")
+        self.per_batch.add_metrics(torchmetrics.wrappers.ClasswiseWrapper(classification.MulticlassF1Score(2, 1, None)))
 
     def validation_step(self, batch, batch_idx):
         output, labels, loss = self(batch[0]), batch[1].argmax(1), self.loss(batch)
@@ -124,17 +125,18 @@ def test_host_hooks_log_the_steps_outputs():
 def test_lists_and_attributes_get_every_batchs_values():
     class Model(Regressor):
         def on_validation_start(self):
-            self.outputs, self.by_name, self.last = [], {}, None
+            self.outputs, self.by_name, self.last, self.sizes = [], {}, None, []
 
         def validation_step(self, batch, batch_idx):
             self.outputs.append({"output": self(batch[0]).cpu(), "label": batch[1].argmax(1).to("cpu")})
             self.by_name.setdefault("loss", []).append(self.loss(batch))
             self.last = batch[0]
+            self.sizes.append(len(batch[0]))
 
     expected, actual = Model(), Model()
     cpu_trainer().validate(expected, loader(23))
     ipu_trainer(4).validate(actual, loader(23))
-    for name in ("outputs", "by_name", "last"):
+    for name in ("outputs", "by_name", "last", "sizes"):
         torch.testing.assert_close(getattr(actual, name), getattr(expected, name))
 
 
@@ -163,7 +165,6 @@ def test_a_logged_python_number_gets_a_warning():
         (lambda self, out, y: self.log("x", out), ValueError, "single element"),
         (lambda self, out, y: self.log("x", "text"), ValueError, "`str` values cannot be logged"),
         (lambda self, out, y: bool(self.error(out, y)), MisconfigurationException, "torchmetrics object"),
-        (lambda self, out, y: self.log_dict(self.error(out, y)), MisconfigurationException, "keys are not known"),
         (lambda self, out, y: self.error(out, y) + out.sum(), MisconfigurationException, "torchmetrics.functional"),
     ],
 )

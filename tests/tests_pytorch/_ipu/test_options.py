@@ -137,3 +137,10 @@ def test_automatic_loss_scaling_in_the_options_stays_out_of_validation(poptorch)
     scaling.Training.setAutomaticLossScaling(True)
     flags = {"strategy": IPUStrategy(training_opts=scaling), "precision": 16}
     fit_both(Validated, lambda: loader(16), val=loader, ipu=flags, atol=1e-2)
+
+
+def test_the_strategys_own_options_can_be_changed_before_a_fit():
+    trainer = ipu_trainer(accumulate_grad_batches=2)
+    trainer.strategy.training_opts.deviceIterations(2)
+    trainer.fit(Regressor(), loader())
+    assert trainer.global_step == 2

@@ -1,5 +1,6 @@
 import dataclasses
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -76,6 +77,7 @@ def test_no_grad_stops_gradients():
     ("factor", "expected_compiles"),
     [
         (lambda self, batch_idx: 1 / (1 + batch_idx), 1),
+        (lambda self, batch_idx: batch_idx / self.trainer.num_training_batches, 1),
         (lambda self, batch_idx: 0.9**self.global_step, 1),
         (lambda self, batch_idx: 1 + self.trainer.global_step / 10, 1),
         (lambda self, batch_idx: 10 * self.optimizers().param_groups[0].get("lr"), 1),
@@ -125,12 +127,13 @@ class Annealed(Regressor):
         super().__init__(adam)
         self.beta, self.settings, self.table = 1.0, Settings(), {"beta": [1.0]}
         self.space, self.tensor, self.unread = SimpleNamespace(beta=1.0), torch.ones(2), 0
-        self.hparams["beta"] = 1.0
+        self.hparams["beta"], self.criterion, self.extra = 1.0, F.mse_loss, nn.Sequential()
         self.net.append(nn.LeakyReLU(1.0))
 
     def training_step(self, batch, batch_idx):
         factor = self.beta * self.settings.beta * self.table["beta"][0] * self.space.beta * self.hparams.beta
-        return F.mse_loss(self(batch[0]) * self.tensor * factor, batch[1])
+        factor = factor * getattr(self, "late", 1.0) * self.hparams.get("late", 1.0)
+        return self.criterion(self.extra(self(batch[0])) * self.tensor * factor, batch[1])
 
 
 @pytest.mark.parametrize(
@@ -143,6 +146,12 @@ class Annealed(Regressor):
         lambda model, value: setattr(model.net[3], "negative_slope", value),
         lambda model, value: model.table["beta"].insert(0, value),
         lambda model, value: model.tensor.fill_(value),
+        lambda model, value: model.tensor.data.fill_(value),
+        lambda model, value: setattr(model, "settings", Settings(value)),
+        lambda model, value: setattr(model, "criterion", partial(F.smooth_l1_loss, beta=value)),
+        lambda model, value: value < 1 and setattr(model, "late", value),
+        lambda model, value: value < 1 and model.hparams.update(late=value),
+        lambda model, value: model.extra.extend([nn.Tanh()] * model.current_epoch),
     ],
 )
 def test_python_state_that_the_step_reads_is_followed(change):
@@ -233,6 +242,7 @@ def test_a_buffer_that_evaluation_changes():
         ipu_trainer(device_iterations=2).validate(model, loader(10))
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("prepare", [nn.utils.weight_norm, lambda layer: prune.l1_unstructured(layer, "weight", 0.5)])
 def test_weights_that_a_hook_derives(prepare):
     def model():
@@ -325,8 +335,10 @@ def keep_feature(self, loss):
 @pytest.mark.parametrize(
     ("line", "match"),
     [
+        (lambda self, loss: self.features.update(seen=len(self.features)), "changes `self.features`"),
+        (lambda self, loss: self.seen.append(loss.dtype), "changes `self.seen`"),
         (count_calls, "changes `self.calls`"),
-        (keep_feature, r"stores a tensor in `self.features\['loss'\]`"),
+        (keep_feature, r"stores a tensor in `self.features`"),
         (lambda self, loss: random.random(), "draws random numbers from `random` or NumPy"),
     ],
 )
@@ -337,7 +349,7 @@ def test_python_that_runs_only_once_gets_a_warning(line, match):
         return loss
 
     model, trainer = with_step(step)(), ipu_trainer()
-    model.calls, model.features = 0, {}
+    model.calls, model.features, model.seen = 0, {}, []
     with pytest.warns(UserWarning, match=match):
         trainer.fit(model, loader())
     assert compiles(trainer) == ["train"]
@@ -370,3 +382,24 @@ def test_weights_that_the_device_cannot_hold_are_refused():
     model.lazy = nn.LazyLinear(2)
     with pytest.raises(MisconfigurationException, match="lazy weight `lazy.weight`"):
         ipu_trainer().predict(model, loader())
+
+
+def test_a_hyperparameter_may_change_with_every_batch():
+    def callbacks():
+        return [Hooks(on_train_batch_start=lambda model, batch, index: model.hparams.update(beta=0.9**index))]
+
+    assert len(compiles(fit_both(Annealed, lambda: loader(64), callbacks=callbacks)[1])) == 2
+
+
+def test_a_transformer_with_a_causal_mask():
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.transformer = nn.Transformer(2, 1, 1, 1, 4, dropout=0.0, batch_first=True)
+            self.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))
+
+        def forward(self, inputs):
+            tokens = inputs.view(-1, 2, 2)
+            return self.transformer(tokens, tokens, src_mask=self.mask, tgt_mask=self.mask).mean(1)
+
+    fit_both(Model, lambda: loader(8), atol=1e-3)

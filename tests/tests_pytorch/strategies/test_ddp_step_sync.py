@@ -416,7 +416,7 @@ class MinimalScaler:
 
 
 class ScalingOnly(MixedPrecision):
-    def autocast_context_manager(self):
+    def forward_context(self):
         return nullcontext()
 
 

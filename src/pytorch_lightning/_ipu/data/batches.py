@@ -59,7 +59,7 @@ def split(node: Any, sizes: Sequence[int]) -> List[Any]:
         if any(len(node) * size % total for size in sizes):
             raise MisconfigurationException(
                 f"A tensor of shape {tuple(node.shape)} cannot be cut along its first dimension into {len(sizes)}"
-                " micro-batches. Give each tensor that a hook or a `poptorch.DataLoader` adds one row for each sample."
+                " micro-batches. Give each tensor that a `poptorch.DataLoader` yields one row for each sample."
             )
         return list(node.split([len(node) * size // total for size in sizes]))
     if (trees.is_column(node) or (isinstance(node, np.ndarray) and node.ndim)) and len(node) == total:

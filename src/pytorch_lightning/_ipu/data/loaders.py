@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from ...trainer.states import RunningStage
 from ...utilities.combined_loader import CombinedLoader
 from ...utilities.exceptions import MisconfigurationException
+from ...utilities.rank_zero import rank_zero_warn
 from .. import internals
 from ..imports import import_poptorch
 from ..options import Geometry
@@ -117,6 +118,17 @@ class LoaderConverter:
             vars(feed).update(state_dict=loader.state_dict, load_state_dict=loader.load_state_dict)
         return feed
 
+    def _check_fraction(self, stage: RunningStage, batches: Optional[int], steps: Optional[int], parts: int) -> None:
+        flag = f"limit_{stage.dataloader_prefix}_batches"
+        limit = getattr(self._trainer, flag)
+        if batches and steps and isinstance(limit, float) and limit < 1 and parts > 1:
+            taken, meant = int(steps * limit) * parts, int(batches * limit)
+            if taken != meant:
+                rank_zero_warn(
+                    f"`{flag}={limit}` takes {taken} of {batches} batches in place of {meant}, since a step holds"
+                    f" {parts}. Choose a fraction that gives whole steps."
+                )
+
     def _feed(self, loader: Any, stage: RunningStage, geometry: Geometry) -> feeds.Feed:
         training, processes = stage == RunningStage.TRAINING, self._processes
         samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
@@ -130,6 +142,7 @@ class LoaderConverter:
                 " needs one in order to take part in the metrics. Lower its batch size."
             )
         selection = Selection(survey, geometry, training, rank, count)
+        self._check_fraction(stage, survey.length, selection.length, geometry.micro_batches * count)
         if not feeds.is_indexed(loader):
             return feeds.Feed(loader, selection, geometry.micro_batches)
 
@@ -143,7 +156,7 @@ class LoaderConverter:
 
 
 def next_layout(loader: Any, batch: Any, parts: int) -> Optional[List[int]]:
-    """The sizes of the micro-batches in the loader's current batch, or ``None`` if they are all alike."""
+    """The sizes of the micro-batches in the loader's next batch, or ``None`` if they are all alike."""
     feed = getattr(loader, "feed", loader)
     if isinstance(feed, feeds.Feed):
         return feed.layouts.popleft() if feed.layouts else None

@@ -11,7 +11,6 @@ from torchmetrics import Metric, MetricCollection
 
 from ..data import trees
 from ..patching import shadowed
-from .errors import refusal
 from .placeholders import HostResult, Output, Placeholder
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ class HostCall(NamedTuple):
 
 
 class LogCall(NamedTuple):
-    name: Optional[str]  #: ``None`` for ``log_dict`` of a ``MetricCollection``
+    name: Optional[str]  #: ``None`` for ``log_dict`` of a ``MetricCollection`` or a metric's value
     value: Any
     options: Dict[str, Any]
 
@@ -52,6 +51,17 @@ def is_on_device(value: Any) -> bool:
 
 def exists_only_at_run_time(tree: Any) -> bool:
     return any(isinstance(leaf, Placeholder) or is_on_device(leaf) for leaf in trees.leaves_of(tree))
+
+
+class _CollectionResult(dict):
+    """What a ``MetricCollection`` returns, if each member gives one value. ``whole`` is right in any case."""
+
+    def __init__(self, values: Dict[str, HostResult], whole: HostResult) -> None:
+        super().__init__(values)
+        self.whole, self._original = whole, list(map(id, values.values()))
+
+    def is_intact(self) -> bool:
+        return list(map(id, self.values())) == self._original
 
 
 class Capture:
@@ -108,10 +118,11 @@ class Capture:
         self.effects.logs.append(LogCall(name, self.template(value), self.template(options)))
 
     def _log_dict(self, dictionary: Any, *args: Any, **options: Any) -> None:
-        if isinstance(dictionary, HostResult):
-            raise refusal("`self.log_dict` got a metric's value, whose keys are not known yet. Log each by its key.")
-        if isinstance(dictionary, MetricCollection):
-            self.effects.logs.append(LogCall(None, dictionary, {**options, **dict(zip(_LOG_ARGUMENTS, args))}))
+        whole = dictionary.whole if isinstance(dictionary, _CollectionResult) and dictionary.is_intact() else dictionary
+        if isinstance(whole, (MetricCollection, HostResult)):  # only the host knows their keys
+            self.effects.logs.append(
+                LogCall(None, whole, self.template({**options, **dict(zip(_LOG_ARGUMENTS, args))}))
+            )
             return
         for name, value in dictionary.items():
             self._log(name, value, *args, **options)
@@ -133,7 +144,7 @@ class Capture:
         elif method in ("forward", "compute"):
             members = dict(zip(map(str, metric.keys()), metric.values(copy_state=False)))
             values = {key: self.defer(lambda found, key: found.get(key), (result, key), {}) for key in members}
-            result = values  # type: ignore[assignment]
+            result = _CollectionResult(values, result)  # type: ignore[assignment]
         if method == "forward":
             self.effects.step_values += [(members[key], value) for key, value in values.items()]
         return None if method in ("update", "reset") else result

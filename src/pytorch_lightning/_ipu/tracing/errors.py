@@ -9,7 +9,15 @@ from typing import Iterable
 from ...utilities.exceptions import MisconfigurationException
 
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
-_PACKAGES = {"lightning", "lightning_fabric", "poptorch", "pytorch_lightning", "torch", "torchmetrics"}
+_PACKAGES = {
+    "lightning",
+    "lightning_fabric",
+    "lightning_utilities",
+    "poptorch",
+    "pytorch_lightning",
+    "torch",
+    "torchmetrics",
+}
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 
@@ -49,11 +57,12 @@ def refusal(message: str) -> MisconfigurationException:
 
 def explain(error: BaseException, hook: str) -> MisconfigurationException:
     line = _users_line(traceback.extract_tb(error.__traceback__))
+    batch_end = f"on_{hook.replace('training', 'train').replace('step', 'batch_end')}"
     advice = (
-        "\nIts Python runs once, on tensors that have shapes but no values, and `batch_idx` and `global_step` are such"
-        " tensors too. So it cannot call `.item()`, branch on a tensor, or index with a mask. Use `torch.where`, pass"
-        f" tensors to `self.log`, or return them and move that code to `on_{hook.replace('ing_', '_')[:-4]}batch_end`."
+        "\nA step's Python runs once, on tensors that have shapes but no values, and `batch_idx` and `global_step` are"
+        " such tensors too. So it cannot call `.item()`, branch on a tensor, or index with a mask. Use `torch.where`,"
+        f" pass tensors to `self.log`, or return them and move that code to `{batch_end}`."
     )
     return MisconfigurationException(
-        f"`{hook}` cannot be compiled for the IPU.{line}{advice if line else ''}\nThe cause: {error}"
+        f"`{hook}` cannot be compiled for the IPU.{line}\nThe cause: {error}{advice if line else ''}"
     )

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from ..data.trees import PRIMITIVES
 
 CONTAINERS = (list, dict, deque, set, SimpleNamespace)
+ABSENT = object()
 _DEEPEST = 6
+_MOST_VALUES_COMPARED = 64
 
 
 class Source(NamedTuple):
@@ -19,7 +21,7 @@ class Source(NamedTuple):
     label: str  #: as the user would write it
 
     def read(self) -> Any:
-        return getattr(self.owner, self.name, None)
+        return getattr(self.owner, self.name, ABSENT)
 
 
 def is_immutable(value: Any) -> bool:
@@ -30,8 +32,11 @@ def is_immutable(value: Any) -> bool:
 
 def fingerprint(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Tensor):
-        is_versioned = not (isinstance(value, nn.Parameter) or value.is_inference())
-        return id(value), value._version if is_versioned else 0
+        if isinstance(value, nn.Parameter) or value.device.type != "cpu":
+            return id(value)
+        if value.numel() <= _MOST_VALUES_COMPARED:  # an edit through `.data` moves no version
+            return id(value), repr(value.tolist())
+        return id(value), 0 if value.is_inference() else value._version
     if is_immutable(value):
         return value
     if isinstance(value, np.ndarray):

@@ -93,7 +93,12 @@ class Replay:
             options["batch_size"] = (given_size or self._effects.samples) * self.count
         else:
             options["batch_size"] = int(weights.sum())
-        if log.name is None:
+        if isinstance(log.value, HostResult) and log.name is None:
+            results = self._results[id(log.value)]
+            for name in results[0]:
+                column = torch.tensor([float(result[name]) for result in results])
+                module.log(name, _reduce(column, options.get("reduce_fx"), weights), **options)
+        elif log.name is None:
             module.log_dict(log.value, **options)
         elif isinstance(log.value, Metric):
             module.log(log.name, log.value, **options)
@@ -116,7 +121,9 @@ class Replay:
         result = self.template
         if isinstance(result, Output):
             return True
-        return all(isinstance(leaf, Output) or not isinstance(leaf, Placeholder) for leaf in trees.leaves_of(result))
+        leaves = trees.leaves_of(result)
+        from_host = any(isinstance(leaf, Placeholder) and not isinstance(leaf, Output) for leaf in leaves)
+        return not (from_host or _holds_list(result))
 
     def results(self) -> List[Any]:
         return [self.materialize(self.template, micro_batch) for micro_batch in range(self.count)]
@@ -146,11 +153,24 @@ def _merge_scalars(values: Tensor, sizes: Optional[List[int]], keeps_scalars: bo
     return _reduce(values.float(), "mean", None if sizes is None else torch.tensor(sizes))
 
 
+def _holds_list(node: Any) -> bool:
+    found = trees.branches(node)
+    return type(node) is list or (found is not None and any(map(_holds_list, found[1])))
+
+
+def _has_item_per_sample(node: Any, samples: int) -> bool:
+    """As a detector's results do. A list of whole-batch tensors may be as long as the batch by chance."""
+    if not (type(node) is list or trees.is_column(node)) or len(node) != samples:
+        return False
+    tensors = [leaf for leaf in trees.leaves_of(node) if isinstance(leaf, Tensor)]
+    return not tensors or any(tensor.shape[:1] != (samples,) for tensor in tensors)
+
+
 def _merge(parts: List[Any], sizes: List[int], keeps_scalars: bool) -> Any:
     first = parts[0]
     if all(isinstance(part, Tensor) and part.shape[1:] == first.shape[1:] for part in parts):
         return torch.cat(parts) if first.dim() else _merge_scalars(torch.stack(parts), sizes, keeps_scalars)
-    if all(trees.is_column(part) and len(part) == size for part, size in zip(parts, sizes)):
+    if all(map(_has_item_per_sample, parts, sizes)):
         return type(first)(chain.from_iterable(parts))
     zipped = trees.zip_children(parts)
     if zipped is not None:

@@ -4,7 +4,6 @@ import random
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from ..data import batches, trees
 from ..imports import import_poptorch
 from ..patching import shadowed
 from ..weights import Weights, device_modules
+from . import layers
 from .capture import Capture, Effects, is_on_device
 from .errors import refusal
 from .functions import IPU, StepFunctions
@@ -47,6 +47,7 @@ class Request:
     example: batches.MicroBatch
     later_arguments: Sequence[Any]  #: after the batch, as Lightning gave them
     live: List[Source]
+    micro_batches: int  #: in one of Lightning's steps
     loss_factor: float = 1.0
 
 
@@ -68,11 +69,6 @@ class Trace:
 def run_users_step(step: Callable, arguments: List[Any]) -> Any:
     """The frames below this one are the user's."""
     return step(*arguments)
-
-
-def _check_recurrent_input(module: nn.RNNBase, input: Tensor, batch_sizes: Any) -> None:
-    """torch accepts float16 inputs to float32 weights only under its own autocast, and we cast them ourselves."""
-    type(module).check_input(module, input.to(next(module.parameters()).dtype), batch_sizes)
 
 
 def _host_random_state() -> Any:
@@ -165,10 +161,9 @@ class StepTracer:
         for each in module.modules():
             if isinstance(each, (Metric, MetricCollection)):
                 capture.take_over_metric(each)
-            if isinstance(each, nn.RNNBase):
-                stack.enter_context(shadowed(each, check_input=partial(_check_recurrent_input, each)))
+            stack.enter_context(shadowed(each, **layers.stand_ins(each)))
             stack.enter_context(internals.reporting_device(each, IPU))
-        spy = Spy(capture, live)
+        spy = Spy(capture, live, self._request.micro_batches)
         try:
             for optimizer in trainer.optimizers:
                 spy.watch_optimizer(optimizer, [config.scheduler for config in trainer.lr_scheduler_configs])
@@ -238,13 +233,14 @@ class StepTracer:
                 f"{hook} changes `{spy.changed[0]}`, which may decide whether it steps. {_RUNS_ONCE}, and every batch"
                 " gets the same update. Move that state into a hook."
             )
-        followed = {id(value) for value in spy.values.values() if isinstance(value, float)}
+        # Small integers are shared objects, so their identity says little.
+        followed = {id(v) for label, v in spy.values.items() if isinstance(v, float) or label.startswith("trainer.")}
         numbers = [name for name, value in capture.logged_numbers.items() if id(value) not in followed]
         return [
             *(
                 f"{hook} changes `{label}`. {_RUNS_ONCE}, so this will not happen again. Change it in a hook such as"
                 " `on_train_batch_start`, or keep it in a float buffer."
-                for label in spy.changed
+                for label in (*spy.changed, *spy.appended_once)
             ),
             *(
                 f"{hook} stores a tensor in `{label}`. The host repeats that for every batch, but the step never sees"
