@@ -30,13 +30,13 @@ started = time.process_time()
 if sys.argv[1] == "with":
     exec(line)
 print(time.process_time() - started)
-assert ("lightning_ipu.hook" in sys.modules) == (sys.argv[1] == "with")
+assert ("lightning_ipu" in sys.modules) == (sys.argv[1] == "with")
 """
 
 # The hook's share includes part of the cost of timing it, so it errs on the high side.
 _IMPORT_LIGHTNING = """
 import time
-from lightning_ipu import hook
+import lightning_ipu as hook
 ours, depth = 0.0, 0
 def timed(function):
     def run(*args):

@@ -6,12 +6,12 @@ import sys
 from importlib import import_module, metadata
 from typing import Any, Iterator, NamedTuple, Optional
 
-from . import hook
+from . import is_active, is_disabled, is_supported
 from .compatibility import require_support
 
 _REINSTALL = "Run `pip install --force-reinstall --no-deps` with this project's URL or folder."
 _EMULATOR = "To rehearse on the CPU, set POPTORCH_EMULATOR=1."
-_ASK_FRESH_INTERPRETER = "import sys; sys.exit(not sys.modules['lightning_ipu.hook'].is_active())"
+_ASK_FRESH_INTERPRETER = "import sys; sys.exit(not sys.modules['lightning_ipu'].is_active())"
 
 
 class Finding(NamedTuple):
@@ -57,7 +57,7 @@ def _failure(error: Exception) -> str:
 
 
 def _hook() -> Finding:
-    if hook.is_disabled():
+    if is_disabled():
         return Finding("Import hook", "turned off by LIGHTNING_IPU_DISABLE=1", "Unset LIGHTNING_IPU_DISABLE.")
     # Importing this package has started the hook here, so only another interpreter can tell.
     if subprocess.run([sys.executable, "-c", _ASK_FRESH_INTERPRETER], capture_output=True).returncode == 0:
@@ -92,9 +92,9 @@ def _lightning(distribution: str, root: str) -> Finding:
     version = getattr(lightning, "__version__", None)
     if version is None:  # our files alone make a namespace package
         return Finding(distribution, "not installed", install)
-    if not hook.is_supported(lightning):
+    if not is_supported(lightning):
         return Finding(distribution, f"{version} is too old, so the hook stands aside", f"{install} {_REINSTALL}")
-    if not hook.is_active():
+    if not is_active():
         return Finding(distribution, f"{version}, without IPU support while the hook is off")
     try:
         require_support(root)

@@ -120,7 +120,7 @@ def our_modules_first():
 
 def start_hook():
     os.environ.pop("LIGHTNING_IPU_DISABLE", None)
-    import_module("lightning_ipu").hook.install()
+    import_module("lightning_ipu").install()
 
 
 @scenario(LIGHTNING_IPU_DISABLE=1, POPTORCH_EMULATOR=1)

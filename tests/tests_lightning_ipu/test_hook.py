@@ -28,8 +28,8 @@ def test_in_a_fresh_interpreter(scenario, tmp_path):
 def test_start_up_imports_only_the_hook(python):
     code = f"import os, sys; sys.path.insert(0, {str(CHECKOUT / 'src')!r}); before = set(sys.modules)\n"
     code += "import lightning_ipu; print(*sorted(set(sys.modules) - before))"
-    assert python(code, "-S").stdout.split() == ["lightning_ipu", "lightning_ipu.hook"]
-    assert "lightning_ipu.hook" in json.loads(python(PRINT_MODULES).stdout)
+    assert python(code, "-S").stdout.split() == ["lightning_ipu"]
+    assert "lightning_ipu" in json.loads(python(PRINT_MODULES).stdout)
 
 
 def test_a_real_poptorch_is_shadowed_only_on_request(python, tmp_path):

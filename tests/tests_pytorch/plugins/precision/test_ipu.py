@@ -28,6 +28,15 @@ def test_float32_leaves_the_batch_alone():
     assert IPUStrategy().batch_to_device(batch) is batch
 
 
+def test_a_large_batch_is_cast_and_checked_whole():
+    batch = torch.linspace(-1, 1, 300_000)
+    batch[0] = math.inf
+    assert torch.equal(IPUPrecision(16).cast_batch(batch), batch.half())
+    batch[-1] = 1e5
+    with pytest.raises(ValueError, match="holds 100000"):
+        IPUPrecision(16).cast_batch(batch)
+
+
 def test_the_largest_value_that_rounds_to_a_float16_passes():
     assert IPUPrecision(16).cast_batch(torch.tensor([65519.0])).item() == 65504
     with pytest.raises(ValueError, match="holds -65520, which would overflow"):
