@@ -20,7 +20,7 @@ def compile_stages(trainer: "Trainer", stages: List[RunningStage], runner: StepR
     modes = {module: module.training for module in trainer.lightning_module.modules()}
     try:
         for stage in stages:
-            with replaced(trainer.state, "stage", stage), torch.set_grad_enabled(stage == RunningStage.TRAINING):
+            with replaced(trainer.state, "stage", stage), torch.set_grad_enabled(stage is RunningStage.TRAINING):
                 _compile_stage(trainer, stage, runner)
     finally:
         for module, training in modes.items():
@@ -28,7 +28,7 @@ def compile_stages(trainer: "Trainer", stages: List[RunningStage], runner: StepR
 
 
 def _compile_stage(trainer: "Trainer", stage: RunningStage, runner: StepRunner) -> None:
-    module, training = trainer.lightning_module, stage == RunningStage.TRAINING
+    module, training = trainer.lightning_module, stage is RunningStage.TRAINING
     internals.loop_of(trainer, stage).setup_data()
     combined = internals.combined_loader_of(trainer, stage)
     if combined is None:

@@ -65,7 +65,7 @@ class Compiler:
         return program
 
     def _new_program(self, stage: RunningStage) -> Program:
-        recipe = self.recipe() if stage == RunningStage.TRAINING else None
+        recipe = self.recipe() if stage is RunningStage.TRAINING else None
         optimizer = None if recipe is None else self._trainer.optimizers[0]
         program = self._prepared.pop(stage, None)
         if program is not None and program.was_built_for(self._weights, optimizer, recipe):
@@ -106,8 +106,8 @@ class Compiler:
             self._lessons[stage].blocks,
             self._strategy.options_for(stage),
         )
-        is_ours_in_inference = stage != RunningStage.TRAINING and given.inference is None
-        is_ours = given.training is None and (stage == RunningStage.TRAINING or is_ours_in_inference)
+        is_ours_in_inference = stage is not RunningStage.TRAINING and given.inference is None
+        is_ours = given.training is None and (stage is RunningStage.TRAINING or is_ours_in_inference)
         stages = placement.count_stages(blocks)
         least = stages if stages > 1 and is_ours_in_inference and placement.is_pipelined(options) else 1
         return is_ours and placement.revisits_an_ipu(blocks), max(options.device_iterations, least)
@@ -173,7 +173,7 @@ class Compiler:
         adjustments = self._adjustments(stage)
         lessons.blocks = trace.blocks
         is_news = self._adjustments(stage) != adjustments
-        if stage == RunningStage.TRAINING:
+        if stage is RunningStage.TRAINING:
             lessons.live.update({source.label: source for source in trace.counters})
             is_news |= self.try_as_tensors(stage, trace.hyperparameters) or bool(trace.counters)
             if not self._trainer.lightning_module.automatic_optimization and trace.clip_norm != self._clip_norm:
@@ -181,11 +181,11 @@ class Compiler:
         return is_news
 
     def _check(self, program: Program, trace: Trace, stage: RunningStage) -> None:
-        options, training = program.executor.options, stage == RunningStage.TRAINING
+        options, training = program.executor.options, stage is RunningStage.TRAINING
         placement.check_pipeline(trace.blocks, options, training)
         placement.check_ipus(trace.blocks, options, needs_hardware=not self._strategy.compile_only)
         rows = [shape[0] for shape in _returned_shapes(trace.effects) if shape]
-        if stage == RunningStage.PREDICTING and program.slots > 1 and any(n % trace.effects.samples for n in rows):
+        if stage is RunningStage.PREDICTING and program.slots > 1 and any(n % trace.effects.samples for n in rows):
             self._warnings.warn(
                 "`predict_step` returns a tensor whose first dimension is not the batch's. The results of a step's"
                 " micro-batches are joined along that dimension, so return the samples first."

@@ -98,7 +98,7 @@ def lightning_optimizers(trainer: "Trainer") -> List[Any]:
 
 
 def loop_of(trainer: "Trainer", stage: RunningStage) -> Any:
-    if stage == RunningStage.VALIDATING and trainer.state.fn == "fit":
+    if stage is RunningStage.VALIDATING and trainer.state.fn == "fit":
         return trainer.fit_loop.epoch_loop.val_loop
     names = {"train": "fit_loop", "validate": "validate_loop", "test": "test_loop", "predict": "predict_loop"}
     return getattr(trainer, names[stage.value])

@@ -74,7 +74,7 @@ class Run:
             checks.check_gradient_hooks(module)
             self._processes.share_weights(module)
         for stage in self._stages:
-            if stage == RunningStage.TRAINING or not self._is_fit or trainer.enable_validation:
+            if stage is RunningStage.TRAINING or not self._is_fit or trainer.enable_validation:
                 placement.check_ipus(
                     placement.declared_blocks(module), strategy.options_for(stage), not strategy.compile_only
                 )
@@ -96,7 +96,7 @@ class Run:
             run_hooks = partial(
                 internals.run_transfer_hooks, self._trainer.lightning_module, dataloader_idx=dataloader_idx
             )
-        stage = RunningStage.VALIDATING if stage == RunningStage.SANITY_CHECKING else stage
+        stage = RunningStage.VALIDATING if stage is RunningStage.SANITY_CHECKING else stage
         return self.runner.receive(stage, batch, dataloader_idx, run_hooks)
 
     def begin_training_batch(self, batch: Any) -> None:

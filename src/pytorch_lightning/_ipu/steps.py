@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from ..trainer.states import RunningStage
@@ -49,14 +49,16 @@ class StepRunner:
         self._hyperparameters = HyperparameterWatch()
         self._recipe: Optional[Recipe] = None
         self._dataloader_idx = 0  # of the batch that is on its way to a step
+        self._batch_parts = 1
         self._layout: Optional[List[int]] = None
+        self._last_program: Optional[Program] = None
         self._warned: Set[str] = set()
         for stage in stages:
             strategy.poptorch_models[stage] = self._compiler.prepare(stage).executor
 
     def step(self, stage: RunningStage, arguments: Sequence[Any]) -> Any:
         """``arguments`` are the step's: the batch, then its index and the loader's index if the step takes them."""
-        training, parts = stage == RunningStage.TRAINING, self._parts[stage]
+        training, parts = stage is RunningStage.TRAINING, self._batch_parts
         batch = self._host_batch(stage, arguments[0])
         self._follow_host(training)
         first_index = arguments[1] * parts if len(arguments) > 1 else 0
@@ -68,25 +70,27 @@ class StepRunner:
                 self._refuse_uneven(batch, stop)
             outputs = self.device.run(program, program.inputs(batch, start, stop, first_index))
             replay = Replay(program.trace.effects, outputs, program.slots, batch, start, stop)
-            # In evaluation the processes may take different numbers of steps, and meet only when the epoch ends.
-            with nullcontext() if training or self._processes.count == 1 else self._processes.apart():
-                replay.run(self._module, sync_dist=not training and self._processes.count > 1)
+            if training or self._processes.count == 1:
+                replay.run(self._module, sync_dist=False)
+            else:  # the processes may take different numbers of steps, and meet only when the epoch ends
+                with self._processes.apart():
+                    replay.run(self._module, sync_dist=True)
             replays.append(replay)
             start = stop
-        return step_result(replays, parts, keeps_scalars=stage == RunningStage.PREDICTING)
+        return step_result(replays, parts, keeps_scalars=stage is RunningStage.PREDICTING)
 
     def compile_for(self, stage: RunningStage, arguments: Sequence[Any]) -> None:
         """Compiles what :meth:`step` would, and runs nothing."""
         batch = self._host_batch(stage, arguments[0])
-        self._follow_host(stage == RunningStage.TRAINING)
+        self._follow_host(stage is RunningStage.TRAINING)
         start = 0
         while start < batch.count:
             start = self._program((stage, self._dataloader_idx), batch, start, arguments[1:]).takes_until(batch, start)
 
     def receive(self, stage: RunningStage, batch: Any, dataloader_idx: int, run_hooks: Optional[Callable]) -> Any:
         """Notes where a batch comes from. The transfer hooks see one micro-batch at a time, as on the CPU."""
-        parts = self._parts[stage]
-        loaders = internals.loaders_of(self._trainer, stage) if parts > 1 and stage != RunningStage.TRAINING else []
+        parts = self._batch_parts = self._parts[stage]
+        loaders = internals.loaders_of(self._trainer, stage) if parts > 1 and stage is not RunningStage.TRAINING else []
         self._dataloader_idx = dataloader_idx
         self._layout = next_layout(loaders[dataloader_idx], batch, parts) if loaders else None
         if run_hooks is None:
@@ -96,8 +100,8 @@ class StepRunner:
         return results[0] if len(results) == 1 else join(results, self._layout or list(map(count_samples, results)))
 
     def _host_batch(self, stage: RunningStage, batch: Any) -> HostBatch:
-        host_batch = HostBatch(batch, self._layout, self._parts[stage])
-        if stage == RunningStage.TRAINING and host_batch.alike_until(0) < host_batch.count:
+        host_batch = HostBatch(batch, self._layout, self._batch_parts)
+        if stage is RunningStage.TRAINING and host_batch.alike_until(0) < host_batch.count:
             self._refuse_uneven(host_batch, host_batch.alike_until(0))
         return host_batch
 
@@ -128,12 +132,13 @@ class StepRunner:
         programs = self._programs[key]
         for position, program in enumerate(programs):
             if program.fits_batch(batch, start) and self._is_current(program) and program.fits_state():
-                if position:
-                    programs.insert(0, programs.pop(position))
+                if program is self._last_program:
+                    return program
+                programs.insert(0, programs.pop(position))
                 break
         else:
             program = self._compile(key, batch, start, later_arguments)
-        self._strategy.poptorch_models[key[0]] = program.executor
+        self._strategy.poptorch_models[key[0]], self._last_program = program.executor, program
         return program
 
     def _compile(self, key: _Key, batch: HostBatch, start: int, later_arguments: Sequence[Any]) -> Program:

@@ -85,7 +85,7 @@ class LoaderConverter:
 
     def combine(self, loaders: Any, stage: RunningStage, options: Any) -> Any:
         """Looks at a stage's loaders together, before Lightning hands them to :meth:`convert` one by one."""
-        training = stage == RunningStage.TRAINING
+        training = stage is RunningStage.TRAINING
         if isinstance(loaders, CombinedLoader):  # a copy, since Lightning changes it in place
             loaders = combined = CombinedLoader(loaders.iterables, internals.mode_of(loaders))
         else:
@@ -130,7 +130,7 @@ class LoaderConverter:
                 )
 
     def _feed(self, loader: Any, stage: RunningStage, geometry: Geometry) -> feeds.Feed:
-        training, processes = stage == RunningStage.TRAINING, self._processes
+        training, processes = stage is RunningStage.TRAINING, self._processes
         samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
         is_sharded = isinstance(loader, _Zipped) or any(isinstance(each, DistributedSampler) for each in samplers)
         shards = processes.count > 1 and not is_sharded and internals.wants_sharded_data(self._trainer)
@@ -152,7 +152,7 @@ class LoaderConverter:
         def agree(batch_sampler: Any) -> Any:
             return (fixed_order or processes.broadcast(list(batch_sampler))) if shards else batch_sampler
 
-        return feeds.IndexedFeed(loader, selection, geometry.micro_batches, agree, stage == RunningStage.PREDICTING)
+        return feeds.IndexedFeed(loader, selection, geometry.micro_batches, agree, stage is RunningStage.PREDICTING)
 
 
 def next_layout(loader: Any, batch: Any, parts: int) -> Optional[List[int]]:

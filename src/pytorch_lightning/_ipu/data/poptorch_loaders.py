@@ -47,7 +47,7 @@ def check_fits(loader: Any, stage: RunningStage, geometry: Geometry, processes: 
         problem = f"was made for {own_processes} processes, but there are {processes}"
     else:
         return
-    name = "training_opts" if stage == RunningStage.TRAINING else "inference_opts"
+    name = "training_opts" if stage is RunningStage.TRAINING else "inference_opts"
     raise MisconfigurationException(
         f"The {stage.dataloader_prefix} `poptorch.DataLoader` {problem}. Build it from `trainer.strategy.{name}` in a"
         " dataloader hook, or pass a plain torch `DataLoader`."
@@ -71,7 +71,7 @@ def accept(loader: Any, stage: RunningStage, geometry: Geometry) -> Any:
     if per_call is None:
         return loader
     samples = sized_len(loader.dataset if isinstance(loader.dataset, IterableDataset) else loader.sampler) or 0
-    if stage == RunningStage.TRAINING:
+    if stage is RunningStage.TRAINING:
         if 0 < length * per_call <= samples:
             return loader
         batch_size = per_call // geometry.micro_batches
@@ -83,7 +83,7 @@ def accept(loader: Any, stage: RunningStage, geometry: Geometry) -> Any:
             f" {samples} samples, since its `drop_last` is on by default. Pass `drop_last=False` to count them all."
         )
     in_order = type(loader.sampler) is SequentialSampler and loader.options.Distributed.numProcesses == 1
-    if stage != RunningStage.PREDICTING or not in_order:
+    if stage is not RunningStage.PREDICTING or not in_order:
         return loader
     view = _View(loader, length)
     view.batch_sampler = internals.recording_indices(loader.batch_sampler)

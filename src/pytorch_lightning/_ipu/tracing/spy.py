@@ -1,9 +1,9 @@
-"""Notes which Python state the step reads, since the program freezes it, and which it writes, since that runs once."""
+"""Notes which Python state the step reads, since the program freezes it."""
 
 import inspect
 from collections import deque
 from contextlib import ExitStack, suppress
-from typing import Any, Callable, Dict, List, Set, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Set, Tuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -11,23 +11,36 @@ from torchmetrics import Metric, MetricCollection
 
 from ..data import trees
 from ..patching import shadowed
-from .capture import Capture, exists_only_at_run_time
+from .capture import Capture
 from .errors import refusal
 from .guards import ABSENT, CONTAINERS, Guards, Source, fingerprint, is_immutable
 
-_MODULE_MACHINERY = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs", "_all_weights"} - {"training"}
+MODULE_MACHINERY = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs", "_all_weights"} - {"training"}
 _LIBRARIES = {"builtins", "lightning", "lightning_fabric", "logging", "pathlib", "pytorch_lightning", "torch"}
-_CHANGED_IN_STEP = "It keeps its value on the device only as a float buffer (`register_buffer`), changed in place."
 
 
-class _GroupView:
-    """A parameter group by position: loading a checkpoint replaces the dictionaries."""
+class SeenContainer(NamedTuple):
+    container: Any
+    before: Dict[Any, Any]  #: its items, by key or index
+    source: Source
+    path: Tuple[Any, ...]  #: the keys that lead from the source to it
 
-    def __init__(self, optimizer: Any, index: int) -> None:
-        self._optimizer, self._index = optimizer, index
+    def locate(self) -> Any:
+        """The user may well assign a new list between epochs."""
+        found = self.source.read()
+        for key in self.path:
+            found = found.setdefault(key, []) if isinstance(found, dict) else found[key]
+        return found
+
+
+class _Items:
+    """A dictionary's items as attributes. It is looked up each time, since loading a checkpoint replaces it."""
+
+    def __init__(self, look_up: Callable[[], Dict[str, Any]]) -> None:
+        self._look_up = look_up
 
     def __getattr__(self, name: str) -> Any:
-        return self._optimizer.param_groups[self._index].get(name)
+        return dict.get(self._look_up(), name, ABSENT)
 
 
 class Spy:
@@ -36,26 +49,23 @@ class Spy:
         self.values: Dict[str, Any] = {}
         self.sources: Dict[str, Source] = {}
         self.hyperparameters: Set[str] = set()
-        self.changed: List[str] = []  #: Python state that the step both reads and writes
-        self.overwritten: List[str] = []  #: dictionary entries in which the step stores tensors
-        self.appended_once: List[str] = []  #: lists to which it adds only Python values
-        self._capture, self._live, self._micro_batches = capture, live, micro_batches
+        self._capture, self.live, self._micro_batches = capture, live, micro_batches
         self._stack = ExitStack()
-        self._objects: Dict[int, Tuple[Any, str, Dict[str, Any]]] = {}
-        self._containers: Dict[int, Tuple[Any, Any, Source, Tuple[Any, ...]]] = {}
-        self._fingerprints: Dict[str, Any] = {}
+        self.objects: Dict[int, Tuple[Any, str, Dict[str, Any]]] = {}
+        self.containers: Dict[int, SeenContainer] = {}
+        self.fingerprints: Dict[str, Any] = {}
         self._classes: Dict[Tuple[type, bool], type] = {}
         self._is_muted = False
 
     def watch(self, instance: Any, label: str, is_opaque: bool = False) -> None:
         """Of an opaque object the properties count as state, and what they read inside does not."""
-        if id(instance) in self._objects:
+        if id(instance) in self.objects:
             return
         plain = type(instance)
         with suppress(TypeError):  # a class that cannot be derived from
             object.__setattr__(instance, "__class__", self._watching_class(plain, is_opaque))
             self._stack.callback(object.__setattr__, instance, "__class__", plain)
-        self._objects[id(instance)] = instance, label, dict(vars(instance))
+        self.objects[id(instance)] = instance, label, dict(vars(instance))
 
     def watch_optimizer(self, optimizer: Any, schedulers: List[Any]) -> None:
         spy, originals = self, optimizer.param_groups
@@ -69,7 +79,7 @@ class Spy:
                     return value
                 label = f"param_groups[{self.index}][{key!r}]"
                 spy.hyperparameters.add(label)
-                return spy._note(Source(_GroupView(optimizer, self.index), key, label), value)
+                return spy._note(Source(_Items(lambda: optimizer.param_groups[self.index]), key, label), value)
 
             def get(self, key: str, default: Any = None) -> Any:
                 return self[key] if key in self else default  # noqa: SIM401
@@ -93,14 +103,16 @@ class Spy:
             try:
                 value = plain.__getattribute__(instance, name)  # type: ignore[call-arg]
             except AttributeError:
-                if not (was_muted or name.startswith("_") or _is_registered(instance, name)):
-                    self._note(Source(instance, name, f"{self._objects[id(instance)][1]}.{name}"), ABSENT)
+                if id(instance) in self.objects and not (
+                    was_muted or name[:1] == "_" or _is_registered(instance, name)
+                ):
+                    self._note(Source(instance, name, f"{self.objects[id(instance)][1]}.{name}"), ABSENT)
                 raise
             finally:
                 self._is_muted = was_muted
-            if was_muted or name.startswith("__") or name in _MODULE_MACHINERY or id(instance) not in self._objects:
+            if was_muted or name.startswith("__") or name in MODULE_MACHINERY or id(instance) not in self.objects:
                 return value
-            _, label, before = self._objects[id(instance)]
+            _, label, before = self.objects[id(instance)]
             is_computed = isinstance(getattr(plain, name, None), property) and not is_opaque
             if is_computed or vars(instance).get(name, ABSENT) is not before.get(name, ABSENT):
                 return value  # not the state from before the step
@@ -112,16 +124,16 @@ class Spy:
         return self._classes[plain, is_opaque]
 
     def _note(self, source: Source, value: Any) -> Any:
-        if source.label in self._live:
-            return self._live[source.label]
-        if source.label not in self.sources:
+        if source.label in self.live:
+            value = self.live[source.label]
+        elif source.label not in self.sources:
             self.sources[source.label] = source
             if isinstance(value, dict) and type(value).__name__ == "AttributeDict":  # Lightning has several
                 self._watch_keys(value, source.label.replace("._hparams", ".hparams"))
                 return value
             if _is_data(value) or value is ABSENT or source.name in getattr(source.owner, "__dict__", ()):
                 self.values[source.label] = value
-                self._fingerprints[source.label] = fingerprint(value)
+                self.fingerprints[source.label] = fingerprint(value)
             self._look_into(value, source, ())
         # The step's `batch_idx` counts micro-batches, so its end must too.
         return value * self._micro_batches if source.label == "trainer.num_training_batches" else value
@@ -131,7 +143,9 @@ class Spy:
         plain = type(hparams)
 
         def note(key: Any) -> Any:
-            return self._note(Source(hparams, key, f"{label}.{key}"), dict.get(hparams, key, ABSENT))
+            if not isinstance(key, str):
+                return dict.get(hparams, key, ABSENT)
+            return self._note(Source(_Items(lambda: hparams), key, f"{label}.{key}"), dict.get(hparams, key, ABSENT))
 
         def getitem(_: Any, key: Any) -> Any:
             return note(key) if key in hparams else plain.__getitem__(hparams, key)
@@ -150,9 +164,9 @@ class Spy:
         if isinstance(value, (Metric, MetricCollection)):
             self._capture.take_over_metric(value)
         elif isinstance(value, (list, deque, dict, tuple)):
-            if id(value) not in self._containers and not is_immutable(value):
+            if id(value) not in self.containers and not is_immutable(value):
                 items = dict(value) if isinstance(value, dict) else dict(enumerate(value))
-                self._containers[id(value)] = value, items, source, path
+                self.containers[id(value)] = SeenContainer(value, items, source, path)
                 for key, item in items.items():
                     self._look_into(item, source, (*path, key))
         elif _is_users_object(value):
@@ -160,73 +174,6 @@ class Spy:
 
     def stop(self) -> None:
         self._stack.close()
-
-    def undo_writes(self, depends_on_batch: Callable[[Any], bool]) -> List[Exception]:
-        """Takes what the step has stored out of the user's objects, and has the host store real values instead."""
-        entries = list(self._containers.values())
-        collects = any(exists_only_at_run_time(list(_stored_in(each, before).values())) for each, before, *_ in entries)
-        problems = [self._undo_container(*entry, collects) for entry in entries]
-        for instance, label, before in self._objects.values():
-            store = vars(instance)
-            for name in [name for name in store if store[name] is not before.get(name, ABSENT)]:
-                if name not in _MODULE_MACHINERY:
-                    source = Source(instance, name, f"{label}.{name}")
-                    problems.append(self._undo_attribute(source, before.get(name, ABSENT), depends_on_batch))
-        for label, value in list(self.values.items()):
-            if fingerprint(value) != self._fingerprints[label]:
-                del self.values[label]
-                (self.appended_once if isinstance(value, (list, deque)) else self.changed).append(label)
-        return [problem for problem in problems if problem is not None]
-
-    def _undo_attribute(self, source: Source, old: Any, depends_on_batch: Callable[[Any], bool]) -> Any:
-        store, was_read = vars(source.owner), source.label in self.values
-        new = store[source.name]
-        if not exists_only_at_run_time(new):
-            if was_read and fingerprint(new) != self._fingerprints[source.label]:
-                del self.values[source.label]
-                self.changed += [source.label] * (source.name != "training")
-            return None
-        if old is ABSENT:
-            del store[source.name]
-        else:
-            store[source.name] = old
-        if (was_read or source.label in self._live) and any(map(depends_on_batch, trees.leaves_of(new))):
-            return refusal(f"The step carries `{source.label}` over from one batch to the next. {_CHANGED_IN_STEP}")
-        # Weight norm and pruning derive a weight anew in a hook before each use, so the host needs no copy of it.
-        if not (isinstance(old, Tensor) and getattr(source.owner, "_forward_pre_hooks", None)):
-            self._capture.defer(lambda value: setattr(source.owner, source.name, value), (new,), {}, in_float32=False)
-        return None
-
-    def _undo_container(
-        self, container: Any, before: Dict[Any, Any], source: Source, path: Tuple[Any, ...], collects: bool
-    ) -> Any:
-        """In a step that ``collects`` tensors, the Python values that go with them are appended every time too."""
-
-        def locate() -> Any:  # the user may well assign a new list between epochs
-            found = source.read()
-            for key in path:
-                found = found.setdefault(key, []) if isinstance(found, dict) else found[key]
-            return found
-
-        stored = _stored_in(container, before)
-        appends = collects and stored and isinstance(container, list) and stored.keys().isdisjoint(before)
-        if not (appends or exists_only_at_run_time(list(stored.values()))):
-            return None
-        self.values.pop(source.label, None)
-        container.clear()
-        if isinstance(container, dict):
-            container.update(before)
-            for key, item in stored.items():
-                extends = type(item) is list and key not in before
-                if not extends and source.label not in self.overwritten:
-                    self.overwritten.append(source.label)
-                self._capture.defer(_extend if extends else _store, (locate, key, item), {}, in_float32=False)
-            return None
-        container.extend(before.values())
-        if not stored.keys().isdisjoint(before):
-            return refusal(f"The step replaces items of `{source.label}` with tensors. It can only append to a list.")
-        self._capture.defer(lambda items: locate().extend(items), (list(stored.values()),), {}, in_float32=False)
-        return None
 
     def guards(self) -> Guards:
         """Once the trace's stand-ins are gone: they are no state of the user's."""
@@ -241,19 +188,6 @@ def _is_data(value: Any) -> bool:
 
 def _is_registered(instance: Any, name: str) -> bool:
     return any(name in vars(instance).get(store, ()) for store in ("_parameters", "_buffers", "_modules"))
-
-
-def _stored_in(container: Any, before: Dict[Any, Any]) -> Dict[Any, Any]:
-    now = container.items() if isinstance(container, dict) else enumerate(container)
-    return {key: item for key, item in now if item is not before.get(key, ABSENT)}
-
-
-def _extend(locate: Callable[[], Any], key: Any, items: List[Any]) -> None:
-    locate().setdefault(key, []).extend(items)
-
-
-def _store(locate: Callable[[], Any], key: Any, item: Any) -> None:
-    locate()[key] = item
 
 
 def _is_users_object(value: Any) -> bool:

@@ -24,6 +24,7 @@ from .guards import Guards, Source
 from .manual import ManualOptimization
 from .placeholders import BatchLeaf, BatchText, HostResult, LiveNumber
 from .spy import Spy
+from .writes import Writes
 
 if TYPE_CHECKING:
     from ... import Trainer
@@ -99,7 +100,7 @@ class StepTracer:
             if self._training and not module.automatic_optimization:
                 manual = ManualOptimization(self._trainer, capture, functions, stack)
             arguments, live = self._arguments(inputs, functions)
-            result, spy = self._run(arguments, live, capture, functions, stack)
+            result, spy, writes = self._run(arguments, live, capture, functions, stack)
 
             changed = self._changed_weights(on_device, versions)
             capture.effects.samples = batches.count_samples(request.example.tree)
@@ -125,7 +126,7 @@ class StepTracer:
             changed,
             {name: on_device[name]._version - versions[name] for name in counters},
         )
-        trace.warnings = self._warnings(spy, capture, manual is not None, random_state != _host_random_state())
+        trace.warnings = self._warnings(spy, writes, capture, manual is not None, random_state != _host_random_state())
         return trace, tuple(outputs)
 
     def _arguments(self, inputs: Sequence[Tensor], functions: StepFunctions) -> Tuple[List[Any], Dict[str, Tensor]]:
@@ -154,7 +155,7 @@ class StepTracer:
         capture: Capture,
         functions: StepFunctions,
         stack: ExitStack,
-    ) -> Tuple[Any, Spy]:
+    ) -> Tuple[Any, Spy, Writes]:
         trainer, module = self._trainer, self._module
         step, modules = getattr(module, self._request.hook), device_modules(module)
         capture.take_over_logging(module)
@@ -174,10 +175,11 @@ class StepTracer:
                 result = run_users_step(step, arguments)
         finally:
             spy.stop()
-            problems = spy.undo_writes(functions.depends_on_batch)
-        if problems:
-            raise problems[0]
-        return result, spy
+            writes = Writes(spy, capture, functions.depends_on_batch)
+            writes.undo()
+        if writes.refusals:
+            raise writes.refusals[0]
+        return result, spy, writes
 
     def _changed_weights(self, on_device: Dict[str, Tensor], versions: Dict[str, int]) -> List[str]:
         for slot in self._weights.slots:  # `self.total = self.total + x` rebinds what the device keeps in one place
@@ -226,12 +228,14 @@ class StepTracer:
             objective = objective + other.detach().reshape(-1)[0].float() * 0
         return import_poptorch().identity_loss(objective, reduction="none")
 
-    def _warnings(self, spy: Spy, capture: Capture, is_manual: bool, drew_random_numbers: bool) -> List[str]:
+    def _warnings(
+        self, spy: Spy, writes: Writes, capture: Capture, is_manual: bool, drew_random_numbers: bool
+    ) -> List[str]:
         hook = f"`{self._request.hook}`"
-        if is_manual and spy.changed:
+        if is_manual and writes.changed:
             raise refusal(
-                f"{hook} changes `{spy.changed[0]}`, which may decide whether it steps. {_RUNS_ONCE}, and every batch"
-                " gets the same update. Move that state into a hook."
+                f"{hook} changes `{writes.changed[0]}`, which may decide whether it steps. {_RUNS_ONCE}, and every"
+                " batch gets the same update. Move that state into a hook."
             )
         # Small integers are shared objects, so their identity says little.
         followed = {id(v) for label, v in spy.values.items() if isinstance(v, float) or label.startswith("trainer.")}
@@ -240,12 +244,12 @@ class StepTracer:
             *(
                 f"{hook} changes `{label}`. {_RUNS_ONCE}, so this will not happen again. Change it in a hook such as"
                 " `on_train_batch_start`, or keep it in a float buffer."
-                for label in (*spy.changed, *spy.appended_once)
+                for label in (*writes.changed, *writes.appended_once)
             ),
             *(
                 f"{hook} stores a tensor in `{label}`. The host repeats that for every batch, but the step never sees"
                 " an earlier batch's value. To accumulate, append to a list or use a torchmetrics object."
-                for label in spy.overwritten
+                for label in writes.overwritten
             ),
             *(
                 f"{hook} logs the Python number `{name}`. {_RUNS_ONCE}, so it stays constant. If it should change,"
