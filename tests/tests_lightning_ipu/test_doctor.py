@@ -76,7 +76,7 @@ def test_nothing_imports_and_the_hook_is_not_installed(tmp_path):
 
 def test_the_hook_is_turned_off(only_problem, monkeypatch):
     monkeypatch.setenv("LIGHTNING_IPU_DISABLE", "1")
-    monkeypatch.setattr(doctor.hook, "is_active", lambda: False)
+    monkeypatch.setattr(doctor, "is_active", lambda: False)
     assert "Unset LIGHTNING_IPU_DISABLE" in only_problem()
 
 
