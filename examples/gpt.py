@@ -65,9 +65,13 @@ class GPT(pl.LightningModule):
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", self.loss(batch))
 
+    def on_train_start(self):
+        self.first_step = self.global_step
+
     def on_validation_end(self):
-        perplexity = self.trainer.callback_metrics["val_loss"].exp()
-        print(f"\nStep {self.global_step}: validation perplexity {perplexity:.2f}")
+        if self.global_step > self.first_step:  # on resuming, Lightning 2.3 validates one batch once more
+            perplexity = self.trainer.callback_metrics["val_loss"].exp()
+            print(f"\nStep {self.global_step}: validation perplexity {perplexity:.2f}")
 
     def configure_optimizers(self):
         total = self.hparams.total_steps

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 import zlib
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..utilities.exceptions import MisconfigurationException
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        # torch 2.0 joins gloo's threads while it holds the GIL, which they need in order to free their last tensors.
+        time.sleep(0.5)
+        dist.destroy_process_group()
 
 
 class Processes:
@@ -46,7 +54,7 @@ class Processes:
         else:
             method = "tcp://{}:{}".format(*self._meeting_point(cluster))
         dist.init_process_group("gloo", init_method=method, rank=self.rank, world_size=self.count, timeout=timeout)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_disconnect)
 
     def _meeting_point(self, cluster: Any) -> Tuple[str, int]:
         if cluster.world_size() == self.count:
