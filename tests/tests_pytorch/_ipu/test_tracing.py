@@ -127,13 +127,13 @@ class Annealed(Regressor):
         super().__init__(adam)
         self.beta, self.settings, self.table = 1.0, Settings(), {"beta": [1.0]}
         self.space, self.tensor, self.unread = SimpleNamespace(beta=1.0), torch.ones(2), 0
-        self.hparams["beta"], self.criterion, self.extra = 1.0, F.mse_loss, nn.Sequential()
+        self.hparams["beta"], self.criterion, self.tail = 1.0, F.mse_loss, nn.Sequential()
         self.net.append(nn.LeakyReLU(1.0))
 
     def training_step(self, batch, batch_idx):
         factor = self.beta * self.settings.beta * self.table["beta"][0] * self.space.beta * self.hparams.beta
         factor = factor * getattr(self, "late", 1.0) * self.hparams.get("late", 1.0)
-        return self.criterion(self.extra(self(batch[0])) * self.tensor * factor, batch[1])
+        return self.criterion(self.tail(self(batch[0])) * self.tensor * factor, batch[1])
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ class Annealed(Regressor):
         lambda model, value: setattr(model, "criterion", partial(F.smooth_l1_loss, beta=value)),
         lambda model, value: value < 1 and setattr(model, "late", value),
         lambda model, value: value < 1 and model.hparams.update(late=value),
-        lambda model, value: model.extra.extend([nn.Tanh()] * model.current_epoch),
+        lambda model, value: model.tail.extend([nn.Tanh()] * model.current_epoch),
     ],
 )
 def test_python_state_that_the_step_reads_is_followed(change):
