@@ -6,7 +6,7 @@ PYTEST := env OMP_NUM_THREADS=1 python -m pytest --numprocesses auto --maxproces
 .PHONY: demo lint types test test-hardware-stack test-newest test-packaging test-ipu coverage benchmarks
 
 demo:
-	$(CURRENT) env POPTORCH_EMULATOR=1 python examples/digits.py
+	$(CURRENT) env POPTORCH_EMULATOR=1 OMP_NUM_THREADS=1 python examples/digits.py
 
 lint:
 	$(CURRENT) ruff check .
