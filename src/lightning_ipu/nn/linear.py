@@ -1,7 +1,7 @@
 """A linear layer that the IPU multiplies piece by piece."""
 
 import math
-from typing import Any, Optional
+from typing import Any, List, Optional
 
 import torch
 import torch.nn.functional as F
@@ -44,10 +44,9 @@ class SerializedLinear(nn.Linear):
         name, size = ("out_features", out_features) if mode == "output_channels" else ("in_features", in_features)
         factor = default_factor(size) if factor is None else whole_number("factor", factor, minimum=1)
         if size % factor:
-            divisors = [n for n in range(1, _MOST_PIECES + 1) if size % n == 0]
             raise ValueError(
                 f"`factor={factor}` does not divide `{name}={size}`, and the IPU needs equal pieces. Choose from"
-                f" {divisors}, or pad `{name}` to {math.ceil(size / factor) * factor}."
+                f" {_divisors(size)}, or pad `{name}` to {math.ceil(size / factor) * factor}."
             )
         super().__init__(in_features, out_features, bias, device, dtype)
         self.factor = factor
@@ -65,9 +64,13 @@ class SerializedLinear(nn.Linear):
         return f"{super().extra_repr()}, factor={self.factor}, mode={self.mode!r}"
 
 
+def _divisors(size: int) -> List[int]:
+    return [n for n in range(1, _MOST_PIECES + 1) if size % n == 0]
+
+
 def default_factor(size: int) -> int:
     """The fewest equal pieces that are narrow enough or, failing that, the most that `size` allows."""
-    divisors = [n for n in range(1, _MOST_PIECES + 1) if size % n == 0]
+    divisors = _divisors(size)
     return next((n for n in divisors if size // n <= _PIECE_WIDTH), divisors[-1])
 
 

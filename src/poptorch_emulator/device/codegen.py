@@ -2,7 +2,6 @@
 
 from typing import Any, Callable, Dict, List, Sequence
 
-import torch
 from torch import Tensor
 
 from .graph import Graph, Node, Value
@@ -65,4 +64,4 @@ def generate(graph: Graph) -> Program:
 
 
 def draws_random_numbers(graph: Graph) -> bool:
-    return any(torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ()) for node in graph.nodes)
+    return any(node.is_random for node in graph.nodes)

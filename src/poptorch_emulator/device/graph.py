@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
+import torch
 from torch import Tensor
 
 from ..execution import Placement
@@ -39,6 +40,14 @@ class Node:
     @property
     def name(self) -> str:
         return getattr(self.op, "__name__", "").split(".")[0]
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
+
+    @property
+    def reshapes_in_place(self) -> bool:
+        return torch.Tag.inplace_view in getattr(self.op, "tags", ())
 
     @property
     def reads_only_shapes(self) -> bool:

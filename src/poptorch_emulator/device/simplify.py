@@ -2,8 +2,6 @@
 
 from typing import Dict
 
-import torch
-
 from .graph import Graph, Node, Value, replay, substitute
 from .half import round_stochastically
 from .host_call import HostCall
@@ -19,7 +17,7 @@ def simplify(graph: Graph) -> None:
 
 
 def _bypass_aliases(graph: Graph) -> None:
-    reshaped = {v.storage for n in graph.nodes if torch.Tag.inplace_view in getattr(n.op, "tags", ()) for v in n.writes}
+    reshaped = {value.storage for node in graph.nodes if node.reshapes_in_place for value in node.writes}
     same_as: Dict[Value, Value] = {}
     producers: Dict[Value, Node] = {}
 
@@ -48,7 +46,7 @@ def _fold_constants(graph: Graph) -> None:
         is_pure = not (
             isinstance(node.op, HostCall)
             or node.op is round_stochastically
-            or torch.Tag.nondeterministic_seeded in getattr(node.op, "tags", ())
+            or node.is_random
             or any(value.storage in written for value in (*node.writes, *node.results))
         )
         if is_pure and all(value in known for value in node.reads):

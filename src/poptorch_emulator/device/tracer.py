@@ -247,7 +247,7 @@ class Tracer:
     def _follow_values(self, node: Node) -> None:
         reads = node.reads
         self._copies.read(reads, node.location)
-        if torch.Tag.inplace_view not in getattr(node.op, "tags", ()):
+        if not node.reshapes_in_place:
             for value in node.writes:
                 self._copies.write(value, node.location)
         if not (node.hidden_from_autograd or node.name == "detach" or self._lost_flag.isdisjoint(reads)):

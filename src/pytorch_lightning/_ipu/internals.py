@@ -105,7 +105,7 @@ def loop_of(trainer: "Trainer", stage: RunningStage) -> Any:
 
 
 def loaders_of(trainer: "Trainer", stage: RunningStage) -> List[Any]:
-    combined = loop_of(trainer, stage)._combined_loader
+    combined = combined_loader_of(trainer, stage)
     return [] if combined is None else combined.flattened
 
 
