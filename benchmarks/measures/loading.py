@@ -40,7 +40,7 @@ def bare_loop(schedule: Schedule, report: Callable[[float], None]) -> None:
 
 
 def measure(quick: bool) -> Iterator[Result]:
-    schedule = Schedule(rounds=3 if quick else 11, timed_steps=5, warm_up_steps=1)
+    schedule = Schedule(rounds=3 if quick else 41, timed_steps=5, warm_up_steps=1)
     with Worker() as ours, Worker() as bare:
         loops = {"ours": ours.stream(trainer_loop, schedule), PEER: bare.stream(bare_loop, schedule)}
         seconds = take_turns(loops, schedule.rounds)

@@ -38,7 +38,13 @@ def run(folder, replicas, dies=False):
         if dies and module.global_rank == 1 and module.current_epoch == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    callbacks = [ModelCheckpoint(folder, "last", enable_version_counter=False), Hooks(on_train_batch_end=die)]
+    def peek(module):
+        if module.global_rank == 0:
+            with torch.random.fork_rng(devices=[]):
+                next(iter(module.trainer.train_dataloader))
+
+    hooks = Hooks(on_train_batch_end=die, on_train_epoch_start=peek)
+    callbacks = [ModelCheckpoint(folder, "last", enable_version_counter=False), hooks]
     flags = {"logger": CSVLogger(folder), "enable_checkpointing": True, "num_sanity_val_steps": 1}
     trainer = ipu_trainer(replicas, max_epochs=2, accumulate_grad_batches=2, callbacks=callbacks, **flags)
     model, strategy, rank = Model(), trainer.strategy, trainer.global_rank

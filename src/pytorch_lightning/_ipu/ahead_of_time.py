@@ -38,7 +38,7 @@ def _compile_stage(trainer: "Trainer", stage: RunningStage, runner: StepRunner) 
     takes_index = is_param_in_hook_signature(getattr(module, HOOKS[stage]), "batch_idx", min_args=2)
     has_several = internals.mode_of(combined) == "sequential" and len(combined.flattened) > 1
     # Evaluation reads all its data, since the last batch of each loader may have a shape of its own.
-    for batch, batch_idx, dataloader_idx in islice(iter(combined), 1 if training else None):
+    for batch, batch_idx, dataloader_idx in islice(internals.fetch_like_a_loop(combined), 1 if training else None):
         batch = trainer.precision_plugin.convert_input(batch)
         arguments: List[Any] = [trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)]
         arguments += [batch_idx] * takes_index + [dataloader_idx] * has_several

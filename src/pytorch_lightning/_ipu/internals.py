@@ -1,9 +1,12 @@
 """Every private name of Lightning's that the IPU support uses."""
 
+from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from importlib import import_module
+from inspect import currentframe
 from operator import attrgetter
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator, List, Mapping, NoReturn
 
 import torch
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 _ROOT = __name__.rsplit(".", 2)[0]
 _NEEDED = {
     "core.module": ["LightningModule._on_before_batch_transfer", "LightningModule._apply_batch_transfer_handler"],
+    "loops.fetchers": ["_DataFetcher.setup"],
     "loops.fit_loop": ["_set_sampler_epoch"],
     "overrides.distributed": ["_IndexBatchSamplerWrapper"],
     "trainer.connectors.data_connector": ["_DataConnector._prepare_dataloader", "_DataLoaderSource.dataloader"],
@@ -28,6 +32,7 @@ _NEEDED_ON_TRAINER = [
     "_accelerator_connector.use_distributed_sampler",
     "fit_loop._combined_loader",
     "fit_loop._data_source",
+    "fit_loop.epoch_loop._build_kwargs",
     "fit_loop.epoch_loop.automatic_optimization._skip_backward",
     "strategy._lightning_optimizers",
 ]
@@ -93,6 +98,24 @@ def skip_host_backward(trainer: "Trainer", skip: bool = True) -> None:
     trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward = skip
 
 
+def remembering_step_signature(trainer: "Trainer") -> ContextManager:
+    """The loop inspects ``training_step`` anew for every batch, which takes a sixth of its time."""
+    loop, module = trainer.fit_loop.epoch_loop, trainer.lightning_module
+    inspecting = loop._build_kwargs
+    inspected, takes_index = None, False
+
+    def build_kwargs(kwargs: Dict[str, Any], batch: Any, batch_idx: int) -> Dict[str, Any]:
+        nonlocal inspected, takes_index
+        if module.training_step != inspected:
+            inspected, takes_index = module.training_step, "batch_idx" in inspecting(OrderedDict(), batch, batch_idx)
+        kwargs["batch"] = batch
+        if takes_index:
+            kwargs["batch_idx"] = batch_idx
+        return kwargs
+
+    return shadowed(loop, _build_kwargs=build_kwargs)
+
+
 def lightning_optimizers(trainer: "Trainer") -> List[Any]:
     return trainer.strategy._lightning_optimizers
 
@@ -111,6 +134,18 @@ def loaders_of(trainer: "Trainer", stage: RunningStage) -> List[Any]:
 
 def combined_loader_of(trainer: "Trainer", stage: RunningStage) -> Any:
     return loop_of(trainer, stage)._combined_loader
+
+
+def is_loop_fetching() -> bool:
+    """Tells a loop's own pass over a loader from a hook's, such as ``next(iter(trainer.val_dataloaders))``."""
+    fetchers = _private("loops.fetchers", "_DataFetcher").__module__
+    return any(frame.f_globals.get("__name__") == fetchers for frame, _ in walk_stack(currentframe()))
+
+
+def fetch_like_a_loop(combined: CombinedLoader) -> Iterator[Any]:
+    fetcher = _private("loops.fetchers", "_DataFetcher")()
+    fetcher.setup(combined)
+    return fetcher
 
 
 def mode_of(combined: CombinedLoader) -> Any:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional
 
 from ..trainer.states import RunningStage, TrainerFn
 from ..utilities.exceptions import MisconfigurationException
-from ..utilities.model_helpers import is_overridden
 from . import ahead_of_time, autoreport, checkpoints, checks, internals, placement
 from .accumulation import counting_steps
 from .data import batches
 from .data.loaders import LoaderConverter
+from .data.transfer import has_transfer_hooks
 from .options import Geometry
 from .processes import Processes
 from .steps import StepRunner
@@ -40,9 +40,7 @@ class Run:
         self._loading_stage = self._stages[0]
         self.runner: Optional[StepRunner] = None
         self.is_in_optimizer_step = False
-        holders = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]  # type: ignore
-        hooks = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-        self._has_transfer_hooks = any(is_overridden(hook, holder) for hook in hooks for holder in holders)
+        self._has_transfer_hooks = has_transfer_hooks(trainer)
 
     def prepare_trainer(self) -> None:
         """Before any ``setup`` hook, since one may ask for ``estimated_stepping_batches`` and so load the data."""
@@ -51,6 +49,7 @@ class Run:
         checks.check_trainer(trainer, self._stages, self._processes.count)
         if self._is_fit:
             self._undo.enter_context(counting_steps(trainer))
+            self._undo.enter_context(internals.remembering_step_signature(trainer))
             self._undo.callback(internals.skip_host_backward, trainer, False)
         if self._has_transfer_hooks:
             self._undo.enter_context(internals.postponing_transfer_hooks(trainer.lightning_module))

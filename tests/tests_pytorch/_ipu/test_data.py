@@ -13,6 +13,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from tests_pytorch.helpers.ipu import (
+    Hooks,
     Regressor,
     Slope,
     Validated,
@@ -54,6 +55,28 @@ def test_every_sample_is_predicted_once_and_in_order(count, b, r, d, collate):
     torch.testing.assert_close(torch.cat(predictions), model(samples(count).tensors[0]))
     assert writer.indices == writer.epoch_indices == list(range(count))
     assert len(compiles(trainer)) <= 2
+
+
+@pytest.mark.parametrize("hook", ["on_validation_start", "on_validation_batch_start", "on_validation_batch_end"])
+@pytest.mark.parametrize("look", [list, lambda batches: next(iter(batches))], ids=["all", "first"])
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        lambda: loader(41),
+        lambda: loader(41, num_workers=1),
+        lambda: loader(41, collate_fn=lambda items: default_collate(items)),
+        lambda: DataLoader(list(loader(41)), batch_size=None),
+        lambda: DataLoader(Stream(41), batch_size=4),
+    ],
+    ids=["plain", "workers", "collate", "batches", "stream"],
+)
+def test_a_hook_may_read_the_loader_that_the_loop_is_reading(hook, look, make_loader):
+    hooks = Hooks(**{hook: lambda module, *_: look(module.trainer.val_dataloaders)})
+    expected, actual = (
+        trainer.validate(Validated(), make_loader(), verbose=False)[0]
+        for trainer in (cpu_trainer(), ipu_trainer(2, 2, callbacks=hooks))
+    )
+    assert actual == pytest.approx(expected)
 
 
 def test_drop_last_in_evaluation_drops_what_the_cpu_drops():

@@ -39,6 +39,7 @@ def footprint(trainer, model):
         "classes": [type(each) for each in (trainer, *model.modules(), *tensors)],
         "tensors": [(id(each), each.requires_grad) for each in tensors],
         "shadows": [name for owner in (model, *trainer.optimizers) for name in vars(owner) if name in SHADOWED],
+        "loop": [name for name, value in vars(trainer.fit_loop.epoch_loop).items() if callable(value)],
         "hooks": [len(module._forward_pre_hooks) for module in model.modules()],
         "device": model.device,
         "flags": (trainer.accumulate_grad_batches, trainer.limit_train_batches),

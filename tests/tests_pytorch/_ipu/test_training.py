@@ -304,3 +304,18 @@ def test_loss_scaling_rescues_small_gradients(scaling, low, high):
     model = Tiny()
     ipu_trainer(plugins=IPUPrecision("16-mixed", loss_scaling=scaling)).fit(model, DataLoader(torch.ones(40, 1)))
     assert low <= -model.layer.weight.item() <= high
+
+
+class WithoutIndex(Regressor):
+    def training_step(self, batch):
+        return self.loss(batch)
+
+
+class WithRenamedIndex(Regressor):
+    def training_step(self, batch, position):
+        return self.loss(batch) / (position + 1)
+
+
+@pytest.mark.parametrize("model", [WithoutIndex, WithRenamedIndex])
+def test_the_step_gets_the_index_only_if_it_takes_one(model):
+    assert fit_both(model)[1].global_step == 8

@@ -3,8 +3,9 @@
 import copy
 from collections import deque
 from contextlib import suppress
-from itertools import chain, islice
-from typing import Any, Callable, Deque, Iterator, List, Optional, Sequence
+from itertools import chain, islice, starmap
+from operator import itemgetter
+from typing import Any, Callable, Deque, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
@@ -12,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 from ...utilities.data import sized_len
 from ...utilities.seed import isolate_rng
 from .. import internals
-from . import batches
+from . import batches, whole_calls
 from .selection import Selection, Survey
 
 
@@ -79,69 +80,64 @@ class Feed:
         return self.selection.length
 
     def __iter__(self) -> Iterator[Any]:
-        self.layouts.clear()
-        return self._batches()
-
-    def _batches(self) -> Iterator[Any]:
-        return map(self._joined, self.selection.groups(iter(self.source), batches.count_samples))
-
-    def _joined(self, group: List[Any]) -> Any:
         if self._parts == 1:
-            return group[0]
-        sizes = [batches.count_samples(part) for part in group]
-        self._announce(sizes)
-        return batches.join(group, sizes) if len(group) > 1 else group[0]
+            return map(itemgetter(0), self._groups())
+        if not internals.is_loop_fetching():  # these batches await no step
+            return map(itemgetter(0), self._batches_and_sizes(for_loop=False))
+        self.layouts.clear()
+        return starmap(self._announced, self._batches_and_sizes(for_loop=True))
 
-    def _announce(self, sizes: List[int]) -> None:
+    def _groups(self) -> Iterator[List[Any]]:
+        return self.selection.groups(iter(self.source), batches.count_samples)
+
+    def _batches_and_sizes(self, for_loop: bool) -> Iterator[Tuple[Any, List[int]]]:
+        return map(_joined, self._groups())
+
+    def _announced(self, batch: Any, sizes: List[int]) -> Any:
         self.layouts.append(None if sizes == [sizes[0]] * self._parts else sizes)
+        return batch
+
+
+def _joined(group: List[Any]) -> Tuple[Any, List[int]]:
+    sizes = [batches.count_samples(part) for part in group]
+    return batches.join(group, sizes) if len(group) > 1 else group[0], sizes
 
 
 class _RegroupedSampler:
-    def __init__(self, batch_sampler: Any, selection: Selection, agree: Callable[[Any], Any]) -> None:
-        self._batch_sampler, self._selection, self._agree = batch_sampler, selection, agree
+    def __init__(self, order: Callable[[], Iterable[List[int]]], selection: Selection) -> None:
+        self._order, self._selection = order, selection
         self.yields_whole_calls = False
-        self.sizes: Deque[List[int]] = deque()
         self.recorder: Any = None
 
     def __len__(self) -> int:
         return self._selection.length or 0
 
     def __iter__(self) -> Iterator[List[int]]:
-        self.sizes.clear()
         if self.recorder is not None:
             self.recorder.seen_batch_indices = []
-        for group in self._selection.groups(self._agree(self._batch_sampler), len):
+        for group in self._selection.groups(self._order(), len):
             indices = list(chain.from_iterable(group))
             if self.recorder is not None:
                 self.recorder.seen_batch_indices.append(indices)
-            if self.yields_whole_calls:
-                self.sizes.append([len(part) for part in group])
-                yield indices
-            else:
-                yield from group
-
-
-class _WholeCallCollate:
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
-
-    def __call__(self, samples: List[Any]) -> Any:
-        try:
-            return default_collate(samples)
-        except RuntimeError:  # shapes may differ between micro-batches, as they may between batches on the CPU
-            size = self._batch_size
-            parts = [default_collate(samples[start : start + size]) for start in range(0, len(samples), size)]
-            return batches.join(parts, batches.sizes_of(len(samples), size))
+            yield from (indices,) if self.yields_whole_calls else group
 
 
 class IndexedFeed(Feed):
     """Regroups a loader's indices, so that no process loads a sample that it does not use."""
 
     def __init__(
-        self, loader: DataLoader, selection: Selection, parts: int, agree: Callable[[Any], Any], records_indices: bool
+        self,
+        loader: DataLoader,
+        selection: Selection,
+        parts: int,
+        order: Callable[[], Iterable[List[int]]],
+        wants_float16: Callable[[], bool],
+        records_indices: bool,
     ) -> None:
+        """``order`` gives the batch sampler's indices for one pass."""
         super().__init__(copy.copy(loader), selection, parts)
-        sampler = self._sampler = _RegroupedSampler(loader.batch_sampler, selection, agree)
+        self._wants_float16 = wants_float16
+        sampler = self._sampler = _RegroupedSampler(order, selection)
         vars(self.source).update(batch_sampler=sampler, _iterator=None)
         if records_indices:
             self.batch_sampler = sampler.recorder = internals.recording_indices(sampler)
@@ -149,14 +145,13 @@ class IndexedFeed(Feed):
         # Any other collation may depend on what else is in the batch, so it has to see one micro-batch.
         if parts > 1 and loader.collate_fn is default_collate and type(loader.batch_sampler) is BatchSampler:
             sampler.yields_whole_calls = True
-            self.source.collate_fn = _WholeCallCollate(loader.batch_sampler.batch_size)
+            self._batch_size = loader.batch_sampler.batch_size
 
-    def _batches(self) -> Iterator[Any]:
+    def _groups(self) -> Iterator[List[Any]]:
         loaded = iter(self.source)
-        if self._sampler.yields_whole_calls:
-            return map(self._announced, loaded)
-        return map(self._joined, iter(lambda: list(islice(loaded, self._parts)), []))
+        return iter(lambda: list(islice(loaded, self._parts)), [])
 
-    def _announced(self, batch: Any) -> Any:
-        self._announce(self._sampler.sizes.popleft())
-        return batch
+    def _batches_and_sizes(self, for_loop: bool) -> Iterator[Tuple[Any, List[int]]]:
+        if not self._sampler.yields_whole_calls:
+            return super()._batches_and_sizes(for_loop)
+        return whole_calls.load(self.source, self._batch_size, self._parts, for_loop and self._wants_float16())

@@ -3,6 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Any, Iterator, List, Optional
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ...trainer.states import RunningStage
@@ -15,6 +16,7 @@ from ..options import Geometry
 from ..processes import Processes
 from . import feeds, poptorch_loaders
 from .selection import Selection
+from .transfer import is_halved_unseen
 
 if TYPE_CHECKING:
     from ... import Trainer
@@ -76,6 +78,24 @@ class _Zipped:
     def set_epoch(self, epoch: int) -> None:
         for loader in self._originals:
             internals.set_sampler_epoch(loader, epoch)
+
+
+class _SharedOrder:
+    """Shards are disjoint only if all processes cut them from one order."""
+
+    def __init__(self, batch_sampler: Any, processes: Processes, reshuffles: bool) -> None:
+        self._batch_sampler, self._processes, self._reshuffles = batch_sampler, processes, reshuffles
+        self._order = None if reshuffles else processes.broadcast(list(batch_sampler))
+
+    def __call__(self) -> List[List[int]]:
+        if self._reshuffles and internals.is_loop_fetching():
+            self._order = self._processes.broadcast(list(self._batch_sampler))
+        if self._order is not None:
+            return self._order
+        # A hook may make its pass on one process alone, so it cannot wait for the others.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return list(self._batch_sampler)
 
 
 class LoaderConverter:
@@ -145,14 +165,11 @@ class LoaderConverter:
         self._check_fraction(stage, survey.length, selection.length, geometry.micro_batches * count)
         if not feeds.is_indexed(loader):
             return feeds.Feed(loader, selection, geometry.micro_batches)
-
-        # Shards are disjoint only if all processes cut them from one order.
-        fixed_order = processes.broadcast(list(loader.batch_sampler)) if shards and not training else None
-
-        def agree(batch_sampler: Any) -> Any:
-            return (fixed_order or processes.broadcast(list(batch_sampler))) if shards else batch_sampler
-
-        return feeds.IndexedFeed(loader, selection, geometry.micro_batches, agree, stage is RunningStage.PREDICTING)
+        batch_sampler = loader.batch_sampler
+        order = _SharedOrder(batch_sampler, processes, training) if shards else lambda: batch_sampler
+        wants_float16 = functools.partial(is_halved_unseen, self._trainer)
+        predicts = stage is RunningStage.PREDICTING
+        return feeds.IndexedFeed(loader, selection, geometry.micro_batches, order, wants_float16, predicts)
 
 
 def next_layout(loader: Any, batch: Any, parts: int) -> Optional[List[int]]:

@@ -1,18 +1,15 @@
 import math
 from typing import Any, Union
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import Module
 from typing_extensions import override
 
 from ..._ipu.data import trees
+from ..._ipu.data.halving import halved
 from .precision import Precision
 
 _PRECISIONS = {"32": "32-true", "32-true": "32-true", "16": "16-mixed", "16-mixed": "16-mixed", "16-true": "16-true"}
-_INFINITY, _MINUS_INFINITY = 0x7C00, 0xFC00
-_SLICE = 1 << 17  # elements, so that the check finds them in the cache
 
 
 class IPUPrecision(Precision):
@@ -48,7 +45,7 @@ class IPUPrecision(Precision):
         if self.precision != "16-true":
             return module
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):  # before any is changed
-            _halved(tensor, f"The weight `{name}`", "Use `precision='16-mixed'`")
+            halved(tensor, f"The weight `{name}`", "Use `precision='16-mixed'`")
         return module.half()
 
     def cast_batch(self, batch: Any) -> Any:
@@ -64,32 +61,7 @@ def _to_float16(leaf: Any) -> Any:
         return trees.PerMicroBatch(trees.map_leaves(part, _to_float16) for part in leaf)
     if not isinstance(leaf, Tensor):
         return leaf
-    return _halved(leaf, "The batch", "Scale the data down, or use `precision='32-true'`")
-
-
-def _halved(tensor: Tensor, owner: str, remedy: str) -> Tensor:
-    if not tensor.is_floating_point() or tensor.dtype == torch.half:
-        return tensor
-    if tensor.numel() <= _SLICE or tensor.requires_grad or not tensor.is_contiguous():
-        half = tensor.half()
-        is_finite = _is_finite(half.detach())
-    else:
-        half = torch.empty_like(tensor, dtype=torch.half)
-        slices = zip(half.view(-1).split(_SLICE), tensor.view(-1).split(_SLICE))
-        is_finite = all([_is_finite(target.copy_(source)) for target, source in slices])  # noqa: C419 - copies all
-    if not is_finite:
-        too_large = tensor[tensor.isfinite() & half.float().isinf()]
-        if too_large.numel():
-            raise ValueError(
-                f"{owner} holds {too_large[0].item():g}, which would overflow: float16 ends at 65504. {remedy}."
-            )
-    return half
-
-
-def _is_finite(half: Tensor) -> bool:
-    """The largest bit pattern of either sign tells, several times as fast as any float operation would."""
-    bits = half.numpy().view(np.int16)
-    return not bits.size or (bits.max() < _INFINITY and bits.view(np.uint16).max() < _MINUS_INFINITY)
+    return halved(leaf, "The batch", "Scale the data down, or use `precision='32-true'`")
 
 
 IPUPrecisionPlugin = IPUPrecision

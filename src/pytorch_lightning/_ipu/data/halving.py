@@ -1,0 +1,68 @@
+"""Casts to float16, and notices what would overflow."""
+
+from typing import Optional, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LARGEST = 65504.0
+_INFINITY, _MINUS_INFINITY = 0x7C00, 0xFC00
+_SLICE = 3 << 15  # elements, so that the cast and the check find them in the cache
+
+
+def halved(tensor: Tensor, owner: str, remedy: str) -> Tensor:
+    if not tensor.is_floating_point() or tensor.dtype == torch.half:
+        return tensor
+    if tensor.numel() <= _SLICE or tensor.requires_grad or not tensor.is_contiguous():
+        half = tensor.half()
+        is_finite = _is_finite(half.detach())
+    else:
+        half = torch.empty_like(tensor, dtype=torch.half)
+        is_finite = True
+        for target, source in zip(half.view(-1).split(_SLICE), tensor.view(-1).split(_SLICE)):
+            target.copy_(source)
+            is_finite &= (source.dtype == torch.float and _is_small(source.numpy())) or _is_finite(target)
+    if not is_finite:
+        too_large = tensor[tensor.isfinite() & half.float().isinf()]
+        if too_large.numel():
+            raise ValueError(
+                f"{owner} holds {too_large[0].item():g}, which would overflow: float16 ends at 65504. {remedy}."
+            )
+    return half
+
+
+def stacked_in_half(samples: Sequence[Tensor]) -> Optional[Tensor]:
+    """``torch.stack(samples).half()`` with no float32 batch between, or ``None`` where that needs a closer look."""
+    first = samples[0]
+    if first.dtype != torch.float or not _is_plain(first) or first.numel() * len(samples) <= _SLICE:
+        return None
+    shape, rows = first.shape, max(_SLICE // first.numel(), 1)
+    half, part = first.new_empty((len(samples), *shape), dtype=torch.half), first.new_empty((rows, *shape))
+    values = part.numpy().reshape(-1)
+    for start, target in zip(range(0, len(samples), rows), half.split(rows)):
+        some = tuple(samples[start : start + rows])
+        if some[0].shape != shape:  # `stack` compares the others with it
+            return None
+        if len(some) < rows:
+            part = part[: len(some)]
+        target.copy_(torch.stack(some, out=part))
+        if not (_is_small(values) or _is_finite(target)):
+            return None
+    return half
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_cpu and not tensor.requires_grad
+
+
+def _is_small(values: np.ndarray) -> bool:
+    """No element exceeds the norm, which takes one quick pass and settles the matter for normalized data."""
+    return bool(np.vdot(values, values) < _LARGEST**2)
+
+
+def _is_finite(half: Tensor) -> bool:
+    """The largest bit pattern of either sign tells, several times as fast as comparing floats would."""
+    bits = half.numpy().view(np.int16)
+    return not bits.size or (bits.max() < _INFINITY and bits.view(np.uint16).max() < _MINUS_INFINITY)

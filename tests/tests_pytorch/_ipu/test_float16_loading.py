@@ -1,0 +1,154 @@
+"""Large float32 samples are collated straight into float16, which must show nowhere."""
+
+import gc
+import math
+
+import pytest
+import torch
+from pytorch_lightning import LightningModule
+from pytorch_lightning.plugins import IPUPrecision
+from pytorch_lightning.strategies import IPUStrategy
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests_pytorch.helpers.ipu import Hooks, ipu_trainer
+from tests_pytorch.helpers.runif import RunIf
+
+pytestmark = RunIf(ipu=True)
+
+WIDTH, BATCH_SIZE, ITERATIONS, STEPS = 20_000, 3, 3, 3
+PER_STEP = BATCH_SIZE * ITERATIONS
+
+
+class Echo(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        return self.weight * batch["signal"].float().mean()
+
+    def predict_step(self, batch, batch_idx):
+        return batch["signal"].clone()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def signals():
+    return list(torch.randn(STEPS * PER_STEP, WIDTH, generator=torch.Generator().manual_seed(0)))
+
+
+def loader(rows, **kwargs):
+    return DataLoader([{"signal": row, "index": index} for index, row in enumerate(rows)], BATCH_SIZE, **kwargs)
+
+
+def half_trainer(**kwargs):
+    return ipu_trainer(device_iterations=ITERATIONS, precision="16-mixed", **kwargs)
+
+
+def predicted(rows, **kwargs):
+    return torch.cat(half_trainer().predict(Echo(), loader(rows, **kwargs)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_training_gets_the_halved_samples(workers):
+    seen, rows = [], signals()
+    hooks = Hooks(on_train_batch_start=lambda module, batch, index: seen.append(batch))
+    half_trainer(callbacks=hooks, max_epochs=2).fit(Echo(), loader(rows, num_workers=workers))
+    expected = torch.stack(rows).half().repeat(2, 1)
+    torch.testing.assert_close(torch.cat([batch["signal"] for batch in seen]), expected, atol=0, rtol=0)
+    assert torch.cat([batch["index"] for batch in seen]).tolist() == 2 * list(range(len(rows)))
+
+
+@pytest.mark.parametrize("position", [0, 5, -1])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda row: row * 1000,
+        lambda row: row.fill_(65519),
+        lambda row: row.fill_(-math.inf),
+        lambda row: row.fill_(math.nan),
+        lambda row: row.double(),
+        lambda row: row.half(),
+        lambda row: row.long(),
+        lambda row: row.repeat_interleave(2)[::2],
+        lambda row: row.clone().requires_grad_(),
+    ],
+    ids=["large", "largest", "infinite", "nan", "double", "half", "integer", "strided", "requires_grad"],
+)
+def test_an_unusual_sample_is_cast_like_the_rest(change, position):
+    rows = signals()
+    rows[position] = change(rows[position])
+    expected = torch.stack(rows).half().detach()
+    torch.testing.assert_close(predicted(rows), expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_numpy_samples_and_a_short_last_batch():
+    rows = signals()[:-2]
+    assert torch.equal(predicted([row.numpy() for row in rows]), torch.stack(rows).half())
+
+
+@pytest.mark.parametrize("position", [0, 5, -1])
+@pytest.mark.parametrize("value", [65520, -1e30])
+def test_overflow_is_refused_wherever_it_is(position, value):
+    rows = signals()
+    rows[position][-1] = value
+    with pytest.raises(ValueError, match="The batch holds .*, which would overflow"):
+        predicted(rows)
+
+
+@pytest.mark.parametrize("width", [WIDTH - 1, 1])
+def test_micro_batches_may_differ_in_shape(width):
+    rows = list(torch.randn(2 * PER_STEP, 30_000))  # three fill a slice, so each `stack` finds its samples alike
+    rows[-BATCH_SIZE:] = [row[:width] for row in rows[-BATCH_SIZE:]]
+    last = half_trainer().predict(Echo(), loader(rows))[-1]
+    assert torch.equal(torch.cat([part.flatten() for part in last]), torch.cat(rows[PER_STEP:]).half())
+
+
+def test_the_users_own_pass_over_the_loader_is_in_float32():
+    seen, rows = [], signals()
+    hooks = Hooks(on_train_batch_end=lambda module, *_: seen.append(list(module.trainer.train_dataloader)[-1]))
+    half_trainer(callbacks=hooks).fit(Echo(), loader(rows))
+    assert len(seen) == STEPS
+    for batch in seen:
+        torch.testing.assert_close(batch["signal"], torch.stack(rows[-PER_STEP:]), atol=0, rtol=0)
+
+
+def test_persistent_workers_serve_the_user_in_float32_too():
+    seen = []
+    hooks = Hooks(on_train_epoch_end=lambda module: seen.extend(module.trainer.train_dataloader))
+    half_trainer(callbacks=hooks).fit(Echo(), loader(signals(), num_workers=1, persistent_workers=True))
+    assert [batch["signal"].dtype for batch in seen] == [torch.float] * STEPS
+
+
+@pytest.mark.parametrize(
+    ("owner", "hook"),
+    [
+        (Echo, "on_before_batch_transfer"),
+        (Echo, "on_after_batch_transfer"),
+        (IPUStrategy, "batch_to_device"),
+        (IPUPrecision, "convert_input"),
+        (IPUPrecision, "cast_batch"),
+    ],
+)
+def test_whatever_comes_before_the_cast_sees_float32(owner, hook):
+    seen = []
+
+    def note(self, batch, *args, **kwargs):
+        seen.append(batch["signal"].dtype)
+        return getattr(owner, hook)(self, batch, *args, **kwargs)
+
+    classes = {each: each for each in (Echo, IPUStrategy, IPUPrecision)}
+    classes[owner] = type("Noting", (owner,), {hook: note})
+    strategy = classes[IPUStrategy](device_iterations=ITERATIONS, precision_plugin=classes[IPUPrecision](16))
+    ipu_trainer(strategy=strategy).fit(classes[Echo](), loader(signals()))
+    assert len(seen) >= STEPS
+    assert set(seen) == {torch.float}
+
+
+def test_the_garbage_collector_is_left_as_it_was():
+    before = gc.get_threshold()
+    with pytest.raises(TypeError, match="default_collate"):
+        predicted([*signals()[:PER_STEP], *[object()] * PER_STEP])
+    assert gc.get_threshold() == before
