@@ -57,7 +57,7 @@ def why_native_cannot_run() -> str:
 def measure(quick: bool) -> Iterator[Result]:
     with Worker() as worker:
         steps = {precision: partial(worker.run, emulated_seconds, precision) for precision in PRECISIONS}
-        seconds = interleave(steps, 3 if quick else 9)
+        seconds = interleave(steps, 3 if quick else 21)
         for precision in ("16-mixed", "16-true"):
             note = medians({name: seconds[name] for name in (precision, "32-true")}, "ms", 1e3)
             values = ratios(seconds[precision], seconds["32-true"])

@@ -24,6 +24,7 @@ from .outputs import constant_outputs, warn_of_unbatched
 from .simplify import simplify
 from .tracer import Tracer
 from .valueless import IPU, ValuelessTensor
+from .wide_weights import keep_weights_wide
 
 if TYPE_CHECKING:
     from ..options import Options
@@ -74,9 +75,10 @@ def compile_model(
         constants = constant_outputs(graph)
         warn_of_unbatched(graph, {index: shapes[index] for index in constants}, inputs, options)
         simplify(lowered.graph)
+        wide_weights = keep_weights_wide(lowered.graph, weights)
         gradient_count = 0 if options.anchored_tensors else len(lowered.trained)  # an anchor shows their type
         fuse_rounding(lowered.graph, gradient_count)
-        executable = Executable(lowered, constants, options, weights, hyperparameters, group_of)
+        executable = Executable(lowered, constants, options, weights, wide_weights, hyperparameters, group_of)
         return Compiled(executable, result, reserved)
 
 

@@ -32,6 +32,7 @@ class Executable:
         constant_outputs: Sequence[int],
         options: "Options",
         host_weights: Dict[str, Tensor],
+        wide_weights: Dict[str, Tensor],
         hyperparameters: Optional[Hyperparameters],
         group_of: Dict[str, int],
     ) -> None:
@@ -44,7 +45,7 @@ class Executable:
         self._traps_errors = bool(popart.get("enableFloatingPointChecks"))
 
         written = graph.written_storages()
-        self.weights = DeviceWeights(lowered, host_weights, self._replicas)
+        self.weights = DeviceWeights(lowered, host_weights, wide_weights, self._replicas)
         self._arguments = [list(weights.values()) for weights in self.weights.of_replica]
         inputs = graph.inputs[:-1] if hyperparameters else graph.inputs
         self._written_inputs = [index for index, value in enumerate(inputs) if value.storage in written]
@@ -74,6 +75,7 @@ class Executable:
             self.optimizer = DeviceOptimizer(
                 hyperparameters,
                 {name: self.weights.of_replica[0][name] for name in lowered.trained},
+                wide_weights,
                 group_of,
                 self._accumulator.divisor,
                 bool(popart.get("automaticLossScalingSettings.enabled")),

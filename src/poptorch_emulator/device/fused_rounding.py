@@ -1,51 +1,86 @@
-"""Where a float32 result is rounded to float16 only to be widened again, rounds it in its own memory instead."""
+"""Where a float32 result is rounded to float16 only to be widened again, rounds it in its own memory instead.
+
+The widened tensors can share that memory, since ``Widening`` reads none of them after a write to the float16 one, and
+writes back whatever it changes in them.
+"""
 
 from collections import Counter, defaultdict
-from typing import Dict, List
+from typing import Dict, List, Set
 
 import torch
 from torch import Tensor
 
-from .graph import Graph, Node, Value, substitute
-from .half import round_nearest, widen
-
-_SLICE = 1 << 16  # elements, so that the float16 copy stays in the cache
+from .graph import Graph, Node, Value
+from .half import EXACT, narrow, round_nearest, slices, widen
 
 
 def round_in_place(tensor: Tensor) -> Tensor:
-    is_large = tensor.numel() > _SLICE and tensor.is_contiguous()
-    for part in tensor.view(-1).split(_SLICE) if is_large else (tensor,):
+    for (part,) in slices(tensor):
         part.copy_(part.half())
     return tensor
 
 
-def _widens(node: Node) -> bool:
-    return node.op is widen or (node.name == "_to_copy" and node.kwargs.get("dtype") == torch.float)
+def _casts_to_float32(node: Node) -> bool:
+    keeps_strides = node.kwargs.get("memory_format") in (None, torch.preserve_format)
+    return node.name == "_to_copy" and node.kwargs.get("dtype") == torch.float and keeps_strides
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, gradient_count: int) -> None:
+        self._readers: Dict[int, List[Node]] = defaultdict(list)  # by storage
+        for node in graph.nodes:
+            for storage in {value.storage for value in node.reads}:
+                self._readers[storage].append(node)
+        views, outputs = Counter(value.storage for value in graph.values()), set(graph.outputs)
+        computed = [value for node in graph.nodes if node.op is not widen for value in node.results]
+        self._private = {value for value in computed if views[value.storage] == 1 and value not in outputs}
+        boundary = len(graph.outputs) - gradient_count
+        self._results = {value.storage for value in graph.outputs[:boundary]}
+        self._gradients = {value.storage for value in graph.outputs[boundary:]}
+        self.same_as: Dict[Value, Value] = {}
+        self.dropped: Set[Node] = set()
+
+    def fuse(self, rounding: Node) -> None:
+        source, half = rounding.args[0], rounding.results[0]
+        is_spare = rounding.op is narrow or self._readers[source.storage] == [rounding]
+        if source not in self._private or not is_spare or half.storage in self._results:
+            return
+        uses = [node for node in self._readers[half.storage] if not node.is_dense_view]
+        widened = {node.results[0] for node in uses if node.op is widen}
+        if rounding.op is narrow:  # its source serves as the widened tensor too
+            widened.add(source)
+        write_backs = [node for node in uses if node.name == "copy_" and node.args[1] in widened]
+        if not all(node.op is widen or node in write_backs or _casts_to_float32(node) for node in uses):
+            return
+
+        if rounding.op is narrow:
+            self._bypass(rounding)
+        else:
+            rounding.op = round_in_place
+        # A cast is a copy, which the model may change.
+        is_read_once = len(uses) == 1 and half.storage not in self._gradients and rounding.op is not narrow
+        for node in uses:
+            if node in write_backs:
+                self._round_after_write(node)
+            elif node.op is widen or is_read_once:
+                self._bypass(node)
+
+    def _bypass(self, node: Node) -> None:
+        self.same_as[node.results[0]] = self.same_as.get(node.args[0], node.args[0])
+        self.dropped.add(node)
+
+    def _round_after_write(self, write_back: Node) -> None:
+        wide = write_back.args[1]
+        if all(node.name in EXACT for node in self._readers[wide.storage] if wide in node.writes):
+            self.dropped.add(write_back)
+        write_back.op, write_back.args = round_in_place, write_back.args[:1]
 
 
 def fuse_rounding(graph: Graph, gradient_count: int) -> None:
     """The last ``gradient_count`` outputs may come in float32."""
-    readers: Dict[Value, List[Node]] = defaultdict(list)
+    fusion = _Fusion(graph, gradient_count)
     for node in graph.nodes:
-        for value in node.reads:
-            readers[value].append(node)
-    computed = [value for node in graph.nodes for value in node.results]
-    views = Counter(v.storage for v in (*computed, *graph.inputs, *graph.weights.values(), *graph.constants))
-    private = {value for value in computed if views[value.storage] == 1 and value not in graph.outputs}
-    boundary = len(graph.outputs) - gradient_count
-    results, gradients = set(graph.outputs[:boundary]), set(graph.outputs[boundary:])
-
-    same_as: Dict[Value, Value] = {}
-    for node in graph.nodes:
-        if node.op is not round_nearest:
-            continue
-        source, half = node.args[0], node.results[0]
-        uses = len(readers[half]) + (half in gradients)
-        is_only_widened = uses == 1 and half not in results and all(map(_widens, readers[half]))
-        if source in private and readers[source] == [node] and is_only_widened:
-            node.op = round_in_place
-            same_as.update({reader.results[0]: half for reader in readers[half]})
-    graph.nodes = [node for node in graph.nodes if not any(value in same_as for value in node.results)]
-    for node in graph.nodes:
-        node.args, node.kwargs = substitute((node.args, node.kwargs), Value, lambda value: same_as.get(value, value))
-    graph.outputs = [same_as.get(value, value) for value in graph.outputs]
+        if node.op in (round_nearest, narrow):
+            fusion.fuse(node)
+    graph.nodes = [node for node in graph.nodes if node not in fusion.dropped]
+    graph.replace_values(fusion.same_as)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..execution import Placement
 
+_DENSE_VIEWS = {"_unsafe_view", "permute", "squeeze", "t", "transpose", "unsqueeze", "view"}
+
 
 @dataclass(eq=False)
 class Value:
@@ -50,6 +52,11 @@ class Node:
         return torch.Tag.inplace_view in getattr(self.op, "tags", ())
 
     @property
+    def is_dense_view(self) -> bool:
+        """It shows each element once, so a conversion keeps its strides."""
+        return self.name in _DENSE_VIEWS and not any(isinstance(each, torch.dtype) for each in self.args)
+
+    @property
     def reads_only_shapes(self) -> bool:
         return self.name.endswith("_like") or self.name.startswith("new_")
 
@@ -63,6 +70,20 @@ class Graph:
     outputs: List[Value] = field(default_factory=list)
     origins: Dict[Value, str] = field(default_factory=dict)  #: the line that made a constant
     from_subgraphs: List[Value] = field(default_factory=list)  #: the results of loops and branches
+
+    def values(self) -> List[Value]:
+        computed = (value for node in self.nodes for value in node.results)
+        return [*self.inputs, *self.weights.values(), *self.constants, *computed]
+
+    def replace_values(self, same_as: Dict[Value, Value]) -> None:
+        """Makes everything read ``same_as[value]`` in place of ``value``."""
+
+        def resolve(tree: Any) -> Any:
+            return substitute(tree, Value, lambda value: same_as.get(value, value))
+
+        for node in self.nodes:
+            node.args, node.kwargs, node.writes = resolve((node.args, node.kwargs, node.writes))
+        self.outputs = resolve(self.outputs)
 
     def written_storages(self) -> Set[int]:
         return {value.storage for node in self.nodes for value in node.writes}

@@ -1,6 +1,6 @@
-"""float16: stored in half, computed in float32. The CPU's own half kernels are missing or very slow."""
+"""float16: each operator computes in float32, and rounds. The CPU's own half kernels are missing or very slow."""
 
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from .graph import as_list, leaves, substitute
 from .recorder import call, storage_of, written_tensors
 
 aten = torch.ops.aten
+_SLICE = 1 << 17  # elements
 
 # These move values without computing any, and have half kernels on every torch.
 _NATIVE = {
@@ -19,13 +20,18 @@ _NATIVE = {
     "unsafe_split_with_sizes", "zero_", "zeros", "zeros_like",
 }  # fmt: skip
 # Their results are among their operands' values or zero, so rounding changes nothing.
-_EXACT = {"relu", "relu_", "threshold_backward", "max_pool2d_with_indices", "neg", "abs"}
+EXACT = {"relu", "relu_", "threshold_backward", "max_pool2d_with_indices", "neg", "abs"}
 # They follow their activation's type, and return float32 statistics after their result.
 _NORMS = {"native_batch_norm", "native_layer_norm", "native_group_norm"}
 _FOLLOW_FIRST_OPERAND = {*_NORMS, *(f"{norm}_backward" for norm in _NORMS), "mm", "bmm"}
 
 
 def round_nearest(tensor: Tensor) -> Tensor:
+    return tensor.half()
+
+
+def narrow(tensor: Tensor) -> Tensor:
+    """For values that need no rounding."""
     return tensor.half()
 
 
@@ -41,6 +47,13 @@ def round_stochastically(tensor: Tensor) -> Tensor:
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.float()
+
+
+def slices(*tensors: Tensor) -> Iterable[Tuple[Tensor, ...]]:
+    """The same parts of each tensor, small enough that several passes over them stay in the cache."""
+    if tensors[0].numel() <= _SLICE or not all(tensor.is_contiguous() for tensor in tensors):
+        return [tensors]
+    return zip(*(tensor.view(-1).split(_SLICE) for tensor in tensors))
 
 
 def _is_view(op: OpOverload) -> bool:
@@ -104,15 +117,15 @@ class Widening:
         self._wide.pop(storage_of(tensor), None)
         if wide is tensor:
             return
-        nearest = name in _EXACT or self._round is round_nearest
+        nearest = name in EXACT or self._round is round_nearest
         self._run(aten.copy_.default, (tensor, wide if nearest else self._run(self._round, (wide,), {})), {})
-        if name in _EXACT:
+        if name in EXACT:
             self._wide[storage_of(tensor)] = {id(tensor): (tensor, wide)}
 
     def _narrowed(self, item: Optional[Tensor], name: str, to_half: bool, position: int) -> Optional[Tensor]:
         if not (to_half and isinstance(item, Tensor) and item.dtype == torch.float) or (name in _NORMS and position):
             return item
-        half = self._run(round_nearest if name in _EXACT else self._round, (item,), {})
-        if name in _EXACT:
+        half = self._run(narrow if name in EXACT else self._round, (item,), {})
+        if name in EXACT:
             self._wide[storage_of(half)] = {id(half): (half, item)}
         return half

@@ -6,6 +6,8 @@ from typing import Any, Callable, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
+from .graph import Node
+
 
 @dataclass(eq=False)
 class HostCall:
@@ -37,3 +39,7 @@ def recomputing(function: Callable[..., Tensor]) -> HostCall:
         return (gradient, *[None] * len(others))
 
     return HostCall(forward, backward)
+
+
+def is_host_call(node: Node) -> bool:
+    return isinstance(node.op, HostCall)

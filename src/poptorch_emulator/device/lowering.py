@@ -16,7 +16,7 @@ from .checks import is_batch_norm
 from .dtypes import device_copy
 from .graph import Graph, Node, Value, replay
 from .half import Widening
-from .host_call import HostCall
+from .host_call import HostCall, is_host_call
 from .recorder import Recorder, call, storage_of
 from .tracer import Interceptor, plain_torch
 
@@ -154,7 +154,7 @@ def lower(
     has_half_gradient = any(recorder.tensors[value].dtype == torch.half for value in scaled.intersection(backward))
     results = [*(tensors[value] for value in forward.outputs), *gradients.values()]
     graph.outputs = [recorder.value_of(tensor) for tensor in results]
-    graph.prune(keep=lambda node: isinstance(node.op, HostCall))
+    graph.prune(keep=is_host_call)
     return Lowered(graph, list(gradients), has_half_gradient)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import Error
 from ..log import logger
+from . import wide_weights
 from .half import round_nearest
 from .hyperparameters import Group, Hyperparameters
 from .streamed_scalars import streamed_scalars
@@ -26,13 +27,14 @@ class DeviceOptimizer:
         self,
         hyperparameters: Hyperparameters,
         weights: Dict[str, Tensor],
+        wide: Dict[str, Tensor],
         group_of: Dict[str, int],
         divisor: int,
         automatic_loss_scaling: bool,
         round_to_half: Callable[[Tensor], Tensor],
     ) -> None:
         self._hyperparameters, self._divisor = hyperparameters, divisor
-        self._weights, self._group_of, self._round = weights, group_of, round_to_half
+        self._weights, self._wide, self._group_of, self._round = weights, wide, group_of, round_to_half
         self._rule = RULES[hyperparameters.kind](hyperparameters.fixed)
         self._values: Dict[str, Values] = {}
         self.set_hyperparameters(hyperparameters)
@@ -45,7 +47,8 @@ class DeviceOptimizer:
         }
         if automatic_loss_scaling:
             self._variables[_LOSS_SCALE_FACTOR] = torch.ones(())
-        self._all_float32 = all(each.dtype == torch.float for each in (*weights.values(), *self._variables.values()))
+        stored = (*weights.values(), *self._variables.values())
+        self._all_float32 = not wide and all(each.dtype == torch.float for each in stored)
         # What a push sends along with the weights. It moves only when the host reads or writes the state.
         self._upload = self._copy_of_state()
 
@@ -85,7 +88,8 @@ class DeviceOptimizer:
     def _begin_update(self, name: str, gradient: Tensor) -> _Pending:
         weight, state = self._weights[name], self._states[name]
         if not self._all_float32:
-            weight, state = weight.float(), {slot: tensor.float() for slot, tensor in state.items()}
+            weight = self._wide[name] if weight.dtype == torch.half and name in self._wide else weight.float()
+            state = {slot: tensor.float() for slot, tensor in state.items()}
         return name, weight, state, self._rule.direction(weight, gradient, state, self._values[name])
 
     def _clip_factor(self, pending: List[_Pending], excess: float) -> Tensor:
@@ -95,9 +99,14 @@ class DeviceOptimizer:
         return limit / torch.stack(norms).norm().clamp(min=limit)
 
     def _store(self, name: str, weight: Tensor, state: State) -> None:
+        wide, nearest = self._wide.get(name), self._round is round_nearest
         for stored, computed in zip((self._weights[name], *self._states[name].values()), (weight, *state.values())):
-            if stored is not computed:
-                stored.copy_(computed if self._round is round_nearest else self._round(computed))
+            if computed is wide and nearest:
+                wide_weights.store(wide, stored)
+            elif stored is not computed:
+                stored.copy_(computed if nearest else self._round(computed))
+        if wide is not None and not (weight is wide and nearest):
+            wide_weights.refresh(wide, self._weights[name])
 
     def _adapt_loss_scale(self, gradients: Sequence[Tensor], divisor: int, scale: float) -> None:
         large = sum(int((~(gradient.abs() < _LARGE_GRADIENT * divisor)).sum()) for gradient in gradients)

@@ -4,7 +4,7 @@ from typing import Dict
 
 from .graph import Graph, Node, Value, replay, substitute
 from .half import round_stochastically
-from .host_call import HostCall
+from .host_call import is_host_call
 from .recorder import call
 
 _FOLDED_BYTES_LIMIT = 1 << 20
@@ -13,7 +13,7 @@ _FOLDED_BYTES_LIMIT = 1 << 20
 def simplify(graph: Graph) -> None:
     _bypass_aliases(graph)
     _fold_constants(graph)
-    graph.prune(keep=lambda node: isinstance(node.op, HostCall))
+    graph.prune(keep=is_host_call)
 
 
 def _bypass_aliases(graph: Graph) -> None:
@@ -44,7 +44,7 @@ def _fold_constants(graph: Graph) -> None:
     remaining = []
     for node in graph.nodes:
         is_pure = not (
-            isinstance(node.op, HostCall)
+            is_host_call(node)
             or node.op is round_stochastically
             or node.is_random
             or any(value.storage in written for value in (*node.writes, *node.results))

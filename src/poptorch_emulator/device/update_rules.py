@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .half import slices
 from .hyperparameters import Group
 
 State = Dict[str, Tensor]
@@ -14,8 +15,6 @@ Values = Dict[str, float]
 
 # torch 2.0 has this operator for CUDA only.
 _HAS_FUSED_ADAM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_adam_", "CPU")
-# Elements at a time, so that the several passes of an update find their operands in the cache.
-_SLICE = 1 << 17
 
 
 class UpdateRule:
@@ -113,9 +112,7 @@ class AdamW(UpdateRule):
             return
         count = step.item()
         root = math.sqrt(1 - beta2**count) if count >= 0 else math.nan  # a loaded state can hold any count
-        whole = (weight, gradient, state["Accl1"], state["Accl2"])
-        slices = [whole] if weight.numel() <= _SLICE else zip(*(each.view(-1).split(_SLICE) for each in whole))
-        for w, g, mean, square in slices:
+        for w, g, mean, square in slices(weight, gradient, state["Accl1"], state["Accl2"]):
             if decay:
                 w.mul_(1 - lr * decay)
             mean.lerp_(g, 1 - beta1)

@@ -5,6 +5,7 @@ from typing import Dict, List, Optional, Sequence
 from torch import Tensor
 
 from ..errors import Error
+from . import wide_weights
 from .dtypes import device_copy
 from .lowering import Lowered
 
@@ -12,17 +13,20 @@ from .lowering import Lowered
 class DeviceWeights:
     """Replicas share every tensor, except those that the program changes in place."""
 
-    def __init__(self, lowered: Lowered, host: Dict[str, Tensor], replicas: int) -> None:
+    def __init__(self, lowered: Lowered, host: Dict[str, Tensor], wide: Dict[str, Tensor], replicas: int) -> None:
         graph = lowered.graph
         written = graph.written_storages()
         read = {value for node in graph.nodes for value in node.reads}.union(graph.outputs)
         own = {name for name, value in graph.weights.items() if value.storage in written} - set(lowered.trained)
         first = {name: device_copy(host[name]) for name in graph.weights}
-        self.used = [name for name, value in graph.weights.items() if value in read]
+        self.used = [name for name, value in graph.weights.items() if value in read or name in wide]
         self.of_replica: List[Dict[str, Tensor]] = [
             {name: tensor.clone() if replica and name in own else tensor for name, tensor in first.items()}
             for replica in range(replicas)
         ]
+        self._wide = wide
+        for name, copy in wide.items():
+            wide_weights.refresh(copy, first[name])
         # What the last pull or push carried. PopART sends it again whenever an optimizer's state is written.
         self._upload = {name: first[name].clone() for name in self.used} if lowered.trained else {}
 
@@ -44,6 +48,8 @@ class DeviceWeights:
     def _send(self, name: str, source: Tensor) -> None:
         for target in {id(weights[name]): weights[name] for weights in self.of_replica}.values():
             target.copy_(source)
+        if name in self._wide:
+            wide_weights.refresh(self._wide[name], source)
 
     def _remember(self, name: str) -> None:
         if name in self._upload:
