@@ -126,7 +126,7 @@ def _ipus(poptorch: Any, is_emulated: bool) -> Finding:
     else:
         remedy = f"See with `gc-monitor` whether the IPUs are attached and free. {_EMULATOR}"
     try:
-        # PopTorch cannot count IPUs, but it tells which power of two it could reserve.
+        # The accelerator has such a search too, but it needs a Lightning that imports.
         count = next(filter(poptorch.ipuHardwareIsAvailable, (256, 128, 64, 32, 16, 8, 4, 2, 1)), 0)
     except Exception as error:
         return Finding("IPUs", f"the search failed ({_failure(error)})", remedy)

@@ -18,7 +18,7 @@ from .errors import createPoptorchError, not_emulated
 from .log import logger
 from .optimizer_reader import OptimizerReader
 from .options import Options
-from .popart_options import check_popart_options
+from .popart_options import check_popart_options, scales_loss_automatically
 from .printing import module_repr
 from .structure import reconstructTensorStructure
 from .traffic import count
@@ -79,7 +79,7 @@ class PoplarExecutor:
         self._hyperparameters: Optional[Hyperparameters] = None
         self._hyperparameters_are_pending = False
         if training:
-            automatic = bool(self._options._Popart.options.get("automaticLossScalingSettings.enabled"))
+            automatic = scales_loss_automatically(self._options)
             self._reader = OptimizerReader(self._options._relax_optimizer_checks, automatic)
             self.setOptimizer(optimizer or optim.SGD(self._user_model.parameters(), lr=0.01))
             wrappers.wrap(self._user_model, self)

@@ -57,6 +57,10 @@ _KEYS = {
 _KIND_OF_KEY = {key: kind for kind, keys in _KEYS.items() for key in keys.split()}
 
 
+def scales_loss_automatically(options: "Options") -> bool:
+    return bool(options._Popart.options.get("automaticLossScalingSettings.enabled"))
+
+
 def check_popart_options(options: "Options") -> None:
     """Raises what PopTorch raises when it compiles with a ``_Popart`` setting that it does not know."""
     for key, value in options._Popart.options.items():

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Dict, List, Sequence, Tuple
 from torch import Tensor
 
 from ..errors import not_emulated
+from ..popart_options import scales_loss_automatically
 from .outputs import OutputStream
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ class Anchors:
 
     def __init__(self, options: "Options", weights: Sequence[str], trained: Sequence[str]) -> None:
         self.available = [*weights, *(prefix + name for prefix in (_GRADIENT, _UPDATED) for name in trained)]
-        if trained and options._Popart.options.get("automaticLossScalingSettings.enabled"):
+        if trained and scales_loss_automatically(options):
             self.available.append(_LOSS_SCALE)
         self.modes: List[Tuple[int, int]] = []
         self._names: List[str] = []

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Dict, List, Set
 
 from ..errors import Error
+from ..popart_options import scales_loss_automatically
 from .graph import Graph, Node
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def _check_stage_order(graph: Graph) -> None:
 
 
 def check_loss_scaling(has_half_gradient: bool, options: "Options", training: bool) -> None:
-    if not options._Popart.options.get("automaticLossScalingSettings.enabled"):
+    if not scales_loss_automatically(options):
         return
     if not training:
         raise Error("Automatic loss scaling is only compatible with training. Give this executor options without it.")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..enums import CommGroupType
 from ..errors import Error
+from ..popart_options import scales_loss_automatically
 from ..traffic import count
 from .anchors import Anchors
 from .codegen import draws_random_numbers, generate
@@ -78,7 +79,7 @@ class Executable:
                 wide_weights,
                 group_of,
                 self._accumulator.divisor,
-                bool(popart.get("automaticLossScalingSettings.enabled")),
+                scales_loss_automatically(options),
                 round_stochastically if stochastic else round_nearest,
             )
 

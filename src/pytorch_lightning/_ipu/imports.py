@@ -24,3 +24,9 @@ def import_poptorch() -> Any:
     if reason is not None:
         raise MisconfigurationException(f"No IPU is available: {reason}. {NO_DEVICE_REMEDIES}")
     return importlib.import_module("poptorch")
+
+
+def largest_ipu_group(limit: int = 64) -> int:
+    """PopTorch cannot count IPUs, but it tells which power of two it could reserve. 0 if there is none."""
+    sizes = (size for size in (64, 32, 16, 8, 4, 2, 1) if size <= limit)
+    return 0 if why_no_poptorch() else next(filter(import_poptorch().ipuHardwareIsAvailable, sizes), 0)

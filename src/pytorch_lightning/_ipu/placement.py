@@ -7,7 +7,7 @@ from typing import Any, Iterator, List, Optional
 from torch import nn
 
 from ..utilities.exceptions import MisconfigurationException
-from .imports import import_poptorch
+from .imports import import_poptorch, largest_ipu_group
 from .options import Geometry
 from .patching import replaced
 
@@ -95,9 +95,8 @@ def check_ipus(blocks: Blocks, options: Any, needs_hardware: bool) -> None:
             f"{need}, and IPUs are reserved in powers of two. Use {reserved // 2} or {reserved}, or set"
             " `autoRoundNumIPUs(True)` in the options."
         )
-    is_available = import_poptorch().ipuHardwareIsAvailable
-    if needs_hardware and not is_available(reserved):
-        most = next(filter(is_available, (64, 32, 16, 8, 4, 2)), 1)
+    if needs_hardware and not import_poptorch().ipuHardwareIsAvailable(reserved):
+        most = largest_ipu_group() or 1
         remedy = (
             f"Use at most {most // per_replica} replicas" if most >= per_replica else "Use fewer IPUs for the model"
         )

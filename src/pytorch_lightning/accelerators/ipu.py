@@ -3,7 +3,7 @@ from typing import Any, Dict, List, Union
 import torch
 from typing_extensions import override
 
-from .._ipu.imports import import_poptorch, why_no_poptorch
+from .._ipu.imports import import_poptorch, largest_ipu_group, why_no_poptorch
 from .accelerator import Accelerator
 
 
@@ -32,7 +32,7 @@ class IPUAccelerator(Accelerator):
         if isinstance(devices, str) and devices.strip().lstrip("-").isdecimal():
             devices = int(devices)
         if devices == -1:
-            return _largest_group(limit=64)
+            return largest_ipu_group() or 64
         if type(devices) is not int or devices < 1:
             raise ValueError(
                 f"`devices={devices!r}` is not valid for IPUs: it is the number of replicas, such as `devices=4`. To"
@@ -49,7 +49,7 @@ class IPUAccelerator(Accelerator):
     @override
     def auto_device_count() -> int:
         """Four, or as many as a smaller machine has."""
-        return _largest_group(limit=4)
+        return largest_ipu_group(limit=4) or 4
 
     @staticmethod
     @override
@@ -64,11 +64,3 @@ class IPUAccelerator(Accelerator):
     @override
     def register_accelerators(cls, accelerator_registry: Any) -> None:
         accelerator_registry.register(cls.name(), cls, description=cls.__name__, override=True)
-
-
-def _largest_group(limit: int) -> int:
-    # PopTorch cannot count IPUs, but it tells which power of two it could reserve.
-    sizes = [size for size in (64, 32, 16, 8, 4, 2, 1) if size <= limit]
-    if why_no_poptorch() is not None:
-        return sizes[0]
-    return next(filter(import_poptorch().ipuHardwareIsAvailable, sizes), sizes[0])
