@@ -43,7 +43,13 @@ def run(folder, replicas, dies=False):
             with torch.random.fork_rng(devices=[]):
                 next(iter(module.trainer.train_dataloader))
 
-    hooks = Hooks(on_train_batch_end=die, on_train_epoch_start=peek)
+    def count_targets(module):
+        with torch.random.fork_rng(devices=[]):
+            own = torch.cat([targets[:, 0] for _, targets in module.trainer.train_dataloader])
+        distinct.append(len(module.all_gather(own).unique()))
+
+    distinct = []
+    hooks = Hooks(on_train_start=count_targets, on_train_epoch_start=peek, on_train_batch_end=die)
     callbacks = [ModelCheckpoint(folder, "last", enable_version_counter=False), hooks]
     flags = {"logger": CSVLogger(folder), "enable_checkpointing": True, "num_sanity_val_steps": 1}
     trainer = ipu_trainer(replicas, max_epochs=2, accumulate_grad_batches=2, callbacks=callbacks, **flags)
@@ -53,7 +59,7 @@ def run(folder, replicas, dies=False):
         model.net[0].weight.add_(rank)
     trainer.fit(model, loader(70, 2, shuffle=True), loader(25, 3))
     metrics = {name: value for name, value in trainer.callback_metrics.items() if name != "stepwise_step"}
-    result = {"weights": model.state_dict(), "metrics": metrics, "steps": trainer.global_step}
+    result = {"weights": model.state_dict(), "metrics": metrics, "steps": trainer.global_step, "distinct": distinct}
 
     ready = DataLoader(list(loader(25, 3)), batch_size=None)
     result["predictions"] = torch.cat(trainer.predict(model, ready))

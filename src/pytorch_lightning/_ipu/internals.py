@@ -7,7 +7,7 @@ from importlib import import_module
 from inspect import currentframe
 from operator import attrgetter
 from traceback import walk_stack
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator, List, Mapping, NoReturn
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator, List, Mapping, NoReturn, Optional
 
 import torch
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _ROOT = __name__.rsplit(".", 2)[0]
 _NEEDED = {
     "core.module": ["LightningModule._on_before_batch_transfer", "LightningModule._apply_batch_transfer_handler"],
-    "loops.fetchers": ["_DataFetcher.setup"],
+    "loops.fetchers": ["_DataFetcher.combined_loader", "_DataFetcher.setup"],
     "loops.fit_loop": ["_set_sampler_epoch"],
     "overrides.distributed": ["_IndexBatchSamplerWrapper"],
     "trainer.connectors.data_connector": ["_DataConnector._prepare_dataloader", "_DataLoaderSource.dataloader"],
@@ -136,10 +136,12 @@ def combined_loader_of(trainer: "Trainer", stage: RunningStage) -> Any:
     return loop_of(trainer, stage)._combined_loader
 
 
-def is_loop_fetching() -> bool:
-    """Tells a loop's own pass over a loader from a hook's, such as ``next(iter(trainer.val_dataloaders))``."""
-    fetchers = _private("loops.fetchers", "_DataFetcher").__module__
-    return any(frame.f_globals.get("__name__") == fetchers for frame, _ in walk_stack(currentframe()))
+def loader_being_fetched() -> Optional[CombinedLoader]:
+    """What a loop is reading, if the caller works for one. A hook's ``iter(trainer.val_dataloaders)`` does not."""
+    fetcher = _private("loops.fetchers", "_DataFetcher")
+    frames = (frame for frame, _ in walk_stack(currentframe()) if frame.f_globals.get("__name__") == fetcher.__module__)
+    owners = (frame.f_locals.get("self") for frame in frames)
+    return next((owner.combined_loader for owner in owners if isinstance(owner, fetcher)), None)
 
 
 def fetch_like_a_loop(combined: CombinedLoader) -> Iterator[Any]:

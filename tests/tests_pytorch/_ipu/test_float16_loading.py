@@ -1,5 +1,6 @@
 """Large float32 samples are collated straight into float16, which must show nowhere."""
 
+import copy
 import gc
 import math
 
@@ -10,8 +11,9 @@ from pytorch_lightning.plugins import IPUPrecision
 from pytorch_lightning.strategies import IPUStrategy
 from torch import nn
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from tests_pytorch.helpers.ipu import Hooks, ipu_trainer
+from tests_pytorch.helpers.ipu import Hooks, cpu_trainer, ipu_trainer
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
@@ -145,6 +147,43 @@ def test_whatever_comes_before_the_cast_sees_float32(owner, hook):
     ipu_trainer(strategy=strategy).fit(classes[Echo](), loader(signals()))
     assert len(seen) >= STEPS
     assert set(seen) == {torch.float}
+
+
+def test_a_cpu_trainer_gets_float32_from_our_loader():
+    seen, trainer = [], half_trainer()
+    trainer.fit(Echo(), loader(signals()))
+    hooks = Hooks(on_train_batch_start=lambda module, batch, index: seen.append(batch["signal"].dtype))
+    cpu_trainer(callbacks=hooks).fit(Echo(), trainer.train_dataloader)
+    assert seen == [torch.float] * STEPS
+
+
+def test_a_registered_collation_of_tensors_is_used(monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, torch.Tensor, lambda rows, collate_fn_map: torch.stack(rows) / 3)
+    assert torch.equal(predicted(signals()), (torch.stack(signals()) / 3).half())
+
+
+def test_a_registered_collation_computes_in_float32(monkeypatch):
+    class Reading:
+        def __init__(self, values):
+            self.values = values
+
+    def centred(readings, *, collate_fn_map):
+        return collate([each.values for each in readings], collate_fn_map=collate_fn_map) - 2000
+
+    monkeypatch.setitem(default_collate_fn_map, Reading, centred)
+    rows = torch.stack(signals()) + 2000
+    assert torch.equal(predicted(map(Reading, rows)), (rows - 2000).half())
+
+
+def test_the_loaders_can_be_copied_during_a_fit():
+    class Paired(Echo):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch["first"], batch_idx)
+
+    copies = []
+    hooks = Hooks(on_train_batch_end=lambda module, *_: copies.append(copy.deepcopy(module.trainer.train_dataloader)))
+    half_trainer(callbacks=hooks, max_steps=1).fit(Paired(), {"first": loader(signals()), "second": loader(signals())})
+    assert len(list(copies[0])) == STEPS
 
 
 def test_the_garbage_collector_is_left_as_it_was():

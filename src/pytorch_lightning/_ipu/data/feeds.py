@@ -32,6 +32,14 @@ def is_indexed(loader: Any) -> bool:
     )
 
 
+def rehearsed_order(loader: DataLoader) -> Optional[List[List[int]]]:
+    """One pass of a copy of the batch sampler, so that the user's shuffles as it would have on the CPU."""
+    with suppress(TypeError), isolate_rng(include_cuda=False):
+        rehearsal: Any = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
+        return [list(indices) for indices in islice(rehearsal, len(loader))]
+    return None
+
+
 def survey(loader: Any, training: bool) -> Survey:
     if isinstance(loader, (Sequence, Tensor)):
         return Survey(len(loader), [batches.count_samples(batch) for batch in loader], can_measure=True)
@@ -57,11 +65,9 @@ def survey(loader: Any, training: bool) -> Survey:
         found.batch_size, found.samples = sampler.batch_size, samples
         found.sizes = batches.sizes_of(samples, sampler.batch_size)[: found.length]
     elif training and is_indexed(loader):
-        # A copy, so that the user's sampler shuffles as it would have on the CPU.
-        with suppress(TypeError), isolate_rng(include_cuda=False):
-            rehearsal = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
-            found.sizes = [len(indices) for indices in islice(rehearsal, found.length)]
-            found.can_measure = True
+        order = rehearsed_order(loader)
+        if order is not None:
+            found.sizes, found.can_measure = list(map(len, order)), True
     return found
 
 
@@ -82,15 +88,15 @@ class Feed:
     def __iter__(self) -> Iterator[Any]:
         if self._parts == 1:
             return map(itemgetter(0), self._groups())
-        if not internals.is_loop_fetching():  # these batches await no step
-            return map(itemgetter(0), self._batches_and_sizes(for_loop=False))
+        if internals.loader_being_fetched() is None:  # these batches await no step
+            return map(itemgetter(0), self._batches_and_sizes())
         self.layouts.clear()
-        return starmap(self._announced, self._batches_and_sizes(for_loop=True))
+        return starmap(self._announced, self._batches_and_sizes())
 
     def _groups(self) -> Iterator[List[Any]]:
         return self.selection.groups(iter(self.source), batches.count_samples)
 
-    def _batches_and_sizes(self, for_loop: bool) -> Iterator[Tuple[Any, List[int]]]:
+    def _batches_and_sizes(self) -> Iterator[Tuple[Any, List[int]]]:
         return map(_joined, self._groups())
 
     def _announced(self, batch: Any, sizes: List[int]) -> Any:
@@ -151,7 +157,7 @@ class IndexedFeed(Feed):
         loaded = iter(self.source)
         return iter(lambda: list(islice(loaded, self._parts)), [])
 
-    def _batches_and_sizes(self, for_loop: bool) -> Iterator[Tuple[Any, List[int]]]:
+    def _batches_and_sizes(self) -> Iterator[Tuple[Any, List[int]]]:
         if not self._sampler.yields_whole_calls:
-            return super()._batches_and_sizes(for_loop)
-        return whole_calls.load(self.source, self._batch_size, self._parts, for_loop and self._wants_float16())
+            return super()._batches_and_sizes()
+        return whole_calls.load(self.source, self._batch_size, self._parts, self._wants_float16())

@@ -1,9 +1,8 @@
 """Gives each stage loaders whose batches fill one device call."""
 
 import functools
-from typing import TYPE_CHECKING, Any, Iterator, List, Optional
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, List, Optional, cast
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ...trainer.states import RunningStage
@@ -83,19 +82,16 @@ class _Zipped:
 class _SharedOrder:
     """Shards are disjoint only if all processes cut them from one order."""
 
-    def __init__(self, batch_sampler: Any, processes: Processes, reshuffles: bool) -> None:
-        self._batch_sampler, self._processes, self._reshuffles = batch_sampler, processes, reshuffles
-        self._order = None if reshuffles else processes.broadcast(list(batch_sampler))
+    def __init__(self, loader: DataLoader, processes: Processes, reshuffles: bool) -> None:
+        self._batch_sampler = cast(Iterable[List[int]], loader.batch_sampler)
+        self._processes, self._reshuffles = processes, reshuffles
+        self._order = processes.broadcast(feeds.rehearsed_order(loader) if reshuffles else list(self._batch_sampler))
 
     def __call__(self) -> List[List[int]]:
-        if self._reshuffles and internals.is_loop_fetching():
+        # A hook may make its pass on one process alone, so it takes the last order and does not wait for the others.
+        if self._order is None or (self._reshuffles and internals.loader_being_fetched() is not None):
             self._order = self._processes.broadcast(list(self._batch_sampler))
-        if self._order is not None:
-            return self._order
-        # A hook may make its pass on one process alone, so it cannot wait for the others.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            return list(self._batch_sampler)
+        return self._order
 
 
 class LoaderConverter:
@@ -165,9 +161,13 @@ class LoaderConverter:
         self._check_fraction(stage, survey.length, selection.length, geometry.micro_batches * count)
         if not feeds.is_indexed(loader):
             return feeds.Feed(loader, selection, geometry.micro_batches)
-        batch_sampler = loader.batch_sampler
-        order = _SharedOrder(batch_sampler, processes, training) if shards else lambda: batch_sampler
-        wants_float16 = functools.partial(is_halved_unseen, self._trainer)
+
+        def wants_float16() -> bool:
+            fetched = internals.loader_being_fetched()
+            is_ours = fetched is not None and fetched is internals.combined_loader_of(self._trainer, stage)
+            return is_ours and is_halved_unseen(self._trainer)
+
+        order = _SharedOrder(loader, processes, training) if shards else lambda: loader.batch_sampler
         predicts = stage is RunningStage.PREDICTING
         return feeds.IndexedFeed(loader, selection, geometry.micro_batches, order, wants_float16, predicts)
 

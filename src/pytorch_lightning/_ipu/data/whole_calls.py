@@ -35,7 +35,8 @@ def _next_with_fewer_collections(loaded: Iterator[Any], parts: int) -> Any:
 
 def _collate(batch_size: int, in_half: bool, samples: List[Any]) -> Tuple[Any, int]:
     try:
-        if in_half:
+        # A function that the user has registered with torch may compute with the values.
+        if in_half and all(getattr(f, "__module__", "") == collate.__module__ for f in default_collate_fn_map.values()):
             batch = collate(samples, collate_fn_map={**default_collate_fn_map, Tensor: _collate_tensors_in_half})
         else:
             batch = default_collate(samples)
