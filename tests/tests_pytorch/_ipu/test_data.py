@@ -79,6 +79,15 @@ def test_a_hook_may_read_the_loader_that_the_loop_is_reading(hook, look, make_lo
     assert actual == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("odd_one", [torch.tensor(-7), torch.tensor(7, dtype=torch.int32), torch.tensor(0.5)])
+def test_scalar_labels_are_collated_as_torch_would(odd_one):
+    labels, seen = [*torch.arange(7), odd_one], []
+    hooks = Hooks(on_predict_batch_start=lambda module, batch, *_: seen.append(batch[1]))
+    data = DataLoader(list(zip(samples(8).tensors[0], labels)), batch_size=4)
+    ipu_trainer(2, callbacks=hooks).predict(Regressor(), data)
+    torch.testing.assert_close(seen, [default_collate(labels)], atol=0, rtol=0)
+
+
 def test_drop_last_in_evaluation_drops_what_the_cpu_drops():
     assert len(torch.cat(ipu_trainer(4).predict(Regressor(), loader(23, 4, drop_last=True)))) == 20
 

@@ -40,15 +40,16 @@ def stacked_in_half(samples: Sequence[Tensor]) -> Optional[Tensor]:
     shape, rows = first.shape, max(_SLICE // first.numel(), 1)
     half, part = first.new_empty((len(samples), *shape), dtype=torch.half), first.new_empty((rows, *shape))
     values = part.numpy().reshape(-1)
-    for start, target in zip(range(0, len(samples), rows), half.split(rows)):
-        some = tuple(samples[start : start + rows])
-        if some[0].shape != shape:  # `stack` compares the others with it
-            return None
-        if len(some) < rows:
-            part = part[: len(some)]
-        target.copy_(torch.stack(some, out=part))
-        if not (_is_small(values) or _is_finite(target)):
-            return None
+    with torch.inference_mode():  # spares autograd's look at each sample
+        for start, target in zip(range(0, len(samples), rows), half.split(rows)):
+            some = tuple(samples[start : start + rows])
+            if some[0].shape != shape:  # `stack` compares the others with it
+                return None
+            if len(some) < rows:
+                part = part[: len(some)]
+            target.copy_(torch.stack(some, out=part))
+            if not (_is_small(values) or _is_finite(target)):
+                return None
     return half
 
 

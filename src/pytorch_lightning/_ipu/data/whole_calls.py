@@ -3,8 +3,10 @@
 import gc
 from functools import partial
 from itertools import starmap
-from typing import Any, Iterator, List, Tuple
+from typing import Any, Iterator, List, Optional, Tuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
@@ -34,18 +36,29 @@ def _next_with_fewer_collections(loaded: Iterator[Any], parts: int) -> Any:
 
 
 def _collate(batch_size: int, in_half: bool, samples: List[Any]) -> Tuple[Any, int]:
+    functions = dict(default_collate_fn_map)
+    # A function that the user has registered with torch may compute with the values, or replace torch's own.
+    if all(getattr(function, "__module__", "") == collate.__module__ for function in functions.values()):
+        functions[Tensor] = partial(_collate_tensors, in_half)
     try:
-        # A function that the user has registered with torch may compute with the values.
-        if in_half and all(getattr(f, "__module__", "") == collate.__module__ for f in default_collate_fn_map.values()):
-            batch = collate(samples, collate_fn_map={**default_collate_fn_map, Tensor: _collate_tensors_in_half})
-        else:
-            batch = default_collate(samples)
+        batch = collate(samples, collate_fn_map=functions)
     except RuntimeError:  # shapes may differ between micro-batches, as they may between batches on the CPU
         parts = [default_collate(samples[start : start + batch_size]) for start in range(0, len(samples), batch_size)]
         batch = batches.join(parts, batches.sizes_of(len(samples), batch_size))
     return batch, len(samples)
 
 
-def _collate_tensors_in_half(samples: List[Tensor], *, collate_fn_map: Any) -> Tensor:
-    half = stacked_in_half(samples)
-    return default_collate_fn_map[Tensor](samples, collate_fn_map=collate_fn_map) if half is None else half
+def _collate_tensors(in_half: bool, samples: List[Tensor], *, collate_fn_map: Any) -> Tensor:
+    batch = _stacked_labels(samples)
+    if batch is None and in_half:
+        batch = stacked_in_half(samples)
+    return default_collate_fn_map[Tensor](samples, collate_fn_map=collate_fn_map) if batch is None else batch
+
+
+def _stacked_labels(samples: List[Tensor]) -> Optional[Tensor]:
+    """``torch.stack`` would first make a view of each scalar."""
+    first = samples[0]
+    if first.dtype != torch.int64 or first.dim() or not first.is_cpu or set(map(type, samples)) != {Tensor}:
+        return None
+    values = list(map(Tensor.tolist, samples))
+    return torch.from_numpy(np.array(values, dtype=np.int64)) if set(map(type, values)) == {int} else None
