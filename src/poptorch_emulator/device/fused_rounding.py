@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from .graph import Graph, Node, Value
-from .half import EXACT, narrow, round_nearest, slices, widen
+from .half import EXACT, copy_rounded, narrow, round_nearest, widen
 
 
 def round_in_place(tensor: Tensor) -> Tensor:
-    for (part,) in slices(tensor):
-        part.copy_(part.half())
-    return tensor
+    return copy_rounded(tensor, tensor)
 
 
 def _casts_to_float32(node: Node) -> bool:

@@ -56,6 +56,13 @@ def slices(*tensors: Tensor) -> Iterable[Tuple[Tensor, ...]]:
     return zip(*(tensor.view(-1).split(_SLICE) for tensor in tensors))
 
 
+def copy_rounded(wide: Tensor, source: Tensor) -> Tensor:
+    """Gives ``wide`` the float16 values of ``source``, which may be ``wide`` itself."""
+    for target, part in slices(wide, source):
+        target.copy_(part.half())
+    return wide
+
+
 def _is_view(op: OpOverload) -> bool:
     aliases = [each.alias_info for each in op._schema.returns if each.alias_info is not None]
     return torch.Tag.inplace_view in op.tags or any(not alias.is_write for alias in aliases)

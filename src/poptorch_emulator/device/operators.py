@@ -4,7 +4,7 @@ import warnings
 
 from ..errors import UnsupportedOperatorWarning
 from .graph import Graph
-from .host_call import HostCall
+from .host_call import is_host_call
 
 # The operators that PopTorch 3.4 has a canonicalization handler for. In-place forms count as their plain form.
 HANDLED = frozenset(
@@ -51,7 +51,7 @@ def warn_about_unsupported(graph: Graph) -> None:
     reported = set()
     for node in graph.dependents([*graph.inputs, *graph.weights.values()]):
         name = node.name if node.name.endswith("__") else node.name.rstrip("_")
-        handled = isinstance(node.op, HostCall) or node.lowered_whole or name in HANDLED or name in STAND_INS
+        handled = is_host_call(node) or node.lowered_whole or name in HANDLED or name in STAND_INS
         if handled or (name, node.location) in reported:
             continue
         reported.add((name, node.location))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import Error
 from ..log import logger
 from . import wide_weights
-from .half import round_nearest
+from .half import copy_rounded, round_nearest
 from .hyperparameters import Group, Hyperparameters
 from .streamed_scalars import streamed_scalars
 from .update_rules import RULES, State, Values
@@ -99,14 +99,19 @@ class DeviceOptimizer:
         return limit / torch.stack(norms).norm().clamp(min=limit)
 
     def _store(self, name: str, weight: Tensor, state: State) -> None:
-        wide, nearest = self._wide.get(name), self._round is round_nearest
-        for stored, computed in zip((self._weights[name], *self._states[name].values()), (weight, *state.values())):
-            if computed is wide and nearest:
-                wide_weights.store(wide, stored)
-            elif stored is not computed:
-                stored.copy_(computed if nearest else self._round(computed))
-        if wide is not None and not (weight is wide and nearest):
-            wide_weights.refresh(wide, self._weights[name])
+        stored, wide = self._weights[name], self._wide.get(name)
+        if weight is wide and self._round is round_nearest:
+            wide_weights.store(wide, stored)
+        else:
+            self._write_back(stored, weight)
+            if wide is not None:
+                copy_rounded(wide, stored)
+        for slot, tensor in self._states[name].items():
+            self._write_back(tensor, state[slot])
+
+    def _write_back(self, stored: Tensor, computed: Tensor) -> None:
+        if stored is not computed:
+            stored.copy_(computed if self._round is round_nearest else self._round(computed))
 
     def _adapt_loss_scale(self, gradients: Sequence[Tensor], divisor: int, scale: float) -> None:
         large = sum(int((~(gradient.abs() < _LARGE_GRADIENT * divisor)).sum()) for gradient in gradients)

@@ -10,7 +10,7 @@ from ..enums import OutputMode
 from ..errors import DiffersFromTorchWarning, Error
 from .dtypes import visible_dtype
 from .graph import Graph
-from .host_call import HostCall
+from .host_call import is_host_call
 
 if TYPE_CHECKING:
     from ..options import Options
@@ -20,7 +20,7 @@ def constant_outputs(graph: Graph) -> List[int]:
     """The positions of the outputs that PopTorch works out while compiling, and keeps on the host."""
     varying = {value.storage for value in (*graph.inputs, *graph.weights.values(), *graph.from_subgraphs)}
     for node in graph.nodes:
-        is_fresh = isinstance(node.op, HostCall) or node.is_random
+        is_fresh = is_host_call(node) or node.is_random
         if is_fresh or (not node.reads_only_shapes and any(value.storage in varying for value in node.reads)):
             varying.update(value.storage for value in (*node.results, *node.writes))
     return [index for index, value in enumerate(graph.outputs) if value.storage not in varying]

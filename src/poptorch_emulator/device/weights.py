@@ -5,8 +5,8 @@ from typing import Dict, List, Optional, Sequence
 from torch import Tensor
 
 from ..errors import Error
-from . import wide_weights
 from .dtypes import device_copy
+from .half import copy_rounded
 from .lowering import Lowered
 
 
@@ -26,7 +26,7 @@ class DeviceWeights:
         ]
         self._wide = wide
         for name, copy in wide.items():
-            wide_weights.refresh(copy, first[name])
+            copy_rounded(copy, first[name])
         # What the last pull or push carried. PopART sends it again whenever an optimizer's state is written.
         self._upload = {name: first[name].clone() for name in self.used} if lowered.trained else {}
 
@@ -49,7 +49,7 @@ class DeviceWeights:
         for target in {id(weights[name]): weights[name] for weights in self.of_replica}.values():
             target.copy_(source)
         if name in self._wide:
-            wide_weights.refresh(self._wide[name], source)
+            copy_rounded(self._wide[name], source)
 
     def _remember(self, name: str) -> None:
         if name in self._upload:

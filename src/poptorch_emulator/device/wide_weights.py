@@ -12,12 +12,6 @@ from .half import round_nearest, slices, widen
 from .host_call import is_host_call
 
 
-def refresh(wide: Tensor, weight: Tensor) -> None:
-    """Gives ``wide`` the float16 values of ``weight``."""
-    for target, source in slices(wide, weight):
-        target.copy_(source.half())
-
-
 def store(wide: Tensor, weight: Tensor) -> None:
     """Rounds new values in ``wide``, and gives them to the float16 ``weight`` too."""
     for source, target in slices(wide, weight):
@@ -25,7 +19,7 @@ def store(wide: Tensor, weight: Tensor) -> None:
 
 
 def keep_weights_wide(graph: Graph, weights: Dict[str, Tensor]) -> Dict[str, Tensor]:
-    """Returns the copies, which are constants of the graph. Whoever changes a weight must refresh its copy."""
+    """Returns the copies, which are constants of the graph. Whoever changes a weight must update its copy."""
     written, views = graph.written_storages(), Counter(value.storage for value in graph.values())
     indices = count(1 + max((value.index for value in graph.values()), default=0))
     copies = {
