@@ -1,5 +1,7 @@
 """PopTorch's exceptions, and the emulator's own warnings."""
 
+import warnings
+
 
 class Error(Exception):
     """What PopTorch raises. As there, it is no ``RuntimeError``."""
@@ -27,11 +29,24 @@ class ConfigFileError(Exception):
 
 
 class UnsupportedOperatorWarning(UserWarning):
-    """The step uses an operator that PopTorch cannot lower, so it would not compile for an IPU."""
+    """The model has a form that PopTorch or PopART cannot handle, so it would not compile for an IPU."""
 
 
 class DiffersFromTorchWarning(UserWarning):
     """PopTorch silently does something else here than torch would, and the emulator follows PopTorch."""
+
+
+def warn_of_failure(location: str, what: str, way_out: str) -> None:
+    warnings.warn(
+        f"{location}: PopTorch {what}, so this model would not compile for an IPU. The emulator runs it all the same."
+        f" {way_out}",
+        UnsupportedOperatorWarning,
+        stacklevel=2,
+    )
+
+
+def warn_of_difference(location: str, what: str, way_out: str) -> None:
+    warnings.warn(f"{location}: PopTorch {what}. {way_out}", DiffersFromTorchWarning, stacklevel=2)
 
 
 def createPoptorchError(msg: str) -> Error:

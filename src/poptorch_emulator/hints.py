@@ -1,4 +1,4 @@
-"""Annotations that only guide the compiler. Their arguments are checked, and they change no result."""
+"""Annotations that only guide the compiler. Their arguments are checked, and they change no value."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .device.tracer import Tracer
 from .enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
 from .errors import createPoptorchError
 from .structure import flattenTensorStructure, reconstructTensorStructure
@@ -18,7 +19,8 @@ def require_tensor(function: str, value: Any) -> Tensor:
 
 
 def nop(tensor: Tensor) -> Tensor:
-    return require_tensor("nop", tensor).clone()
+    require_tensor("nop", tensor)
+    return tensor.clone() if Tracer.current is None else Tracer.current.record_whole("nop", {"x": tensor}, tensor.clone)
 
 
 def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> Tensor:
@@ -27,7 +29,7 @@ def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> 
 
 def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
     OverlapMode(mode)
-    return reconstructTensorStructure(input_tensors, map(nop, flattenTensorStructure(input_tensors)))
+    return reconstructTensorStructure(input_tensors, map(torch.clone, flattenTensorStructure(input_tensors)))
 
 
 def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
@@ -38,7 +40,7 @@ def recomputationCheckpoint(*tensors: Any) -> Any:
     several = tensors[0] if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)) else tensors
     if not all(isinstance(tensor, Tensor) for tensor in several):
         raise ValueError(f"All inputs must be tensors, but they are {[type(each) for each in several]}.")
-    copies = type(several)(map(nop, several))
+    copies = type(several)(map(torch.clone, several))
     return copies[0] if several is tensors and len(copies) == 1 else copies
 
 

@@ -42,7 +42,9 @@ def identity_loss(x: Tensor, reduction: str) -> Tensor:
     )
     reduced = x if reduction == "none" else getattr(x, reduction)()
     tracer = Tracer.current
-    return tracer.mark_loss(reduced, IDENTITY_LOSS) if tracer is not None and tracer.owns(x) else reduced.clone()
+    if tracer is None or not tracer.owns(x):
+        return reduced.clone()
+    return tracer.mark_loss(reduced, IDENTITY_LOSS, reduces=reduction != "none")
 
 
 def _inference_tracer(what: str) -> Optional[Tracer]:

@@ -140,6 +140,7 @@ def test_batch_norm_keeps_the_statistics_of_replica_zero():
     assert model.norm.num_batches_tracked == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*only in a training executor")
 def test_inference_does_not_advance_batch_norm():
     model = normalized()
     executor = infer(model)
@@ -164,9 +165,9 @@ def test_replicas_change_a_buffer_only_if_each_may_keep_its_own():
 
 def placed(*ipus):
     def step(model, x):
-        for ipu in ipus:
+        for position, ipu in enumerate(ipus):
             poptorch.Block.start(ipu_id=ipu)
-            x = x * model.w
+            x = x * (1 if position else model.w)
         return total(x)
 
     return Step(step)

@@ -48,7 +48,7 @@ def test_in_place_operands_take_the_type_of_the_destination(subtract):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: nn.Conv1d(2, 2, 3, padding=1),
+        lambda: nn.Conv1d(2, 2, 3, padding=1, bias=False),
         lambda: nn.BatchNorm1d(2),
         lambda: nn.LayerNorm(4),
         lambda: nn.GroupNorm(1, 2),
@@ -57,7 +57,11 @@ def test_in_place_operands_take_the_type_of_the_destination(subtract):
 )
 def test_weights_follow_the_activation(make, activation):
     weight_type = torch.float if activation == torch.half else torch.half
-    step = lambda m, x: (m.layer(x), total(m.layer(x).float() * x))
+
+    def step(model, x):
+        y = model.layer(x)
+        return y, total(y.float() * x)
+
     plain, x = Step(step, layer=make()), torch.randn(3, 2, 4)
     model = copy.deepcopy(plain).to(weight_type)
     result, _ = train(model, optimizer=optim.SGD(model.parameters(), lr=0.1))(x.to(activation))

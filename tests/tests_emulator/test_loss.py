@@ -254,7 +254,7 @@ TAKEN_WHOLE = {
     "lstm_state": lambda m, y: m.lstm(y)[1][1],
     "max_pool1d": lambda m, y: F.max_pool1d(y, 2, 2),
     "adaptive_avg_pool1d": lambda m, y: F.adaptive_avg_pool1d(y, 1),
-    "adaptive_avg_pool2d": lambda m, y: F.adaptive_avg_pool2d(y, 1),
+    "adaptive_avg_pool2d": lambda m, y: F.adaptive_avg_pool2d(y[None], 1),
     "l1_loss": lambda m, y: F.l1_loss(y, y * 3),
     "kl_div": lambda m, y: F.kl_div(y, torch.ones_like(y), reduction="batchmean"),
     "bilinear": lambda m, y: F.bilinear(y, y, torch.ones(1, 2, 2)),

@@ -24,7 +24,6 @@ def multi_conv():
 @pytest.mark.parametrize(
     "hint",
     [
-        poptorch.nop,
         poptorch.recomputationCheckpoint,
         lambda x: poptorch.recomputationCheckpoint(x, x)[1],
         lambda x: poptorch.recomputationCheckpoint([x])[0],

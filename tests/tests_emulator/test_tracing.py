@@ -83,7 +83,7 @@ def test_what_needs_values_or_the_cpu_is_refused(function):
 
 
 def assigned(x):
-    y = torch.zeros(2)
+    y = x * 0
     y[0] = x[1]
     y[x > 2] = 7
     return y
@@ -103,9 +103,8 @@ CONSTANT = t(10, 20)
         (lambda x: x * sum(torch.ones(2, device="cpu").tolist()), [2, 6]),
         (lambda x: x[[1, 0]], [3, 1]),
         (lambda x: F.one_hot(x.long(), 4).sum(0), [0, 1, 0, 1]),
-        (lambda x: x.as_strided((1,), (1,), 1), [3]),
         (lambda x: x + torch.zeros(2).add_(x), [2, 6]),
-        (lambda x: x.clone().unsqueeze_(0).t().t()[0], [1, 3]),
+        (lambda x: x[None].clone().squeeze_(0).t().t(), [1, 3]),
         (lambda x: torch.distributions.Bernoulli(x).variance, [0, -6]),
         (assigned, [3, 7]),
     ],

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Dict, List, Set
 
 from ..errors import Error
 from ..popart_options import scales_loss_automatically
-from .graph import Graph, Node
+from .graph import Graph, Value
+from .pipelined_weights import check_weights_stay_put
 
 if TYPE_CHECKING:
     from ..options import Options
@@ -29,12 +30,13 @@ def ipus_per_replica(graph: Graph) -> int:
     return max(_ipu_of_each_node(graph), default=0) + 1
 
 
-def check_pipeline(graph: Graph, options: "Options", training: bool) -> None:
+def check_pipeline(graph: Graph, options: "Options", training: bool, trainable: List[Value]) -> None:
     ipus = _ipu_of_each_node(graph)
     stages = 1 + sum(before != after for before, after in zip(ipus, ipus[1:]))
     if stages > 1 and options.toDict()["execution_mode"] == _PIPELINED:
         _check_pipeline_depth(stages, options, training)
         _check_stage_order(graph)
+        check_weights_stay_put(graph, training, trainable)
 
 
 def _check_pipeline_depth(stages: int, options: "Options", training: bool) -> None:
@@ -77,17 +79,13 @@ def check_loss_scaling(has_half_gradient: bool, options: "Options", training: bo
         )
 
 
-def is_batch_norm(node: Node) -> bool:
-    return node.name == "native_batch_norm"
-
-
 def check_buffer_updates(graph: Graph, buffers: Set[str], options: "Options") -> None:
     if options.replication_factor == 1 or not options.broadcast_buffers:
         return
     names = {value.storage: name for name, value in graph.weights.items() if name in buffers}
     for node in graph.nodes:
         changed = [names[value.storage] for value in node.writes if value.storage in names]
-        if changed and not is_batch_norm(node):
+        if changed and not node.is_batch_norm:
             raise Error(
                 f"PopTorch does not support broadcasting buffers, and the buffer {changed[0]} is changed in place with"
                 f" {options.replication_factor} replicas. If each replica may keep its own copy, set"

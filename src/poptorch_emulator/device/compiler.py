@@ -15,15 +15,18 @@ from . import checks, pool
 from .executable import Executable
 from .function_rules import FunctionRules
 from .fused_rounding import fuse_rounding
+from .gradient_flow import GradientFlow
 from .graph import Graph, Value
 from .hyperparameters import Hyperparameters
-from .losses import select_loss, warn_if_not_returned
+from .losses import check_scalar_buffers, select_loss, warn_if_not_returned
 from .lowering import lower
-from .operators import warn_about_unsupported
+from .operators import apply_forms, warn_of_untraceable
 from .outputs import constant_outputs, warn_of_unbatched
+from .running_statistics import follow_running_statistics
 from .simplify import simplify
 from .tracer import Tracer
 from .valueless import IPU, ValuelessTensor
+from .views import separate_views
 from .wide_weights import keep_weights_wide
 
 if TYPE_CHECKING:
@@ -62,12 +65,21 @@ def compile_model(
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled), torch.random.fork_rng(devices=[]):
         graph, result, scalars = _trace(model, call, options, training)
         shapes = [tensor.shape for tensor in filter(is_streamed, flattenTensorStructure(result))]
+        warn_of_untraceable(graph)
         graph.prune()
         checks.check_buffer_updates(graph, {name for name, _ in model.named_buffers()}, options)
         reserved = pool.ipus_to_reserve(checks.ipus_per_replica(graph) * options.replication_factor, options)
-        checks.check_pipeline(graph, options, training)
-        warn_about_unsupported(graph)
+        trainable = [value for name, value in graph.weights.items() if training and weights[name].requires_grad]
+        checks.check_pipeline(graph, options, training, trainable)
+        follow_running_statistics(graph, training)
+        separate_views(graph)
+        graph.prune()
         loss = select_loss(graph) if training else None
+        flow = GradientFlow(graph, loss, trainable)
+        apply_forms(graph, flow)
+        flow.check_several_outputs()
+        if loss is not None:
+            check_scalar_buffers(graph, loss)
         lowered = lower(graph, inputs, weights, loss, bool(options._Popart.options.get("enableStochasticRounding")))
         checks.check_loss_scaling(lowered.has_half_gradient, options, training)
         if loss is not None:

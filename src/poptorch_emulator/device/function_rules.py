@@ -2,7 +2,6 @@
 
 import inspect
 import traceback
-import warnings
 from contextlib import contextmanager
 from typing import Any, Callable, Dict, Iterator, Optional, Tuple
 
@@ -11,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..errors import DiffersFromTorchWarning
+from ..errors import warn_of_difference
+from . import indexing
 from .dtypes import visible_dtype
+from .forms import Call, arguments_of
 from .graph import leaves, substitute
 from .host_call import recomputing
 from .tracer import Tracer, plain_torch
@@ -32,6 +33,10 @@ _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _FOLLOW_ACTIVATION = {
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "batch_norm",
     "layer_norm", "group_norm", "instance_norm",
+}  # fmt: skip
+_TAKEN_WHOLE = {
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "bilinear", "dropout", "dropout1d",
+    "dropout2d", "dropout3d", "max_pool1d", "take_along_dim",
 }  # fmt: skip
 # The NLL and cross-entropy losses are marked among the ATen operators, since torch decomposes them first.
 _LOSSES = {
@@ -57,6 +62,11 @@ def _is_ipu(device: Any) -> bool:
 
 
 def _bind(func: Callable, args: Arguments, kwargs: Keywords) -> Keywords:
+    if "return_indices" in kwargs:  # the wrapper that torch puts around its max poolings has no signature
+        return {"input": args[0], **dict(zip(("kernel_size", "stride", "padding", "dilation"), args[1:])), **kwargs}
+    if not inspect.isfunction(func):
+        packet = getattr(torch.ops.aten, func.__name__)
+        return arguments_of(getattr(packet, packet.overloads()[0]), args, kwargs)
     bound = inspect.signature(func).bind(*args, **kwargs)
     bound.apply_defaults()
     return dict(bound.arguments)
@@ -162,14 +172,26 @@ class FunctionRules(TorchFunctionMode):
         if name in _FROM_PYTHON_DATA:
             return self._from_data(func, _FROM_PYTHON_DATA[name], args, kwargs)
         if name in _LOSSES:
-            return tracer.record_loss(name, lambda: func(*args, **kwargs))
+            return self._loss(func, name, args, kwargs)
+        if name in _TAKEN_WHOLE:
+            return tracer.record_whole(name, _bind(func, args, kwargs), lambda: func(*args, **kwargs))
         if name in _RECURRENT:
             with _without_mkldnn():
-                return func(*args, **kwargs)
+                return self._lstm(func, args, kwargs) if name == "lstm" else func(*args, **kwargs)
         if name in _FOLLOW_ACTIVATION or (name == "linear" and args and args[0].dim() == 1):
             return self._in_activation_dtype(func, name, args, kwargs)
         rule = getattr(self, f"_rule_{name.strip('_')}", None)  # it also serves `name_` and `__name__`
         return func(*args, **kwargs) if rule is None else rule(func, *args, **kwargs)
+
+    def _loss(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Tensor:
+        result = self._tracer.record_whole(name, _bind(func, args, kwargs), lambda: func(*args, **kwargs))
+        return self._tracer.mark_loss(result, name, reduces=name != "l1_loss")
+
+    def _lstm(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
+        given = arguments_of(torch.ops.aten.lstm.input, args, kwargs)
+        sequence, hidden, cell = self._tracer.record_whole("lstm", given, lambda: func(*args, **kwargs))
+        self._tracer.note_outputs([sequence, hidden], [cell])
+        return sequence, hidden, cell
 
     def _from_data(self, func: Callable, position: int, args: Arguments, kwargs: Keywords) -> Tensor:
         data = args[position] if len(args) > position else kwargs["data"]
@@ -185,12 +207,36 @@ class FunctionRules(TorchFunctionMode):
         def cast(tensor: Tensor) -> Tensor:
             return tensor.to((args[0] if args else kwargs["input"]).dtype)
 
+        if name.startswith("conv"):
+            self._tracer.note_forms(Call(name, _bind(func, args, kwargs), None), [])
         if name not in ("batch_norm", "instance_norm"):
             args, kwargs = substitute((args, kwargs), Tensor, cast)
         elif inspect.isfunction(func):  # the running statistics keep their own type
             args, kwargs = (), _bind(func, args, kwargs)
             kwargs.update(substitute({key: kwargs[key] for key in ("weight", "bias")}, Tensor, cast))
         return func(*args, **kwargs)
+
+    def _rule_max_pool2d_with_indices(self, func: Callable, *args: Any, **kwargs: Any) -> Any:
+        return self._tracer.record_whole("max_pool_with_indices", {}, lambda: func(*args, **kwargs))
+
+    _rule_max_pool1d_with_indices = _rule_max_pool3d_with_indices = _rule_max_pool2d_with_indices
+
+    def _rule_interpolate(self, func: Callable, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs["mode"] != "area":
+            return func(input, *args, **kwargs)
+        name = f"adaptive_avg_pool{input.dim() - 2}d"
+        return self._tracer.record_whole(name, {"input": input}, lambda: func(input, *args, **kwargs))
+
+    def _rule_argsort(self, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
+        return self._tracer.record_whole("argsort", kwargs, lambda: func(*args, **kwargs))
+
+    def _rule_getitem(self, func: Callable, tensor: Tensor, index: Any) -> Tensor:
+        return indexing.get(tensor, index)
+
+    def _rule_setitem(self, func: Callable, tensor: Tensor, index: Any, value: Any) -> None:
+        if not self._tracer.owns(tensor):
+            raise self._illegal_move()
+        indexing.put(tensor, index, value)
 
     def _rule_dtype(self, func: Callable, tensor: Tensor) -> torch.dtype:
         return visible_dtype(func(tensor))
@@ -230,8 +276,7 @@ class FunctionRules(TorchFunctionMode):
 
     def _warn_of_ignored(self, what: str, way_out: str) -> None:
         if self._tracer.training:
-            message = f"{self._tracer.location()}: PopTorch builds its own gradients, and ignores {what}. {way_out}"
-            warnings.warn(message, DiffersFromTorchWarning, stacklevel=2)
+            warn_of_difference(self._tracer.location(), f"builds its own gradients, and ignores {what}", way_out)
 
     def _rule_register_hook(self, func: Callable, *args: Any, **kwargs: Any) -> Any:
         self._warn_of_ignored("a gradient hook", "Express the change in the forward pass.")
@@ -273,9 +318,9 @@ class FunctionRules(TorchFunctionMode):
 
     def _rule_kl_div(self, func: Callable, *args: Any, **kwargs: Any) -> Tensor:
         if func is not F.kl_div or _bind(func, args, kwargs)["reduction"] != "batchmean":
-            return self._tracer.record_loss("kl_div", lambda: func(*args, **kwargs))
+            return self._loss(func, "kl_div", args, kwargs)
         given = _bind(func, args, kwargs)
-        total = self._tracer.record_loss("kl_div", lambda: func(**{**given, "reduction": "sum"}))
+        total = self._loss(func, "kl_div", (), {**given, "reduction": "sum"})
         return total / len(given["input"]) if given["input"].dim() else total
 
     def _rule_ctc_loss(self, func: Callable, *args: Any, **kwargs: Any) -> Tensor:

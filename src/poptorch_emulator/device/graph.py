@@ -1,13 +1,18 @@
 """The recorded program: ATen operators on values that may share storage."""
 
-from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from ..execution import Placement
 
+if TYPE_CHECKING:
+    from .forms import Form
+
+_OVERWRITES = {"copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"}
 _DENSE_VIEWS = {"_unsafe_view", "permute", "squeeze", "t", "transpose", "unsqueeze", "view"}
 
 
@@ -15,6 +20,9 @@ _DENSE_VIEWS = {"_unsafe_view", "permute", "squeeze", "t", "transpose", "unsquee
 class Value:
     index: int
     storage: int  #: equal for values that are views of each other
+    shape: Tuple[int, ...] = ()
+    stride: Tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float
 
 
 @dataclass(eq=False)
@@ -28,8 +36,10 @@ class Node:
     location: str = ""
     placement: Optional[Placement] = None  #: ``None`` after a block has ended
     loss: str = ""  #: the loss function of which this node is the marker
+    is_reduced_loss: bool = False  #: whether PopTorch's marker itself takes the mean or the sum
     hidden_from_autograd: bool = False
-    lowered_whole: bool = False  #: part of a function that PopTorch handles before torch can decompose it
+    forms: List["Form"] = field(default_factory=list)  #: the rows of the operator table that apply to it
+    instead: Optional[Callable] = None  #: computes what PopTorch does, where that is not what ``op`` does
 
     @property
     def reads(self) -> List[Value]:
@@ -42,6 +52,10 @@ class Node:
     @property
     def name(self) -> str:
         return getattr(self.op, "__name__", "").split(".")[0]
+
+    @property
+    def is_batch_norm(self) -> bool:
+        return self.name == "native_batch_norm"
 
     @property
     def is_random(self) -> bool:
@@ -60,6 +74,30 @@ class Node:
     def reads_only_shapes(self) -> bool:
         return self.name.endswith("_like") or self.name.startswith("new_")
 
+    @property
+    def operands(self) -> List[Value]:
+        """The values whose contents it uses."""
+        if self.reads_only_shapes:
+            return []
+        if self.name in _OVERWRITES:
+            return self.reads[1:]
+        return list(leaves((self.args, {key: each for key, each in self.kwargs.items() if key != "out"}), Value))
+
+    @property
+    def is_view(self) -> bool:
+        return bool(self.results and self.reads) and self.results[0].storage == self.reads[0].storage
+
+    def replace_values(self, same_as: Dict[Value, Value]) -> None:
+        arguments = self.args, self.kwargs, self.writes
+        self.args, self.kwargs, self.writes = substitute(arguments, Value, lambda value: same_as.get(value, value))
+
+
+class Outputs(NamedTuple):
+    """The several outputs of one operator of PopART's. Torch may have several tensors for one of them."""
+
+    node: Node
+    groups: List[List[Value]]
+
 
 @dataclass
 class Graph:
@@ -70,6 +108,9 @@ class Graph:
     outputs: List[Value] = field(default_factory=list)
     origins: Dict[Value, str] = field(default_factory=dict)  #: the line that made a constant
     from_subgraphs: List[Value] = field(default_factory=list)  #: the results of loops and branches
+    several_outputs: List[Outputs] = field(default_factory=list)
+    same_tensors: Dict[Value, Value] = field(default_factory=dict)  #: the source of each ``.data``
+    added_values: int = 0
 
     def values(self) -> List[Value]:
         computed = (value for node in self.nodes for value in node.results)
@@ -77,13 +118,9 @@ class Graph:
 
     def replace_values(self, same_as: Dict[Value, Value]) -> None:
         """Makes everything read ``same_as[value]`` in place of ``value``."""
-
-        def resolve(tree: Any) -> Any:
-            return substitute(tree, Value, lambda value: same_as.get(value, value))
-
         for node in self.nodes:
-            node.args, node.kwargs, node.writes = resolve((node.args, node.kwargs, node.writes))
-        self.outputs = resolve(self.outputs)
+            node.replace_values(same_as)
+        self.outputs = [same_as.get(value, value) for value in self.outputs]
 
     def written_storages(self) -> Set[int]:
         return {value.storage for node in self.nodes for value in node.writes}
@@ -99,6 +136,22 @@ class Graph:
                 needed.update(node.reads)
                 storages.update(value.storage for value in node.reads)
         self.nodes = live[::-1]
+
+    def unfolded(self) -> List[Node]:
+        """The nodes that are left once PopTorch has worked out what depends on constants alone."""
+        varying = {value.storage for value in (*self.inputs, *self.weights.values(), *self.from_subgraphs)}
+        found = []
+        for node in self.nodes:
+            is_fresh = node.is_random or not isinstance(node.op, OpOverload)
+            if is_fresh or (not node.reads_only_shapes and any(value.storage in varying for value in node.reads)):
+                found.append(node)
+                varying.update(value.storage for value in (*node.results, *node.writes))
+        return found
+
+    def new_value(self, like: Value) -> Value:
+        """One with a storage of its own."""
+        self.added_values += 1
+        return replace(like, index=-self.added_values, storage=-self.added_values)
 
     def dependents(self, sources: Iterable[Value]) -> List[Node]:
         """The nodes that the contents of ``sources`` flow into."""
@@ -120,15 +173,21 @@ def leaves(tree: Any, kind: type) -> Iterator[Any]:
             yield from leaves(item, kind)
 
 
-def substitute(tree: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
+def substitute(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """Copies an operator's arguments, with each instance of ``kind`` replaced."""
     if isinstance(tree, kind):
-        return replace(tree)
+        return change(tree)
     if type(tree) in (list, tuple):
-        return type(tree)(substitute(item, kind, replace) for item in tree)
+        return type(tree)(substitute(item, kind, change) for item in tree)
     if type(tree) is dict:
-        return {key: substitute(item, kind, replace) for key, item in tree.items()}
+        return {key: substitute(item, kind, change) for key, item in tree.items()}
     return tree
+
+
+def node_beside(neighbour: Node, op: Callable, args: Tuple[Any, ...], result: Optional[Value] = None) -> Node:
+    """A node that a pass adds, on the same line and IPU. Without a result, it changes its first argument."""
+    writes = [args[0]] if result is None else []
+    return Node(op, args, {}, [result], False, writes, neighbour.location, neighbour.placement)
 
 
 def as_list(result: Any) -> List[Any]:
@@ -138,5 +197,5 @@ def as_list(result: Any) -> List[Any]:
 def replay(node: Node, tensors: Dict[Value, Tensor], run: Callable) -> None:
     """Runs ``node`` as ``run(op, args, kwargs)`` on ``tensors``, and adds its results to them."""
     args, kwargs = substitute((node.args, node.kwargs), Value, tensors.__getitem__)
-    results = as_list(run(node.op, args, kwargs))
+    results = as_list(run(node.instead or node.op, args, kwargs))
     tensors.update({value: tensor for value, tensor in zip(node.outputs, results) if value is not None})

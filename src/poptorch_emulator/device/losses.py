@@ -1,12 +1,12 @@
 """Picks the value that PopTorch differentiates. What ``forward`` returns has no say in it."""
 
-import warnings
 from typing import Dict, FrozenSet, List, Set
 
-from ..errors import DiffersFromTorchWarning, Error
+from ..errors import Error, warn_of_difference, warn_of_failure
 from .graph import Graph, Node, Value
 
 IDENTITY_LOSS = "identity_loss"
+_SET_SHAPE = {"mean", "squeeze", "sum", "view"}
 _COPIES = {"clone", "detach", "alias", "view", "_to_copy", "unsqueeze", "squeeze"}
 
 
@@ -47,9 +47,28 @@ def warn_if_not_returned(graph: Graph, loss: Node, differentiable_scalars: List[
     rivals = [value for value in differentiable_scalars if value not in copies]
     earlier = {value for node in graph.nodes[: graph.nodes.index(loss)] for value in node.results}
     if copies.isdisjoint(graph.outputs) or any(v not in earlier or loss not in graph.dependents([v]) for v in rivals):
-        warnings.warn(
-            f"{loss.location}: PopTorch trains the result of {loss.loss} alone, although the model returns another"
-            " value. Wrap the value to train in `poptorch.identity_loss`.",
-            DiffersFromTorchWarning,
-            stacklevel=2,
+        warn_of_difference(
+            loss.location,
+            f"trains the result of {loss.loss} alone, although the model returns another value",
+            "Wrap the value to train in `poptorch.identity_loss`.",
+        )
+
+
+def check_scalar_buffers(graph: Graph, loss: Node) -> None:
+    """A reduced loss other than the trained one has the shape ``(1,)`` on the device, and arithmetic keeps that."""
+    buffers = {value: name for name, value in graph.weights.items()}
+    vectors: Dict[Value, Node] = {}  # scalars to torch, and the nodes that wrote them
+    for node in graph.nodes:
+        is_vector = node.is_reduced_loss and node is not loss
+        is_vector |= node.name not in _SET_SHAPE and any(value in vectors for value in node.operands)
+        for value in (*node.results, *node.writes):
+            if is_vector and not value.shape:
+                vectors[value] = node
+            else:
+                vectors.pop(value, None)
+    for value in filter(buffers.__contains__, vectors):
+        warn_of_failure(
+            vectors[value].location,
+            f"gives this loss the shape (1,), and cannot store that in the scalar buffer {buffers[value]}",
+            "Use `loss.reshape(())`.",
         )

@@ -4,15 +4,14 @@ As in PopART, gradients come from the recorded operators alone. So ``no_grad`` b
 gradient hooks of the model's Python have no effect.
 """
 
-import warnings
 from functools import partial
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
-from ..errors import DiffersFromTorchWarning, Error, not_emulated
-from .checks import is_batch_norm
+from ..errors import Error, not_emulated, warn_of_difference
 from .dtypes import device_copy
 from .graph import Graph, Node, Value, replay
 from .half import Widening
@@ -70,9 +69,7 @@ class _Lowering:
         return box
 
     def run(self, node: Node, tensors: Dict[Value, Tensor]) -> None:
-        if is_batch_norm(node) and not self._training:  # only a training executor advances the statistics
-            tensors.update({value: tensors[value].clone() for value in node.writes})
-        elif not is_batch_norm(node):
+        if not node.is_batch_norm:
             self._preserve_saved([tensors[value] for value in node.writes])
         changes_parameter = any(_is_parameter(tensors[value]) for value in node.writes)
         with torch.set_grad_enabled(self._training and not changes_parameter):
@@ -83,6 +80,9 @@ class _Lowering:
                 tensor.register_hook(lambda gradient: self._warn_of_hidden_gradient(node.location))
 
     def _call(self, op: Callable, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
+        if "out" in kwargs and isinstance(op, OpOverload):  # autograd refuses this form, and PopART does not
+            plain = {key: value for key, value in kwargs.items() if key != "out"}
+            return kwargs["out"].copy_(op.overloadpacket(*args, **plain))
         if not isinstance(op, HostCall):
             return op(*args, **kwargs)
         return _Differentiable.apply(self, op, *args) if op.backward else self.call_host(op, args)
@@ -96,12 +96,11 @@ class _Lowering:
     def _warn_of_hidden_gradient(self, location: str) -> None:
         if not self._warned:
             self._warned.add(location)
-            warnings.warn(
-                f"{location}: PopTorch differentiates this line although it uses `.data`, or is in a `torch.no_grad()`"
-                " block or a custom `autograd.Function`, whose own backward never runs. Use `.detach()` to stop a"
-                " gradient.",
-                DiffersFromTorchWarning,
-                stacklevel=2,
+            warn_of_difference(
+                location,
+                "differentiates this line although it uses `.data`, or is in a `torch.no_grad()` block or a custom"
+                " `autograd.Function`, whose own backward never runs",
+                "Use `.detach()` to stop a gradient.",
             )
 
 

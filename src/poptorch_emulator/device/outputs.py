@@ -1,16 +1,14 @@
 """Gathers what the micro-batches of one call return, as the output mode asks."""
 
-import warnings
 from typing import TYPE_CHECKING, Dict, List, Optional, Sequence
 
 import torch
 from torch import Tensor
 
 from ..enums import OutputMode
-from ..errors import DiffersFromTorchWarning, Error
+from ..errors import Error, warn_of_difference
 from .dtypes import visible_dtype
 from .graph import Graph
-from .host_call import is_host_call
 
 if TYPE_CHECKING:
     from ..options import Options
@@ -19,10 +17,7 @@ if TYPE_CHECKING:
 def constant_outputs(graph: Graph) -> List[int]:
     """The positions of the outputs that PopTorch works out while compiling, and keeps on the host."""
     varying = {value.storage for value in (*graph.inputs, *graph.weights.values(), *graph.from_subgraphs)}
-    for node in graph.nodes:
-        is_fresh = is_host_call(node) or node.is_random
-        if is_fresh or (not node.reads_only_shapes and any(value.storage in varying for value in node.reads)):
-            varying.update(value.storage for value in (*node.results, *node.writes))
+    varying.update(value.storage for node in graph.unfolded() for value in (*node.results, *node.writes))
     return [index for index, value in enumerate(graph.outputs) if value.storage not in varying]
 
 
@@ -36,11 +31,10 @@ def warn_of_unbatched(
     origins = {**graph.origins, **{value: node.location for node in graph.nodes for value in node.results}}
     for index, shape in shapes.items():
         if shape and any(shape[:1] == tensor.shape[:1] for tensor in inputs):
-            warnings.warn(
-                f"{origins.get(graph.outputs[index], '')}: PopTorch returns this output once, and not once per"
-                " micro-batch, since it depends on constants alone. Build it on the host, or from an input's values.",
-                DiffersFromTorchWarning,
-                stacklevel=2,
+            warn_of_difference(
+                origins.get(graph.outputs[index], ""),
+                "returns this output once, and not once per micro-batch, since it depends on constants alone",
+                "Build it on the host, or from an input's values.",
             )
 
 

@@ -39,8 +39,8 @@ class Recorder:
         return id(tensor) in self._values
 
     def declare(self, tensor: Tensor) -> Value:
-        value = self._values[id(tensor)] = Value(len(self.tensors), storage_of(tensor))
-        self.tensors[value] = tensor
+        value = Value(len(self.tensors), storage_of(tensor), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        self._values[id(tensor)], self.tensors[value] = value, tensor
         return value
 
     def value_of(self, tensor: Tensor) -> Value:

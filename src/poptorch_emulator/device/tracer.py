@@ -13,17 +13,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import Error
 from ..execution import Placement
-from .copies import Copies, Copy
 from .dtypes import device_copy, stored_dtype
-from .graph import Graph, Node, Value, leaves, replay, substitute
+from .forms import Call, Verdict
+from .graph import Graph, Node, Outputs, Value, leaves, replay, substitute
 from .half import Widening
 from .host_call import HostCall
-from .recorder import Recorder, bound_arguments, storage_of, written_tensors
+from .operator_table import forms_of
+from .recorder import Recorder, bound_arguments, written_tensors
 from .valueless import ValuelessTensor
 
 aten = torch.ops.aten
 _LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _NEEDS_VALUES = {"_local_scalar_dense", "equal", "allclose", "is_nonzero"}
+_VALUES_AND_INDICES = {"max", "median", "min", "sort", "topk"}
 _NLL = {"nll_loss_forward", "nll_loss2d_forward"}
 
 
@@ -44,6 +46,8 @@ class Interceptor(TorchDispatchMode):
         return False  # or torch imports its whole compiler for us
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.__name__.startswith("bitwise_") and not isinstance(args[-1], Tensor):
+            op = op.overloadpacket.Scalar  # torch 2.0 names the overload for tensors, and then refuses the number
         with torch._C.DisableTorchFunction():
             return self._handle(op, args, kwargs or {})
 
@@ -61,9 +65,9 @@ class Tracer:
         self._recorder = Recorder()
         self._widening = Widening()
         self._excludes = location_excludes
-        self._copies = Copies()
+        self._from_host: Set[int] = set()
+        self._whole_calls = 0  # how many functions that PopTorch takes whole are under way
         self._lost_flag: Set[Value] = set()  # torch would say that these require a gradient
-        self._from_data: Set[int] = set()  # the identities of what `.data` returned
 
     @property
     def graph(self) -> Graph:
@@ -75,7 +79,7 @@ class Tracer:
     def add_input(self, host: Tensor) -> Tensor:
         tensor = device_copy(host)
         self.graph.inputs.append(self._recorder.declare(tensor))
-        self._copies.track(self.graph.inputs[-1])
+        self._from_host.add(id(tensor))
         return tensor
 
     def add_weight(self, name: str, host: Tensor) -> Tensor:
@@ -84,7 +88,7 @@ class Tracer:
             tensor = torch.nn.Parameter(tensor, host.requires_grad)
         if host.is_floating_point():
             self.graph.weights[name] = self._recorder.declare(tensor)
-            self._copies.track(self.graph.weights[name])
+            self._from_host.add(id(tensor))
         else:
             self.graph.origins[self._recorder.value_of(tensor)] = self.location()
         return tensor
@@ -96,40 +100,29 @@ class Tracer:
         return tensor
 
     def finish(self, outputs: List[Tensor]) -> None:
-        """Ends the graph. Only here does a write through a detached weight or input reach it."""
-        self._copies.read(map(self._recorder.value_of, outputs), "")
-        copies, self._copies = self._copies, Copies()
-        self.placement = next((node.placement for node in reversed(self.graph.nodes) if node.placement), None)
-        overwritten = {storage_of(copy.source) for copy in copies.written_back}
-        with self.recording(), torch.no_grad():
-            outputs = [tensor.clone() if storage_of(tensor) in overwritten else tensor for tensor in outputs]
-            for copy in reversed(copies.written_back):
-                copy.source.copy_(copy.tensor.reshape(copy.source.shape))
-                self.graph.nodes[-1].location = copy.location
-        copies.drop_needless(self.graph.nodes)
         self.graph.outputs = [self._recorder.value_of(tensor) for tensor in outputs]
 
-    def detach(self, tensor: Tensor) -> Tensor:
-        return self._copy(tensor.detach(), writes_back=True)
+    def _alias(self, op: OpOverload, tensor: Tensor) -> Tensor:
+        """The result has a version counter of its own, and no ``requires_grad``."""
+        with plain_torch():
+            return self._record(op, (tensor,), {}, lambda *_: tensor.data)
 
-    def _copy(self, source: Tensor, writes_back: bool) -> Tensor:
-        tensor = source.clone()
-        self._copies.add(Copy(source, tensor, self.graph.nodes[-1], writes_back))
-        return tensor
+    def detach(self, tensor: Tensor) -> Tensor:
+        return self._alias(aten.detach.default, tensor)
 
     def data(self, tensor: Tensor) -> Tensor:
         """PopTorch sees no operator in ``.data``, so it is the same value under another name, gradient and all."""
         self.hidden_from_autograd = True
-        with plain_torch():
-            alias = self._record(aten.alias.default, (tensor,), {}, lambda *_: tensor.data)
-        self._from_data.add(id(alias))
+        alias = self._alias(aten.alias.default, tensor)
+        self.graph.same_tensors[self._recorder.value_of(alias)] = self._recorder.value_of(tensor)
         return alias
 
     def without_flag(self, result: Tensor, operands: List[Tensor]) -> Tensor:
         """A new tensor whose ``requires_grad`` is off. The gradient comes from the graph, so it flows all the same."""
+        had_flag = result.requires_grad
         if result._base is not None or any(result is operand for operand in operands):
-            result = self._copy(result, writes_back=False)
-        if result.requires_grad:
+            result = self._alias(aten.alias.default, result)
+        if had_flag:
             self._lost_flag.add(self._recorder.value_of(result))
             with plain_torch():
                 result.detach_()
@@ -142,18 +135,35 @@ class Tracer:
         self.graph.from_subgraphs += map(self._recorder.value_of, results)
         return results
 
-    def mark_loss(self, tensor: Tensor, name: str) -> Tensor:
+    def mark_loss(self, tensor: Tensor, name: str, reduces: bool = True) -> Tensor:
         marked = tensor.clone()
-        self.graph.nodes[-1].loss = name
+        self.graph.nodes[-1].loss, self.graph.nodes[-1].is_reduced_loss = name, reduces
         return marked
 
-    def record_loss(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
-        """For a loss function that PopTorch has a handler of its own for."""
+    def record_whole(self, name: str, given: Dict[str, Any], compute: Callable[[], Any]) -> Any:
+        """For a function that PopTorch meets before torch has decomposed it. The table goes by its name."""
         start = len(self.graph.nodes)
-        result = compute()
-        for node in self.graph.nodes[start:]:
-            node.lowered_whole = True
-        return self.mark_loss(result, name)
+        self._whole_calls += 1
+        try:
+            result = compute()
+        finally:
+            self._whole_calls -= 1
+        self.note_forms(Call(name, given, result), self.graph.nodes[start:])
+        return result
+
+    def note_forms(self, call: Call, nodes: List[Node]) -> None:
+        with plain_torch():
+            forms = forms_of(call)
+        for form in forms:
+            if form.verdict is Verdict.REFUSED:
+                raise self.error(f"PopTorch {form.describe(call.name)}. {form.way_out}")
+        for node in nodes:
+            node.forms += [form.named(call.name) for form in forms]
+
+    def note_outputs(self, *groups: Sequence[Tensor]) -> None:
+        """These are the outputs of one operator, which the last node ends."""
+        values = [list(map(self._recorder.value_of, group)) for group in groups]
+        self.graph.several_outputs.append(Outputs(self.graph.nodes[-1], values))
 
     def call_host(self, call: HostCall, tensors: Sequence[Tensor]) -> Tuple[Tensor, ...]:
         with plain_torch(), torch.no_grad():
@@ -215,8 +225,13 @@ class Tracer:
         if not on_device and (not self.creates_on_device or name in _NEEDS_VALUES):
             return op(*args, **kwargs)
         self._refuse(op, name, bound_arguments(op, args, kwargs))
+        if name == "_reshape_alias":  # an IPU tensor has no strides to keep
+            op, args = aten.view.default, args[:2]
         if name == "lift_fresh":
             return self.add_constant(args[0])
+        if op is aten.fill_.Tensor and not self.creates_on_device:  # torch 2.0 hides `x[0] = y` from function modes
+            source = self._dispatch(aten.expand.default, (args[1], list(args[0].shape)), {})
+            return self._dispatch(aten.copy_.default, (args[0], source), {})
         if op is not aten.view.dtype:
             args, kwargs = substitute((args, kwargs), torch.dtype, stored_dtype)
         args, kwargs = substitute((args, kwargs), Tensor, lambda t: t if self.owns(t) else self.add_constant(t))
@@ -225,7 +240,13 @@ class Tracer:
             args = tuple(map(self._as_half, args))  # an in-place operator computes in its destination's type
         result = self._record(op, args, kwargs, self._widening)
         if name in _NLL:
-            self.graph.nodes[-1].loss = "nll_loss"
+            self.graph.nodes[-1].loss, self.graph.nodes[-1].is_reduced_loss = "nll_loss", True
+        if name in _VALUES_AND_INDICES and isinstance(result, tuple):
+            self.note_outputs(result[:1], result[1:])
+        if not self._whole_calls:
+            call = Call.of_operator(op, args, kwargs, result)
+            call.from_host = self._from_host
+            self.note_forms(call, self.graph.nodes[-1:])
         return result
 
     def _as_half(self, operand: Any) -> Any:
@@ -237,20 +258,16 @@ class Tracer:
         result = self._recorder.record(op, args, kwargs, run)
         node = self.graph.nodes[-1]
         node.location, node.placement = self.location(), self.placement
-        written = [self._recorder.tensors[value] for value in node.writes]
-        through_data = any(id(each) in self._from_data or id(each._base) in self._from_data for each in written)
-        node.hidden_from_autograd = self.hidden_from_autograd or through_data
-        if not node.reads_only_shapes:
-            self._follow_values(node)
+        node.hidden_from_autograd = self.hidden_from_autograd or any(map(self._is_through_data, node.writes))
+        self._follow_lost_flag(node)
         return result
 
-    def _follow_values(self, node: Node) -> None:
-        reads = node.reads
-        self._copies.read(reads, node.location)
-        if not node.reshapes_in_place:
-            for value in node.writes:
-                self._copies.write(value, node.location)
-        if not (node.hidden_from_autograd or node.name == "detach" or self._lost_flag.isdisjoint(reads)):
+    def _is_through_data(self, value: Value) -> bool:
+        base = self._recorder.tensors[value]._base
+        return (value if base is None else self._recorder.value_of(base)) in self.graph.same_tensors
+
+    def _follow_lost_flag(self, node: Node) -> None:
+        if not (node.hidden_from_autograd or node.name == "detach" or self._lost_flag.isdisjoint(node.operands)):
             made = (*node.results, *node.writes)
             self._lost_flag.update(value for value in made if self._recorder.tensors[value].is_floating_point())
 
@@ -261,18 +278,6 @@ class Tracer:
             raise self.error(
                 f"The shape of the result of aten::{name} depends on the data, and an IPU program has fixed shapes."
                 " Keep every element, and mask the unwanted ones with `torch.where`."
-            )
-        if name in _NLL and given.get("weight") is not None:
-            raise self.error(
-                'Parameter "weight" of the NLL and cross-entropy losses is not supported. Use `reduction="none"` and'
-                " weigh the result yourself."
-            )
-        if name == "embedding" and (given.get("sparse") or given.get("scale_grad_by_freq")):
-            raise self.error("Unsupported aten::embedding operation: set `sparse` and `scale_grad_by_freq` to False.")
-        if name == "addmm" and len({tensor.dtype for tensor in leaves(given, Tensor)}) > 1:
-            raise self.error(
-                "The operands of a linear layer with a bias must have the same dtype, but float16 and float32 meet"
-                " here. Cast the weight and the bias to the input's dtype."
             )
 
 

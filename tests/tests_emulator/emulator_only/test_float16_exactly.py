@@ -19,7 +19,13 @@ def same(actual, expected):
     torch.testing.assert_close(actual.detach().float(), expected, atol=0, rtol=0)
 
 
-# Each takes two float16 tensors and the cast to float16. Many return, or change, a view of their first operand.
+def with_first_row_scaled(tensor):
+    result = tensor.clone()
+    result[0] *= 1.25
+    return result
+
+
+# Each takes two float16 tensors and the cast to float16. None writes where an IPU would hide that from another.
 OPERATIONS = [
     lambda a, b, half: a + b,
     lambda a, b, half: a * b,
@@ -27,9 +33,9 @@ OPERATIONS = [
     lambda a, b, half: a.relu(),
     lambda a, b, half: a.relu_(),
     lambda a, b, half: a.add_(b.clone()),
-    lambda a, b, half: a.t().mul_(0.75),
-    lambda a, b, half: (a[0].mul_(1.25), a)[1],
-    lambda a, b, half: a.t(),
+    lambda a, b, half: a.clone().t().mul_(0.75),
+    lambda a, b, half: with_first_row_scaled(a),
+    lambda a, b, half: a.clone().t(),
     lambda a, b, half: a.detach().clone(),
     lambda a, b, half: a[:1].expand(4, 4) * b,
     lambda a, b, half: torch.cat([a[:2], b[2:]]),
