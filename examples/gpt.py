@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_ipu.nn import pipeline, serialized_cross_entropy
 
 CONTEXT, WIDTH, HEADS, LAYERS = 32, 96, 4, 2
-BATCH_SIZE, ACCUMULATION, REPLICAS = 8, 3, 2
+BATCH_SIZE, ACCUMULATION, REPLICAS = 5, 5, 2
 VALIDATION_WINDOWS = 256
 
 
@@ -54,7 +54,7 @@ class GPT(pl.LightningModule):
 
     def loss(self, batch):
         (windows,) = batch
-        # The embedding doubles as the output projection.
+        # The embedding doubles as the output projection, which therefore runs in a last stage on its IPU.
         return serialized_cross_entropy(self(windows[:, :-1]), self.embedding.weight, windows[:, 1:], chunk_size=128)
 
     def training_step(self, batch, batch_idx):

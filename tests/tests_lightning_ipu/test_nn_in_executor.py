@@ -24,11 +24,11 @@ class LanguageModel(nn.Module):
         torch.manual_seed(0)
         self.embedding = nn.Embedding(classes, FEATURES)
         self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(FEATURES, FEATURES), nn.Tanh()) for _ in range(3)))
-        self.bias = nn.Parameter(torch.randn(classes))
+        self.weight, self.bias = nn.Parameter(torch.randn(classes, FEATURES)), nn.Parameter(torch.randn(classes))
         self.serialized, self.reduction, self.finish = serialized, reduction, finish
 
     def forward(self, tokens, target):
-        hidden, weight = self.blocks(self.embedding(tokens)), self.embedding.weight
+        hidden, weight = self.blocks(self.embedding(tokens)), self.weight
         if self.serialized:
             loss = serialized_cross_entropy(
                 hidden, weight, target, bias=self.bias, chunk_size=4, reduction=self.reduction

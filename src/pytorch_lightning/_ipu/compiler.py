@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..trainer.states import RunningStage
 from ..utilities.exceptions import MisconfigurationException
-from ..utilities.rank_zero import WarningCache
+from ..utilities.rank_zero import WarningCache, rank_zero_info
 from . import placement
 from .data.batches import HostBatch
 from .imports import import_poptorch
+from .lowering.stages import Sharing
 from .optim.twin import Recipe, make_recipe
 from .options import Geometry
 from .program import Program
@@ -42,6 +43,8 @@ class _Lessons:
     optional: Set[str] = field(default_factory=set)  #: those of them that the step may prove unable to take so
     frozen: Set[str] = field(default_factory=set)  #: those that it could not
     blocks: placement.Blocks = field(default_factory=list)
+    sharing: Sharing = Sharing()
+    own_norms: Set[str] = field(default_factory=set)  #: the running means that the program updates itself
 
 
 class Compiler:
@@ -93,6 +96,8 @@ class Compiler:
         if numbers_stages:
             options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
         options.deviceIterations(device_iterations)
+        if self._lessons[stage].own_norms:  # each replica has its own statistics, as with PopART's batch norm
+            options.broadcastBuffers(False)
         if recipe is not None and recipe.adapts_loss_scaling:
             options.Training.setAutomaticLossScaling(True)
         if self._loss_factor(recipe) != 1:
@@ -155,7 +160,10 @@ class Compiler:
     def _compile(self, program: Program, stage: RunningStage, batch: HostBatch, start: int, later: Sequence) -> None:
         program.signature, program.live = batch.signature(start), list(self._lessons[stage].live.values())
         parts = Geometry.of(self._strategy.options_for(stage)).micro_batches
-        request = Request(HOOKS[stage], batch[start], later, program.live, parts, self._loss_factor(program.recipe))
+        lessons = self._lessons[stage]
+        sharing = lessons.sharing if placement.is_pipelined(program.executor.options) else None
+        factor = self._loss_factor(program.recipe)
+        request = Request(HOOKS[stage], batch[start], later, program.live, parts, factor, sharing, lessons.own_norms)
 
         def on_trace(on_device: Dict[str, Tensor], inputs: Sequence[Tensor]) -> Tuple[Tensor, ...]:
             program.trace, outputs = StepTracer(self._trainer, self._weights, request).trace(on_device, inputs)
@@ -172,7 +180,18 @@ class Compiler:
         lessons, trace = self._lessons[stage], program.trace
         adjustments = self._adjustments(stage)
         lessons.blocks = trace.blocks
-        is_news = self._adjustments(stage) != adjustments
+        is_news = self._adjustments(stage) != adjustments or bool(trace.lowerer.needs_own_norms)
+        lessons.own_norms |= trace.lowerer.needs_own_norms
+        sharing = lessons.sharing._replace(passed_on=lessons.sharing.passed_on | trace.stages.astray)
+        if trace.stages.followed and not self._has_room_for(trace.blocks, stage):
+            sharing = sharing._replace(may_add_stages=False)
+            rank_zero_info(
+                f"IPU: `{min(trace.stages.followed)}` is used on two IPUs, so the pipeline passes a copy of it on with"
+                " every micro-batch. A last stage on its own IPU takes less memory. That needs the strategy's own"
+                f" options and `accumulate_grad_batches={2 * placement.count_stages(trace.blocks) - 1}` or more."
+            )
+        is_news |= sharing != lessons.sharing
+        lessons.sharing = sharing
         if stage is RunningStage.TRAINING:
             lessons.live.update({source.label: source for source in trace.counters})
             is_news |= self.try_as_tensors(stage, trace.hyperparameters) or bool(trace.counters)
@@ -180,10 +199,27 @@ class Compiler:
                 self._clip_norm, is_news = trace.clip_norm, True
         return is_news
 
+    def _has_room_for(self, blocks: placement.Blocks, stage: RunningStage) -> bool:
+        given = self._strategy.given_options
+        if stage is not RunningStage.TRAINING:
+            return given.training is None and given.inference is None
+        accumulation = Geometry.of(self._strategy.training_opts).accumulation
+        return given.training is None and accumulation >= 2 * placement.count_stages(blocks) - 1
+
     def _check(self, program: Program, trace: Trace, stage: RunningStage) -> None:
         options, training = program.executor.options, stage is RunningStage.TRAINING
         placement.check_pipeline(trace.blocks, options, training)
         placement.check_ipus(trace.blocks, options, needs_hardware=not self._strategy.compile_only)
+        if (
+            trace.lowerer.changed
+            and options.replication_factor > 1
+            and self._strategy.options_for(stage).broadcast_buffers
+        ):
+            raise MisconfigurationException(
+                f"`{HOOKS[stage]}` changes the buffer `{min(trace.lowerer.changed)}`, and each of the"
+                f" {options.replication_factor} replicas would keep its own. If that will do, give options with"
+                " `broadcastBuffers(False)`."
+            )
         rows = [shape[0] for shape in _returned_shapes(trace.effects) if shape]
         if stage is RunningStage.PREDICTING and program.slots > 1 and any(n % trace.effects.samples for n in rows):
             self._warnings.warn(

@@ -2,12 +2,13 @@
 
 import re
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator, List, Optional
+from typing import Any, Hashable, Iterator, List, Optional
 
 from torch import nn
 
 from ..utilities.exceptions import MisconfigurationException
 from .imports import import_poptorch, largest_ipu_group
+from .lowering.stages import Sharing, Stages
 from .options import Geometry
 from .patching import replaced
 
@@ -44,6 +45,17 @@ def following_blocks(root: nn.Module) -> Iterator[Blocks]:
         for module in filter(_own_blocks, root.modules()):
             stack.enter_context(module.register_forward_pre_hook(lambda each, _: blocks.extend(_own_blocks(each))))
         yield blocks
+
+
+def stages_for(blocks: Blocks, sharing: Optional[Sharing]) -> Stages:
+    """Follows ``blocks`` as they grow. Without ``sharing`` there is no pipeline, and a weight may be used anywhere."""
+
+    def place() -> Hashable:
+        if sharing is None or not blocks:
+            return 0
+        return f"block {len(blocks)}" if blocks[-1] is None else blocks[-1]
+
+    return Stages(sharing or Sharing(), place, lambda ipu: import_poptorch().Block.start(ipu_id=ipu))
 
 
 def _known(blocks: Blocks) -> List[int]:

@@ -37,7 +37,7 @@ def with_step(step, base=Regressor):
 
 def test_no_grad_stops_gradients_after_pooling():
     def step(self, batch, batch_idx):
-        pooled = F.adaptive_avg_pool1d(self.net[0](batch[0]), 2)
+        pooled = F.adaptive_avg_pool1d(self.net[0](batch[0])[None], 2)[0]
         with torch.no_grad():
             target = pooled * 2
         return F.mse_loss(self(batch[0]), target) + pooled.relu_().mean()

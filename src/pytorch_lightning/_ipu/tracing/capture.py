@@ -65,7 +65,8 @@ class _CollectionResult(dict):
 
 
 class Capture:
-    def __init__(self, stack: ExitStack) -> None:
+    def __init__(self, stack: ExitStack, read: Callable[[Tensor], Tensor]) -> None:
+        self._read = read
         self.effects = Effects()
         self.outputs: List[Tensor] = []
         self.logged_numbers: Dict[str, Any] = {}
@@ -78,10 +79,12 @@ class Capture:
         return trees.map_leaves(tree, lambda leaf: self._output(leaf) if is_on_device(leaf) else leaf)
 
     def output_of(self, tensor: Tensor) -> Optional[Tensor]:
+        tensor = self._read(tensor)
         known = self._known.get((id(tensor), tensor._version))
         return None if known is None else self.outputs[known[1].index]
 
     def _output(self, tensor: Tensor) -> Output:
+        tensor = self._read(tensor)
         key = id(tensor), tensor._version
         if key not in self._known:
             self._known[key] = tensor, Output(len(self.outputs))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..weights import function_name
+from ..lowering.calls import function_name, is_in_place
+from ..lowering.lowerer import Lowerer
 from .capture import Capture, is_on_device
-from .cross_entropy import spelled_out
 from .errors import NeedsValues, refusal
 from .gradients import GradientFlow
 from .placeholders import HostResult
@@ -21,10 +21,7 @@ _PRODUCTS = {
     "rnn_relu", "rnn_relu_cell", "rnn_tanh", "rnn_tanh_cell", "scaled_dot_product_attention", "tensordot",
 }  # fmt: skip
 _LOSSES = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "kl_div"}
-_IN_PLACE = {
-    "__iadd__", "__iand__", "__idiv__", "__ifloordiv__", "__imod__", "__imul__", "__ior__", "__ipow__", "__isub__",
-    "__itruediv__", "__ixor__", "__setitem__",
-}  # fmt: skip
+_METADATA = {"__hash__", "__len__", "dim", "is_floating_point", "numel", "size"}
 _READ_VALUES = {"__array__", "__bool__", "__contains__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
 
 Arguments = Tuple[Any, ...]
@@ -52,12 +49,14 @@ def _is_cpu(value: Any) -> bool:
 
 
 class StepFunctions(TorchFunctionMode):
-    def __init__(self, capture: Capture, twins: Dict[int, Tensor], precision: str, training: bool) -> None:
+    def __init__(
+        self, capture: Capture, lowerer: Lowerer, twins: Dict[int, Tensor], precision: str, training: bool
+    ) -> None:
         """``twins`` has the device's tensor for the identity of each of the module's weights."""
         super().__init__()
-        self._capture, self._twins, self._precision = capture, twins, precision
+        self._capture, self._twins, self._precision, self._lowerer = capture, twins, precision, lowerer
         self._from_batch: Dict[int, Tensor] = {}
-        self.gradients = GradientFlow(list(twins.values()), training)
+        self.gradients = GradientFlow(list(twins.values()), training, lowerer)
         self.has_stepped = False  #: in manual optimization
 
     def mark_from_batch(self, tensors: List[Tensor]) -> None:
@@ -100,9 +99,7 @@ class StepFunctions(TorchFunctionMode):
             return args[0]
 
         args, kwargs = self._prepared(name, args, kwargs, operands)
-        result = spelled_out(func, args, kwargs)
-        if result is None:
-            result = func(*args, **kwargs)
+        result = func(*args, **kwargs) if name in _METADATA else self._lowerer.call(func, args, kwargs)
         if self.has_stepped and _find(result, []) and any(id(operand) in gradients.trained for operand in operands):
             raise refusal(
                 "The step uses a weight after `optimizer.step()`. On the IPU the update comes last, so this would see"
@@ -114,7 +111,7 @@ class StepFunctions(TorchFunctionMode):
         if name == "to" and is_on_device(args[0]):
             args = tuple(IPU if _is_cpu(arg) else arg for arg in args)
             kwargs = {key: IPU if _is_cpu(value) else value for key, value in kwargs.items()}
-        in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+        in_place = is_in_place(name, kwargs)
         targets, others = (args[:1], args[1:]) if in_place else ((), args)
         for target in _find(targets, []):
             if not is_on_device(target):
@@ -129,7 +126,8 @@ class StepFunctions(TorchFunctionMode):
             if not is_on_device(tensor):
                 tensor = tensor if name == "ctc_loss" else tensor.detach().to(IPU)
             tensor = self.gradients.operand(tensor)
-            return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+            needs_cast = dtype is not None and tensor.is_floating_point()
+            return self._lowerer.call(Tensor.to, (tensor, dtype), {}) if needs_cast else tensor
 
         others, kwargs = _change((others, kwargs), prepare)
         return (*targets, *others), kwargs

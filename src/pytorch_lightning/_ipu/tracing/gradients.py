@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from ..lowering.lowerer import Lowerer
+from ..lowering.views import VIEW_FUNCTIONS
 from .errors import refusal
 
 _OWN_GRADIENTS = (
@@ -23,8 +25,8 @@ _TAKE_ONLY_METADATA = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 
 
 class GradientFlow:
-    def __init__(self, weights: List[Tensor], training: bool) -> None:
-        self._training = training
+    def __init__(self, weights: List[Tensor], training: bool, lowerer: Lowerer) -> None:
+        self._training, self._lowerer = training, lowerer
         self._weights = {id(weight) for weight in weights}
         self.trained = {id(weight) for weight in weights if weight.requires_grad}
         self._aliases: Dict[int, Tensor] = {}  # what torch would let the step write through
@@ -51,7 +53,7 @@ class GradientFlow:
         is_state = id(owner) in self._weights and id(owner) not in self.trained
         if not tensor.requires_grad and (is_state or not self._training):
             return tensor  # no gradient to stop, and writes through it arrive
-        result = tensor.detach()
+        result = self._lowerer.call(Tensor.detach, (tensor,), {})
         if tensor.requires_grad or id(tensor) in self._aliases:
             self._aliases[id(result)] = result
         return result
@@ -73,7 +75,9 @@ class GradientFlow:
     def result(self, name: str, operands: List[Tensor], result: Any) -> Any:
         if name in _VIEWS and id(operands[0]) in self._aliases:
             self._aliases[id(result)] = result
-        makes_new = name.endswith("_like") or name.startswith("new") or name in _TAKE_ONLY_METADATA
+        makes_new = (
+            name in VIEW_FUNCTIONS or name.endswith("_like") or name.startswith("new") or name in _TAKE_ONLY_METADATA
+        )
         if makes_new or not (torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)):
             return result
         return _with_flag(result, operands)

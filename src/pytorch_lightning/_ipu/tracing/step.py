@@ -2,9 +2,9 @@
 
 import random
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Sequence, Set, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from torchmetrics import Metric, MetricCollection
 from .. import internals, placement
 from ..data import batches, trees
 from ..imports import import_poptorch
+from ..lowering.lowerer import Lowerer
+from ..lowering.stages import Sharing, Stages
 from ..patching import shadowed
 from ..weights import Weights, device_modules
 from . import layers
@@ -29,6 +31,7 @@ from .writes import Writes
 if TYPE_CHECKING:
     from ... import Trainer
 
+_GET_ITEM, _SET_ITEM = Tensor.__getitem__, Tensor.__setitem__
 _RUNS_ONCE = "On the IPU the step's Python runs once, when it is compiled"
 
 
@@ -49,7 +52,9 @@ class Request:
     later_arguments: Sequence[Any]  #: after the batch, as Lightning gave them
     live: List[Source]
     micro_batches: int  #: in one of Lightning's steps
-    loss_factor: float = 1.0
+    loss_factor: float
+    sharing: Optional[Sharing]  #: ``None`` without a pipeline
+    own_norms: Set[str]
 
 
 @dataclass
@@ -65,11 +70,40 @@ class Trace:
     changed_weights: List[str] = field(default_factory=list)
     counted: Dict[str, int] = field(default_factory=dict)  #: what a micro-batch adds to the batch counters
     warnings: List[str] = field(default_factory=list)
+    stages: Stages = field(init=False)
+    lowerer: Lowerer = field(init=False)
 
 
 def run_users_step(step: Callable, arguments: List[Any]) -> Any:
     """The frames below this one are the user's."""
     return step(*arguments)
+
+
+def _outside_modes(function: Callable, *args: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        return function(*args)
+
+
+def _get_item(tensor: Tensor, index: Any) -> Any:
+    """torch 2.0 shows a function mode only some uses of square brackets."""
+    if torch.overrides.has_torch_function_unary(tensor):
+        return torch.overrides.handle_torch_function(_GET_ITEM, (tensor,), tensor, index)
+    return _GET_ITEM(tensor, index)
+
+
+def _set_item(tensor: Tensor, index: Any, value: Any) -> Any:
+    if torch.overrides.has_torch_function_unary(tensor):
+        return torch.overrides.handle_torch_function(_SET_ITEM, (tensor,), tensor, index, value)
+    return _SET_ITEM(tensor, index, value)
+
+
+@contextmanager
+def _showing_square_brackets() -> Iterator[None]:
+    Tensor.__getitem__, Tensor.__setitem__ = _get_item, _set_item  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        del Tensor.__getitem__, Tensor.__setitem__
 
 
 def _host_random_state() -> Any:
@@ -92,9 +126,11 @@ class StepTracer:
         with ExitStack() as stack:
             stack.enter_context(self._weights.swapped(on_device))
             blocks = stack.enter_context(placement.following_blocks(module))
-            capture = Capture(stack)
+            stages = placement.stages_for(blocks, request.sharing)
+            lowerer = Lowerer(on_device, self._training, stages, request.own_norms)
+            capture = Capture(stack, lambda tensor: _outside_modes(lowerer.read, tensor))
             twins = {id(self._weights.tensors[name]): tensor for name, tensor in on_device.items()}
-            functions = StepFunctions(capture, twins, self._trainer.precision_plugin.precision, self._training)
+            functions = StepFunctions(capture, lowerer, twins, self._trainer.precision_plugin.precision, self._training)
             functions.mark_from_batch(list(inputs))
             manual = None
             if self._training and not module.automatic_optimization:
@@ -102,7 +138,7 @@ class StepTracer:
             arguments, live = self._arguments(inputs, functions)
             result, spy, writes = self._run(arguments, live, capture, functions, stack)
 
-            changed = self._changed_weights(on_device, versions)
+            changed = self._changed_weights(on_device, versions, lowerer)
             capture.effects.samples = batches.count_samples(request.example.tree)
             capture.effects.result = capture.template(result)
             outputs = list(capture.outputs)
@@ -110,7 +146,8 @@ class StepTracer:
                 loss = self._returned_loss(result) if manual is None else manual.loss()
                 functions.gradients.refuse_custom_backward(loss)
                 others = [output for output in outputs if output is not capture.output_of(loss)]
-                outputs.append(self._mark_loss(loss, [*others, *(on_device[name] for name in changed)]))
+                stored = [lowerer.read(on_device[name]) for name in changed]
+                outputs.append(self._mark_loss(lowerer.read(loss), [*others, *stored]))
             else:  # PopTorch builds no program if all results are constants
                 outputs.append(inputs[-1] + 1)
 
@@ -126,6 +163,7 @@ class StepTracer:
             changed,
             {name: on_device[name]._version - versions[name] for name in counters},
         )
+        trace.stages, trace.lowerer = stages, lowerer
         trace.warnings = self._warnings(spy, writes, capture, manual is not None, random_state != _host_random_state())
         return trace, tuple(outputs)
 
@@ -171,7 +209,7 @@ class StepTracer:
             for path, each in modules.items():
                 spy.watch(each, f"self.{path}".rstrip("."))
             spy.watch(trainer, "trainer", is_opaque=True)
-            with functions:
+            with functions, _showing_square_brackets():
                 result = run_users_step(step, arguments)
         finally:
             spy.stop()
@@ -181,14 +219,14 @@ class StepTracer:
             raise writes.refusals[0]
         return result, spy, writes
 
-    def _changed_weights(self, on_device: Dict[str, Tensor], versions: Dict[str, int]) -> List[str]:
+    def _changed_weights(self, on_device: Dict[str, Tensor], versions: Dict[str, int], lowerer: Lowerer) -> List[str]:
         for slot in self._weights.slots:  # `self.total = self.total + x` rebinds what the device keeps in one place
             assigned, own = slot.store.get(slot.key), on_device[slot.name]
             if assigned is not own:
                 if assigned is None or assigned.shape != own.shape:
                     raise refusal(f"The step removes or reshapes `{slot.name}`, and an IPU program has fixed shapes.")
                 with torch.no_grad():
-                    own.copy_(assigned.detach().to(IPU))
+                    lowerer.call(Tensor.copy_, (own, lowerer.read(assigned).detach().to(IPU)), {})
         counters = self._weights.batch_counters
         changed = [name for name, t in on_device.items() if t._version != versions[name] and name not in counters]
         for name in changed:

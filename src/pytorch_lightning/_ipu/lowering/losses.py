@@ -1,24 +1,23 @@
 """The cross entropies that PopTorch cannot lower, in operators that it can."""
 
-import inspect
-from typing import Any, Callable, Dict, Optional, Tuple
+from typing import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .calls import Arguments, Keywords, bound
 
-def spelled_out(func: Callable, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Optional[Tensor]:
-    """The result of a call with class weights or label smoothing, and ``None`` for any other call."""
+
+def spelled_out(func: Callable, args: Arguments, kwargs: Keywords) -> Tensor:
+    """For ``F.cross_entropy`` and ``F.nll_loss``, if they have class weights or label smoothing."""
     if func not in (F.cross_entropy, F.nll_loss):
-        return None
-    bound = inspect.signature(func).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
+        return func(*args, **kwargs)
+    given = bound(func, args, kwargs)
     scores, target, weight, smoothing = given["input"], given["target"], given["weight"], given.get("label_smoothing")
     uses_legacy_reduction = given["size_average"] is not None or given["reduce"] is not None
     if (weight is None and not smoothing) or target.is_floating_point() or uses_legacy_reduction:
-        return None
+        return func(*args, **kwargs)
 
     scores = scores.transpose(0, 1) if scores.dim() > 1 else scores  # the classes come first from here on
     log_probabilities = scores.log_softmax(0) if func is F.cross_entropy else scores

@@ -1,0 +1,1 @@
+"""From a step's torch calls to forms that PopTorch gets right."""

@@ -1,0 +1,214 @@
+"""Ordinary torch code that PopTorch alone fails on or gets wrong. A warning of the emulator's is an error here."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytorch_lightning.strategies import IPUStrategy
+from torch import nn
+
+from tests_pytorch.helpers.ipu import Regressor, assert_refused, fit_both, loader
+from tests_pytorch.helpers.runif import RunIf
+
+pytestmark = RunIf(ipu=True)
+
+
+def through(function, **members):
+    """A model that applies ``function(self, hidden)`` to its hidden layer, of shape (4, 8)."""
+
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            for name, make in members.items():
+                member = make()
+                (self.add_module if isinstance(member, nn.Module) else self.register_buffer)(name, member)
+
+        def forward(self, inputs):
+            return self.net[2](function(self, self.net[0](inputs)).tanh())
+
+    return Model
+
+
+def assert_same_logs(trainers):
+    cpu, ipu = (trainer.callback_metrics for trainer in trainers)
+    assert cpu
+    torch.testing.assert_close(ipu, cpu, check_dtype=False)
+
+
+def test_a_convolution_with_a_bias_trains_in_mixed_precision():
+    model = through(lambda m, h: m.conv(h[:, None])[:, 0], conv=lambda: nn.Conv1d(1, 1, 3, padding=1))
+    fit_both(model, ipu={"precision": "16-mixed"}, atol=2e-3)
+
+
+def shifted_into_zeros(hidden):
+    result = torch.zeros(hidden.shape, device=hidden.device)
+    result[:, 1:] = hidden[:, :-1]
+    result[..., 0] = 1
+    return result
+
+
+def changed(change):
+    def function(hidden):
+        result = hidden * 1
+        change(result)
+        return result
+
+    return function
+
+
+def two_slices(hidden):
+    hidden[:, :2] = 0
+    hidden[:, 5:] = hidden[:, 2:5] * 2
+
+
+def with_indices(hidden):
+    hidden[1:, [0, 3]] = 2.0
+    hidden[::2, 1::3] += 1
+    hidden[hidden > 0.9] = 0.5
+
+
+def old_view(hidden):
+    whole = hidden * 1
+    view = whole.t()
+    whole[0].zero_()
+    view[1:3].mul_(2)
+    return view.t() + whole
+
+
+def copies(hidden):
+    whole = hidden * 1
+    whole[:, :2].reshape(-1).zero_()
+    whole.t().contiguous().add_(1)
+    return whole
+
+
+FORMS = {
+    "ellipsis": lambda h: h[...],
+    "slice of the full length": lambda h: h[:4, :8],
+    "valid convolution": lambda h: h * F.conv1d(h[:, None], h[:1, None], padding="valid")[:, 0],
+    "into zeros": shifted_into_zeros,
+    "row zeroed": changed(lambda h: h[0].zero_()),
+    "flat view": changed(lambda h: h.view(-1).add_(1)),
+    "transposed view": changed(lambda h: h.T.mul_(torch.arange(4.0, device=h.device))),
+    "diagonal": changed(lambda h: h.view(-1)[::9].fill_(1)),
+    "activation in place": changed(lambda h: F.relu(h[:, 4:], inplace=True)),
+    "two slices": changed(two_slices),
+    "index tensors": changed(with_indices),
+    "broadcast copy": changed(lambda h: h.copy_(h[0] * 2)),
+    "old view": old_view,
+    "copies that look like views": copies,
+    "circular padding": lambda h: F.pad(h[None], (2, -2), "circular")[0],
+    "reflection": lambda h: F.pad(h[None, None], (2, 1, 1, 2), "reflect")[0, 0, :4, 1:9],
+    "replication": lambda h: F.pad(h[None], (3, 2), "replicate")[0, :, 4:12],
+    "true division": lambda h: h * ((h > 0).sum() / 24),
+    "division by integers": lambda h: h * (3 / ((h > 0).sum() + 1)),
+    "floor division": lambda h: h * ((h * 10).long() // 3),
+    "rounding modes": lambda h: (
+        h * torch.div(h * 10, 3, rounding_mode="floor") + (h * 9).long().div(2, rounding_mode="trunc")
+    ),
+    "root of a count": lambda h: h / ((h > 0).sum(1, keepdim=True) + 1).sqrt(),
+    "routing": lambda h: h * (lambda top: top.values * h.gather(1, top.indices))(h.topk(2)).sum(1, keepdim=True),
+    "sorting": lambda h: (lambda values, order: values + order / 8)(*h.sort()),
+    "median": lambda h: h * (lambda values, index: values * index)(*h.median(1, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_form_trains_as_on_the_cpu(name):
+    fit_both(through(lambda _, hidden: FORMS[name](hidden)), lambda: loader(8))
+
+
+def test_the_index_of_a_maximum_may_be_logged():
+    def function(model, hidden):
+        confidence, prediction = hidden.softmax(1).max(1)
+        model.log("prediction", prediction.float().mean())
+        return hidden * confidence[:, None]
+
+    assert_same_logs(fit_both(through(function), lambda: loader(8)))
+
+
+def test_the_state_of_an_lstm_may_be_logged():
+    def function(model, hidden):
+        sequence, (_, cell) = model.lstm(hidden[:, None])
+        model.log("cell", cell.mean())
+        return sequence[:, 0]
+
+    assert_same_logs(fit_both(through(function, lstm=lambda: nn.LSTM(8, 8)), lambda: loader(8)))
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda model, loss: model.total.add_(loss),
+        lambda model, loss: model.row.copy_(loss),
+        lambda model, loss: model.row[1:].add_(loss),
+        lambda model, loss: model.row.__setitem__(0, loss),
+    ],
+    ids=["running total", "broadcast", "slice", "element"],
+)
+def test_a_loss_may_be_stored_in_a_buffer(store):
+    def function(model, hidden):
+        store(model, F.mse_loss(hidden, hidden * 0).detach())
+        return hidden
+
+    fit_both(through(function, total=lambda: torch.zeros(()), row=lambda: torch.zeros(3)))
+
+
+def test_a_batch_norm_may_be_called_twice():
+    fit_both(through(lambda m, h: m.norm(h) * m.norm(h.flip(1) + 1), norm=lambda: nn.BatchNorm1d(8)))
+
+
+def test_a_gradient_passes_a_batch_norm_in_evaluation_mode():
+    fit_both(through(lambda m, h: m.norm.eval()(h), norm=lambda: nn.BatchNorm1d(8)))
+
+
+def in_a_second_stage(function, **members):
+    def staged(model, hidden):
+        import poptorch
+
+        poptorch.Block.start(ipu_id=1)
+        return function(model, hidden * 2)
+
+    return through(staged, **members)
+
+
+def tied(model, hidden):
+    return hidden + F.linear(hidden[:, :4], model.net[0].weight)
+
+
+@pytest.mark.parametrize(("accumulation", "is_passed_on"), [(5, False), (3, True)])
+def test_a_tied_weight_trains_in_a_pipeline(accumulation, is_passed_on, caplog):
+    with caplog.at_level("INFO"):
+        fit_both(in_a_second_stage(tied), lambda: loader(120), accumulate_grad_batches=accumulation)
+    assert ("accumulate_grad_batches=5" in caplog.text) == is_passed_on
+
+
+def test_a_tied_weight_trains_under_the_users_own_options():
+    import poptorch
+
+    strategy = IPUStrategy(training_opts=poptorch.Options())
+    fit_both(in_a_second_stage(tied), lambda: loader(40), accumulate_grad_batches=5, ipu={"strategy": strategy})
+
+
+def test_the_weight_of_an_earlier_stage_may_be_logged():
+    def function(model, hidden):
+        model.log("size", model.net[0].weight.abs().sum())
+        return hidden
+
+    assert_same_logs(fit_both(in_a_second_stage(function), lambda: loader(40), accumulate_grad_batches=5))
+
+
+def test_a_buffer_may_change_in_a_later_stage():
+    def function(model, hidden):
+        result = hidden + model.centre
+        model.centre.mul_(0.5).add_(hidden.detach().mean(0))
+        return result
+
+    fit_both(in_a_second_stage(function, centre=lambda: torch.zeros(8)), lambda: loader(24), accumulate_grad_batches=3)
+
+
+def test_a_buffer_that_changes_away_from_its_ipu_is_refused():
+    class Model(in_a_second_stage(lambda m, h: h + m.centre.add_(1)[0], centre=lambda: torch.zeros(4))):
+        def forward(self, inputs):
+            return super().forward(inputs + self.centre)
+
+    assert_refused(Model(), "changes `centre` on another IPU", loader(24), accumulate_grad_batches=3)
