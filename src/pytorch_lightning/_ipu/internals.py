@@ -1,6 +1,5 @@
 """Every private name of Lightning's that the IPU support uses."""
 
-from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from importlib import import_module
@@ -32,7 +31,6 @@ _NEEDED_ON_TRAINER = [
     "_accelerator_connector.use_distributed_sampler",
     "fit_loop._combined_loader",
     "fit_loop._data_source",
-    "fit_loop.epoch_loop._build_kwargs",
     "fit_loop.epoch_loop.automatic_optimization._skip_backward",
     "strategy._lightning_optimizers",
 ]
@@ -96,24 +94,6 @@ def detects_anomalies(trainer: "Trainer") -> bool:
 def skip_host_backward(trainer: "Trainer", skip: bool = True) -> None:
     """Leaves ``zero_grad`` and ``backward`` out of the closures that the loop makes from now on."""
     trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward = skip
-
-
-def remembering_step_signature(trainer: "Trainer") -> ContextManager:
-    """The loop inspects ``training_step`` anew for every batch, which takes a sixth of its time."""
-    loop, module = trainer.fit_loop.epoch_loop, trainer.lightning_module
-    inspecting = loop._build_kwargs
-    inspected, takes_index = None, False
-
-    def build_kwargs(kwargs: Dict[str, Any], batch: Any, batch_idx: int) -> Dict[str, Any]:
-        nonlocal inspected, takes_index
-        if module.training_step != inspected:
-            inspected, takes_index = module.training_step, "batch_idx" in inspecting(OrderedDict(), batch, batch_idx)
-        kwargs["batch"] = batch
-        if takes_index:
-            kwargs["batch_idx"] = batch_idx
-        return kwargs
-
-    return shadowed(loop, _build_kwargs=build_kwargs)
 
 
 def lightning_optimizers(trainer: "Trainer") -> List[Any]:

@@ -49,7 +49,6 @@ class Run:
         checks.check_trainer(trainer, self._stages, self._processes.count)
         if self._is_fit:
             self._undo.enter_context(counting_steps(trainer))
-            self._undo.enter_context(internals.remembering_step_signature(trainer))
             self._undo.callback(internals.skip_host_backward, trainer, False)
         if self._has_transfer_hooks:
             self._undo.enter_context(internals.postponing_transfer_hooks(trainer.lightning_module))

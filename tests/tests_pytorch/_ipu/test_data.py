@@ -47,11 +47,10 @@ class Writer(BasePredictionWriter):
 
 
 @pytest.mark.parametrize(("count", "b", "r", "d"), [(10, 2, 2, 1), (103, 8, 4, 1), (103, 8, 1, 1), (3, 8, 2, 2)])
-@pytest.mark.parametrize("collate", [default_collate, lambda items: default_collate(items)])
-def test_every_sample_is_predicted_once_and_in_order(count, b, r, d, collate):
+def test_every_sample_is_predicted_once_and_in_order(count, b, r, d):
     model, writer = Regressor(), Writer()
     trainer = ipu_trainer(r, d, callbacks=writer)
-    predictions = trainer.predict(model, loader(count, b, collate_fn=collate))
+    predictions = trainer.predict(model, loader(count, b))
     torch.testing.assert_close(torch.cat(predictions), model(samples(count).tensors[0]))
     assert writer.indices == writer.epoch_indices == list(range(count))
     assert len(compiles(trainer)) <= 2
@@ -77,15 +76,6 @@ def test_a_hook_may_read_the_loader_that_the_loop_is_reading(hook, look, make_lo
         for trainer in (cpu_trainer(), ipu_trainer(2, 2, callbacks=hooks))
     )
     assert actual == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("odd_one", [torch.tensor(-7), torch.tensor(7, dtype=torch.int32), torch.tensor(0.5)])
-def test_scalar_labels_are_collated_as_torch_would(odd_one):
-    labels, seen = [*torch.arange(7), odd_one], []
-    hooks = Hooks(on_predict_batch_start=lambda module, batch, *_: seen.append(batch[1]))
-    data = DataLoader(list(zip(samples(8).tensors[0], labels)), batch_size=4)
-    ipu_trainer(2, callbacks=hooks).predict(Regressor(), data)
-    torch.testing.assert_close(seen, [default_collate(labels)], atol=0, rtol=0)
 
 
 def test_drop_last_in_evaluation_drops_what_the_cpu_drops():

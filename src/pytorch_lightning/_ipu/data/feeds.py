@@ -8,12 +8,12 @@ from operator import itemgetter
 from typing import Any, Callable, Deque, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ...utilities.data import sized_len
 from ...utilities.seed import isolate_rng
 from .. import internals
-from . import batches, whole_calls
+from . import batches
 from .selection import Selection, Survey
 
 
@@ -89,15 +89,12 @@ class Feed:
         if self._parts == 1:
             return map(itemgetter(0), self._groups())
         if internals.loader_being_fetched() is None:  # these batches await no step
-            return map(itemgetter(0), self._batches_and_sizes())
+            return map(itemgetter(0), map(_joined, self._groups()))
         self.layouts.clear()
-        return starmap(self._announced, self._batches_and_sizes())
+        return starmap(self._announced, map(_joined, self._groups()))
 
     def _groups(self) -> Iterator[List[Any]]:
         return self.selection.groups(iter(self.source), batches.count_samples)
-
-    def _batches_and_sizes(self) -> Iterator[Tuple[Any, List[int]]]:
-        return map(_joined, self._groups())
 
     def _announced(self, batch: Any, sizes: List[int]) -> Any:
         self.layouts.append(None if sizes == [sizes[0]] * self._parts else sizes)
@@ -112,7 +109,6 @@ def _joined(group: List[Any]) -> Tuple[Any, List[int]]:
 class _RegroupedSampler:
     def __init__(self, order: Callable[[], Iterable[List[int]]], selection: Selection) -> None:
         self._order, self._selection = order, selection
-        self.yields_whole_calls = False
         self.recorder: Any = None
 
     def __len__(self) -> int:
@@ -122,10 +118,9 @@ class _RegroupedSampler:
         if self.recorder is not None:
             self.recorder.seen_batch_indices = []
         for group in self._selection.groups(self._order(), len):
-            indices = list(chain.from_iterable(group))
             if self.recorder is not None:
-                self.recorder.seen_batch_indices.append(indices)
-            yield from (indices,) if self.yields_whole_calls else group
+                self.recorder.seen_batch_indices.append(list(chain.from_iterable(group)))
+            yield from group
 
 
 class IndexedFeed(Feed):
@@ -137,27 +132,16 @@ class IndexedFeed(Feed):
         selection: Selection,
         parts: int,
         order: Callable[[], Iterable[List[int]]],
-        wants_float16: Callable[[], bool],
         records_indices: bool,
     ) -> None:
         """``order`` gives the batch sampler's indices for one pass."""
         super().__init__(copy.copy(loader), selection, parts)
-        self._wants_float16 = wants_float16
-        sampler = self._sampler = _RegroupedSampler(order, selection)
+        sampler = _RegroupedSampler(order, selection)
         vars(self.source).update(batch_sampler=sampler, _iterator=None)
         if records_indices:
             self.batch_sampler = sampler.recorder = internals.recording_indices(sampler)
             self.batch_sampler.seen_batch_indices = []
-        # Any other collation may depend on what else is in the batch, so it has to see one micro-batch.
-        if parts > 1 and loader.collate_fn is default_collate and type(loader.batch_sampler) is BatchSampler:
-            sampler.yields_whole_calls = True
-            self._batch_size = loader.batch_sampler.batch_size
 
     def _groups(self) -> Iterator[List[Any]]:
         loaded = iter(self.source)
         return iter(lambda: list(islice(loaded, self._parts)), [])
-
-    def _batches_and_sizes(self) -> Iterator[Tuple[Any, List[int]]]:
-        if not self._sampler.yields_whole_calls:
-            return super()._batches_and_sizes()
-        return whole_calls.load(self.source, self._batch_size, self._parts, self._wants_float16())

@@ -1,7 +1,5 @@
 """Casts to float16, and notices what would overflow."""
 
-from typing import Optional, Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -30,32 +28,6 @@ def halved(tensor: Tensor, owner: str, remedy: str) -> Tensor:
                 f"{owner} holds {too_large[0].item():g}, which would overflow: float16 ends at 65504. {remedy}."
             )
     return half
-
-
-def stacked_in_half(samples: Sequence[Tensor]) -> Optional[Tensor]:
-    """``torch.stack(samples).half()`` with no float32 batch between, or ``None`` where that needs a closer look."""
-    first = samples[0]
-    if first.dtype != torch.float or not _is_plain(first) or first.numel() * len(samples) <= _SLICE:
-        return None
-    shape, rows = first.shape, max(_SLICE // first.numel(), 1)
-    half, part = first.new_empty((len(samples), *shape), dtype=torch.half), first.new_empty((rows, *shape))
-    values = part.numpy().reshape(-1)
-    with torch.inference_mode():  # spares autograd's look at each sample
-        for start, target in zip(range(0, len(samples), rows), half.split(rows)):
-            some = tuple(samples[start : start + rows])
-            if some[0].shape != shape:  # `stack` compares the others with it
-                return None
-            if len(some) < rows:
-                part = part[: len(some)]
-            target.copy_(torch.stack(some, out=part))
-            if not (_is_small(values) or _is_finite(target)):
-                return None
-    return half
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.is_cpu and not tensor.requires_grad
 
 
 def _is_small(values: np.ndarray) -> bool:

@@ -15,7 +15,6 @@ from ..options import Geometry
 from ..processes import Processes
 from . import feeds, poptorch_loaders
 from .selection import Selection
-from .transfer import is_halved_unseen
 
 if TYPE_CHECKING:
     from ... import Trainer
@@ -161,15 +160,9 @@ class LoaderConverter:
         self._check_fraction(stage, survey.length, selection.length, geometry.micro_batches * count)
         if not feeds.is_indexed(loader):
             return feeds.Feed(loader, selection, geometry.micro_batches)
-
-        def wants_float16() -> bool:
-            fetched = internals.loader_being_fetched()
-            is_ours = fetched is not None and fetched is internals.combined_loader_of(self._trainer, stage)
-            return is_ours and is_halved_unseen(self._trainer)
-
         order = _SharedOrder(loader, processes, training) if shards else lambda: loader.batch_sampler
         predicts = stage is RunningStage.PREDICTING
-        return feeds.IndexedFeed(loader, selection, geometry.micro_batches, order, wants_float16, predicts)
+        return feeds.IndexedFeed(loader, selection, geometry.micro_batches, order, predicts)
 
 
 def next_layout(loader: Any, batch: Any, parts: int) -> Optional[List[int]]:
