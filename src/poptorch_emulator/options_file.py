@@ -36,10 +36,15 @@ _POPTORCH = SimpleNamespace(
     **_ENUMS, **_CONSTRUCTORS, enums=SimpleNamespace(**_ENUMS), options=SimpleNamespace(**_CONSTRUCTORS), torch=_TORCH
 )
 _COLLECTIONS = {ast.List: list, ast.Tuple: tuple, ast.Set: set}
+_MOST_CHARACTERS, _LONGEST_LINE, _DEEPEST = 1_000_000, 10_000, 100
 
 
 def apply_json(options: Freezable, text: str) -> None:
-    for path, value in json.loads(text).items():
+    try:
+        settings = json.loads(text)
+    except RecursionError:
+        raise ValueError("The options' JSON is nested too deeply. Map each setter to its arguments.") from None
+    for path, value in settings.items():
         setter = reduce(_member, path.split("."), options)
         # As in PopTorch, enum names inside a list of arguments stay strings.
         _call(setter, path, value if isinstance(value, list) else [_as_enum_if_named(value)], {})
@@ -65,17 +70,22 @@ def apply_file(options: Freezable, path: Union[str, "os.PathLike[str]"]) -> None
 def _read_lines(path: Union[str, "os.PathLike[str]"]) -> Iterator[Tuple[int, str]]:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            lines = [line.strip() for line in file]
+            text = file.read(_MOST_CHARACTERS + 1)
     except UnicodeDecodeError as error:
         raise ConfigFileError(f"{os.path.basename(path)} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    for number, line in enumerate(lines, start=1):
+    if len(text) > _MOST_CHARACTERS:
+        raise ConfigFileError(
+            f"{os.path.basename(path)} is longer than the limit of {_MOST_CHARACTERS} characters. Pass a file with one"
+            " setter call on each line."
+        )
+    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         if line and not line.startswith("#"):
             yield number, f"options.{line}"
 
 
 def _parse(line: str, number: int, name: str) -> ast.Call:
     try:
-        statements = ast.parse(line).body
+        statements = _shallow_tree(line).body
         call = statements[0].value if len(statements) == 1 and isinstance(statements[0], ast.Expr) else None
         if not isinstance(call, ast.Call):
             raise SyntaxError("each line must be one setter call, such as deviceIterations(4)")
@@ -84,8 +94,24 @@ def _parse(line: str, number: int, name: str) -> ast.Call:
     return call
 
 
+def _shallow_tree(line: str) -> ast.Module:
+    if len(line) > _LONGEST_LINE:
+        raise SyntaxError(f"the line is longer than the limit of {_LONGEST_LINE} characters. Split it into several")
+    too_deep = SyntaxError(f"the line is nested beyond the limit of {_DEEPEST} levels. Write one setter call a line")
+    try:
+        tree = ast.parse(line)
+    except (MemoryError, RecursionError):  # how Python's parser reports its own limits
+        raise too_deep from None
+    level: List[ast.AST] = [tree]
+    for _ in range(_DEEPEST):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    if level:
+        raise too_deep
+    return tree
+
+
 def _located(error: Exception, cause: str, line: str, number: int, name: str) -> ConfigFileError:
-    return ConfigFileError(f"{type(error).__name__} at line {number} of {name}: {cause}\n> {line}")
+    return ConfigFileError(f"{type(error).__name__} at line {number} of {name}: {cause}\n> {line[:200]}")
 
 
 def _interpret(node: Optional[ast.AST], options: Freezable) -> Any:

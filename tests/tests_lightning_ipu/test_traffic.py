@@ -49,7 +49,7 @@ def test_several_backward_calls_cost_one_reduction():
 
 def test_training_and_validation_share_a_small_machine(monkeypatch):
     monkeypatch.setenv("POPTORCH_EMULATOR_IPUS", "2")
-    trainer = ipu_trainer("auto", max_epochs=2)
+    trainer = ipu_trainer(-1, max_epochs=2)
     trainer.fit(Scheduled(), loader(), loader(10))
     assert (trainer.num_devices, trainer.global_step) == (2, 8)
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Dict, Iterable
 
-from ..accelerators.ipu import IPUAccelerator
+from ..accelerators.ipu import IPUAccelerator, wants_all_ipus
 from ..plugins.precision.ipu import IPUPrecision
 from ..plugins.precision.precision import Precision
 from ..strategies.ipu import IPUStrategy
@@ -64,6 +64,8 @@ def ipu_arguments(accelerator: Any, strategy: Any, devices: Any, precision: Any,
     if not (strategy.compile_only or poptorch.ipuHardwareIsAvailable()):
         raise MisconfigurationException(f"No IPU is available: PopTorch finds none. {NO_DEVICE_REMEDIES}")
     if strategy.parallel_devices:  # the connector would take them for `torch.device`s
-        devices = len(strategy.parallel_devices) if devices == "auto" else devices
+        if devices == "auto":
+            devices = -1 if wants_all_ipus(strategy.devices_flag) else len(strategy.parallel_devices)
         strategy.parallel_devices = None
+    strategy.devices_flag = devices
     return {"accelerator": accelerator, "strategy": strategy, "devices": devices, "precision": None, "plugins": plugins}

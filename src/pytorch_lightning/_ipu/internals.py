@@ -1,5 +1,6 @@
 """Every private name of Lightning's that the IPU support uses."""
 
+import threading
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from importlib import import_module
@@ -34,6 +35,8 @@ _NEEDED_ON_TRAINER = [
     "fit_loop.epoch_loop.automatic_optimization._skip_backward",
     "strategy._lightning_optimizers",
 ]
+# While Lightning asks for a loader, it patches `DataLoader` for the whole process. Two threads undo each other's patch.
+_LOADER_REQUEST = threading.RLock()
 
 
 def _private(module: str, name: str) -> Any:
@@ -140,15 +143,21 @@ def intercepted_loaders(
 ) -> Iterator[None]:
     """Passes each stage's loaders through ``prepare``, and keeps Lightning from rebuilding them."""
 
-    def intercept(stage: RunningStage) -> ContextManager:
-        source = loop_of(trainer, stage)._data_source
-        request = source.dataloader
-        return shadowed(source, dataloader=lambda: prepare(request(), stage))
+    def intercept(stage: RunningStage) -> None:
+        loop = loop_of(trainer, stage)
+        request, setup_data = loop._data_source.dataloader, loop.setup_data
+
+        def setup_data_alone() -> None:
+            with _LOADER_REQUEST:
+                setup_data()
+
+        stack.enter_context(shadowed(loop._data_source, dataloader=lambda: prepare(request(), stage)))
+        stack.enter_context(shadowed(loop, setup_data=setup_data_alone))
 
     with ExitStack() as stack:
         stack.enter_context(shadowed(trainer._data_connector, _prepare_dataloader=lambda loader, **_: loader))
         for stage in stages:
-            stack.enter_context(intercept(stage))
+            intercept(stage)
         yield
 
 

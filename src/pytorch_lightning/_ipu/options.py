@@ -5,6 +5,8 @@ from typing import Any, Dict, NamedTuple, Optional, Tuple
 from ..utilities.exceptions import MisconfigurationException
 from .imports import import_poptorch
 
+_MOST_MICRO_BATCHES = 10**7
+
 
 class Geometry(NamedTuple):
     """How many micro-batches one device call takes."""
@@ -105,6 +107,14 @@ def _inference_options(given: GivenOptions, flags: Flags, default: Any) -> Any:
     return _completed(options, flags, max(_device_iterations(options, flags), flags.pipeline_stages), 1)
 
 
+def _check_size(geometry: Geometry) -> None:
+    if geometry.micro_batches > _MOST_MICRO_BATCHES:
+        raise MisconfigurationException(
+            f"One device call would take {geometry} micro-batches, and the limit is {_MOST_MICRO_BATCHES}. Lower"
+            " `device_iterations`, `accumulate_grad_batches` or `devices`, or the same setting in the options."
+        )
+
+
 def check_arguments(given: GivenOptions, **counts: Any) -> None:
     for name, count in counts.items():
         if type(count) is not int or count < 1:
@@ -135,5 +145,7 @@ class OptionsCache:
             # Kept, since the user may have changed it through the strategy's attribute before the flags were known.
             default = self._defaults.setdefault((training, flags.replicas), _new_options(flags))
             build = _training_options if training else _inference_options
-            self._built[training, flags] = build(self._given, flags, default)
+            options = build(self._given, flags, default)
+            _check_size(Geometry.of(options))
+            self._built[training, flags] = options
         return self._built[training, flags]

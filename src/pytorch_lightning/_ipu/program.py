@@ -1,5 +1,6 @@
 """One step, compiled for one kind of batch."""
 
+import threading
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from .options import Geometry
 from .tracing.guards import Source
 from .tracing.step import Root, Trace
 from .weights import Weights
+
+_COMPILING = threading.RLock()  # a process has one PopTorch tracer, and one current block
 
 
 class Program:
@@ -46,7 +49,7 @@ class Program:
 
     def compile(self, on_trace: Callable[[Dict[str, Tensor], Sequence[Tensor]], Tuple], inputs: List[Tensor]) -> None:
         self._on_trace = on_trace
-        with torch.inference_mode(False), torch.set_grad_enabled(self.twin is not None):
+        with _COMPILING, torch.inference_mode(False), torch.set_grad_enabled(self.twin is not None):
             self.executor.compile(*inputs)
 
     def inputs(self, batch: HostBatch, start: int, stop: int, first_index: int) -> List[Tensor]:

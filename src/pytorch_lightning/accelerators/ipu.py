@@ -6,6 +6,12 @@ from typing_extensions import override
 from .._ipu.imports import import_poptorch, largest_ipu_group, why_no_poptorch
 from .accelerator import Accelerator
 
+_MOST_REPLICAS = 4096
+
+
+def wants_all_ipus(devices: Any) -> bool:
+    return (devices.strip() if isinstance(devices, str) else devices) in (-1, "-1")
+
 
 class IPUAccelerator(Accelerator):
     """Accelerator for Graphcore IPUs. ``devices`` is the number of replicas.
@@ -29,14 +35,19 @@ class IPUAccelerator(Accelerator):
     @staticmethod
     @override
     def parse_devices(devices: Any) -> int:
-        if isinstance(devices, str) and devices.strip().lstrip("-").isdecimal():
-            devices = int(devices)
-        if devices == -1:
+        if wants_all_ipus(devices):
             return largest_ipu_group() or 64
+        if isinstance(devices, str) and devices.strip().isdecimal():
+            devices = int(devices)
         if type(devices) is not int or devices < 1:
             raise ValueError(
                 f"`devices={devices!r}` is not valid for IPUs: it is the number of replicas, such as `devices=4`. To"
                 " pick certain IPUs, use `poptorch.Options().useIpuId`."
+            )
+        if devices > _MOST_REPLICAS:
+            raise ValueError(
+                f"`devices={devices}` is more than the limit of {_MOST_REPLICAS} replicas. Use `devices=-1` for as many"
+                " as fit."
             )
         return devices
 
@@ -48,8 +59,8 @@ class IPUAccelerator(Accelerator):
     @staticmethod
     @override
     def auto_device_count() -> int:
-        """Four, or as many as a smaller machine has."""
-        return largest_ipu_group(limit=4) or 4
+        """One replica, which makes the same updates as the CPU."""
+        return 1
 
     @staticmethod
     @override

@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from .._ipu import checkpoints, internals, options, placement
+from .._ipu import checkpoints, internals, options, placement, replicas
 from .._ipu.accumulation import to_steps
 from .._ipu.compiler import HOOKS
 from .._ipu.imports import import_poptorch
@@ -16,6 +16,7 @@ from .._ipu.optim.twin import note_step
 from .._ipu.processes import Processes
 from .._ipu.run import Run
 from .._ipu.steps import Compilation
+from ..accelerators.ipu import wants_all_ipus
 from ..plugins.precision.ipu import IPUPrecision
 from ..plugins.precision.precision import Precision
 from ..trainer.states import RunningStage
@@ -78,6 +79,8 @@ class IPUStrategy(ParallelStrategy):
         self.compile_only = compile_only or options.is_offline(self.given_options)
         self.max_compiles = max_compiles
         self.num_nodes = 1
+        #: The Trainer's ``devices``, as the user wrote it.
+        self.devices_flag: Any = None
         #: The executor that each stage has used last.
         self.poptorch_models: Dict[RunningStage, poptorch.PoplarExecutor] = {}
         #: The stage, the reason and the duration of every compile.
@@ -101,13 +104,14 @@ class IPUStrategy(ParallelStrategy):
 
     def options_for(self, stage: Optional[RunningStage]) -> "poptorch.Options":
         module = self.lightning_module
+        blocks = [] if module is None else placement.declared_blocks(module)
         flags = options.Flags(
             self.device_iterations,
             self._accumulation,
-            replicas=len(self.parallel_devices or [0]),
+            replicas=replicas.count(self.devices_flag, self.parallel_devices, blocks),
             rank=self.global_rank,
             processes=self.world_size,
-            pipeline_stages=1 if module is None else placement.count_stages(placement.declared_blocks(module)),
+            pipeline_stages=placement.count_stages(blocks),
         )
         return self._options.get(stage == RunningStage.TRAINING, flags)
 
@@ -153,6 +157,8 @@ class IPUStrategy(ParallelStrategy):
     def setup(self, trainer: "Trainer") -> None:
         super().setup(trainer)
         self._run = self._run or Run(trainer, self, self._processes)
+        if wants_all_ipus(self.devices_flag):  # only now is it known how many IPUs a replica takes
+            self.parallel_devices = list(range(self.replication_factor))  # type: ignore[arg-type]
         self._run.prepare_device()
 
     @property
@@ -268,6 +274,7 @@ class IPUStrategy(ParallelStrategy):
         self._processes = Processes.detect(given, self.cluster_environment)
         if self.is_distributed:
             rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+        replicas.announce(self.devices_flag, self.parallel_devices, self.given_options)
 
     @property
     def is_distributed(self) -> bool:

@@ -101,3 +101,24 @@ def test_nothing_is_executed(load, tmp_path, line):
     with pytest.raises(poptorch.ConfigFileError):
         load(line.replace("PATH", repr(str(marker))))
     assert not marker.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("deviceIterations(4)\n" * 100_000, "limit of 1000000 characters"),
+        (f"modelName('{'a' * 20_000}')", "limit of 10000 characters"),
+        (f"deviceIterations({'-' * 9_000}1)", "limit of 100 levels"),
+        (f"deviceIterations({'[' * 150}{']' * 150})", "limit of 100 levels"),
+        (f"deviceIterations(torch{'.a' * 4_000})", "limit of 100 levels"),
+    ],
+    ids=["file", "line", "signs", "brackets", "attributes"],
+)
+def test_a_huge_or_deeply_nested_file_is_refused(load, text, cause):
+    with pytest.raises(poptorch.ConfigFileError, match=cause):
+        load(text)
+
+
+def test_deeply_nested_json_is_refused():
+    with pytest.raises(ValueError, match="nested too deeply"):
+        poptorch.Options().from_json("[" * 100_000)

@@ -6,18 +6,17 @@ from pytorch_lightning.accelerators import IPUAccelerator
 from tests_pytorch.helpers.mock_poptorch import mock_poptorch
 
 
-@pytest.mark.parametrize(("ipus", "automatic", "all_of_them"), [(16, 4, 16), (6, 4, 4), (2, 2, 2), (1, 1, 1)])
-def test_device_counts(monkeypatch, ipus, automatic, all_of_them):
+@pytest.mark.parametrize(("ipus", "all_of_them"), [(16, 16), (6, 4), (1, 1)])
+def test_device_counts(monkeypatch, ipus, all_of_them):
     monkeypatch.setitem(sys.modules, "poptorch", mock_poptorch(ipus))
     assert IPUAccelerator.is_available()
-    assert IPUAccelerator.auto_device_count() == automatic
+    assert IPUAccelerator.auto_device_count() == 1
     assert IPUAccelerator.parse_devices("-1") == all_of_them
 
 
 def test_without_poptorch(monkeypatch):
     monkeypatch.setitem(sys.modules, "poptorch", None)
     assert not IPUAccelerator.is_available()
-    assert IPUAccelerator.auto_device_count() == 4
     assert IPUAccelerator().get_device_stats("cpu") == {}
 
 

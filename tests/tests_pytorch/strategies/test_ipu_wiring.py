@@ -44,7 +44,7 @@ def test_any_way_to_ask_gives_all_three_parts(arguments):
     assert isinstance(trainer.accelerator, IPUAccelerator)
     assert isinstance(trainer.strategy, IPUStrategy)
     assert isinstance(trainer.precision_plugin, IPUPrecision)
-    assert (trainer.precision, trainer.num_devices, trainer.world_size) == ("16-mixed", 4, 1)
+    assert (trainer.precision, trainer.num_devices, trainer.world_size) == ("16-mixed", 1, 1)
     assert (trainer.local_rank, trainer.node_rank, trainer.is_global_zero) == (0, 0, True)
 
 
@@ -74,7 +74,7 @@ def test_without_an_ipu_both_remedies_are_named(monkeypatch, module):
 
 def test_compiling_ahead_needs_no_ipu(monkeypatch):
     monkeypatch.setitem(sys.modules, "poptorch", mock_poptorch(ipus=0))
-    assert Trainer(strategy=IPUStrategy(compile_only=True), **QUIET).num_devices == 4
+    assert Trainer(strategy=IPUStrategy(compile_only=True), devices=4, **QUIET).num_devices == 4
 
 
 def test_a_cpu_trainer_is_left_alone():

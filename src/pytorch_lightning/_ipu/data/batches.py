@@ -2,7 +2,7 @@
 
 import os
 from itertools import accumulate, chain
-from typing import Any, List, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
 import numpy as np
 import torch
@@ -25,6 +25,12 @@ def count_samples(batch: Any) -> int:
 
 def sizes_of(samples: int, batch_size: int) -> List[int]:
     return [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
+
+
+def count_sizes(samples: int, batch_size: int) -> Dict[int, int]:
+    """How many batches have each size."""
+    full, rest = divmod(samples, batch_size)
+    return {size: count for size, count in ((batch_size, full), (rest, 1)) if size and count}
 
 
 def join(parts: List[Any], sizes: Sequence[int]) -> Any:

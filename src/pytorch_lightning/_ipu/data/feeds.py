@@ -1,11 +1,11 @@
 """Iterables that yield the same samples as the user's loader, a device call's worth at a time."""
 
 import copy
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 from itertools import chain, islice, starmap
 from operator import itemgetter
-from typing import Any, Callable, Deque, Iterable, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Deque, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple, TypeVar
 
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
@@ -15,6 +15,9 @@ from ...utilities.seed import isolate_rng
 from .. import internals
 from . import batches
 from .selection import Selection, Survey
+
+_T = TypeVar("_T")
+_FIRST_BATCHES, _MOST_SAMPLES_MEASURED = 100, 2 * 10**7
 
 
 def is_stateful(loader: Any) -> bool:
@@ -32,17 +35,27 @@ def is_indexed(loader: Any) -> bool:
     )
 
 
-def rehearsed_order(loader: DataLoader) -> Optional[List[List[int]]]:
-    """One pass of a copy of the batch sampler, so that the user's shuffles as it would have on the CPU."""
+def rehearsed(loader: DataLoader, read: Callable[[Iterator[Any]], _T]) -> Optional[_T]:
+    """Reads one pass of a copy of the batch sampler, so that the user's shuffles as it would have on the CPU."""
     with suppress(TypeError), isolate_rng(include_cuda=False):
         rehearsal: Any = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
-        return [list(indices) for indices in islice(rehearsal, len(loader))]
+        return read(islice(rehearsal, len(loader)))
     return None
+
+
+def _count_sizes(sizes: Iterator[int], length: int) -> Dict[int, int]:
+    """Of a very long loader only the first batches are measured, and its last is taken to be short."""
+    counts = Counter(islice(sizes, _FIRST_BATCHES))
+    full = max(counts, default=0)
+    if length <= _FIRST_BATCHES or length * full <= _MOST_SAMPLES_MEASURED:
+        return counts + Counter(sizes)
+    is_even = len(counts) == 1 and full > 1
+    return counts + Counter({full: length - _FIRST_BATCHES - is_even, full - 1: int(is_even)})
 
 
 def survey(loader: Any, training: bool) -> Survey:
     if isinstance(loader, (Sequence, Tensor)):
-        return Survey(len(loader), [batches.count_samples(batch) for batch in loader], can_measure=True)
+        return Survey(len(loader), _count_sizes(map(batches.count_samples, loader), len(loader)), can_measure=True)
     if not isinstance(loader, DataLoader):
         return Survey(sized_len(loader))
     sampler = loader.batch_sampler
@@ -59,15 +72,14 @@ def survey(loader: Any, training: bool) -> Survey:
                 ends = [loader.collate_fn(loader.dataset[index]) for index in (0, found.length - 1)]
             first, last = map(batches.count_samples, ends)
             if last <= first:
-                found.sizes, found.can_measure = [first] * (found.length - 1) + [last], True
+                found.sizes, found.can_measure = Counter({first: found.length - 1}) + Counter([last]), True
     elif type(sampler) is BatchSampler:
         samples = sized_len(loader.dataset if is_stream else sampler.sampler) or 0
         found.batch_size, found.samples = sampler.batch_size, samples
-        found.sizes = batches.sizes_of(samples, sampler.batch_size)[: found.length]
+        found.sizes = batches.count_sizes(min(samples, found.length * sampler.batch_size), sampler.batch_size)
     elif training and is_indexed(loader):
-        order = rehearsed_order(loader)
-        if order is not None:
-            found.sizes, found.can_measure = list(map(len, order)), True
+        found.sizes = rehearsed(loader, lambda order: _count_sizes(map(len, order), len(loader)))
+        found.can_measure = found.sizes is not None
     return found
 
 
@@ -94,7 +106,7 @@ class Feed:
         return starmap(self._announced, map(_joined, self._groups()))
 
     def _groups(self) -> Iterator[List[Any]]:
-        return self.selection.groups(iter(self.source), batches.count_samples)
+        return self.selection.groups(self.source, batches.count_samples)
 
     def _announced(self, batch: Any, sizes: List[int]) -> Any:
         self.layouts.append(None if sizes == [sizes[0]] * self._parts else sizes)

@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, List, Optional, cast
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
 from ...trainer.states import RunningStage
 from ...utilities.combined_loader import CombinedLoader
@@ -84,7 +84,9 @@ class _SharedOrder:
     def __init__(self, loader: DataLoader, processes: Processes, reshuffles: bool) -> None:
         self._batch_sampler = cast(Iterable[List[int]], loader.batch_sampler)
         self._processes, self._reshuffles = processes, reshuffles
-        self._order = processes.broadcast(feeds.rehearsed_order(loader) if reshuffles else list(self._batch_sampler))
+        self._order = processes.broadcast(
+            feeds.rehearsed(loader, lambda order: list(map(list, order))) if reshuffles else list(self._batch_sampler)
+        )
 
     def __call__(self) -> List[List[int]]:
         # A hook may make its pass on one process alone, so it takes the last order and does not wait for the others.
@@ -160,7 +162,10 @@ class LoaderConverter:
         self._check_fraction(stage, survey.length, selection.length, geometry.micro_batches * count)
         if not feeds.is_indexed(loader):
             return feeds.Feed(loader, selection, geometry.micro_batches)
-        order = _SharedOrder(loader, processes, training) if shards else lambda: loader.batch_sampler
+        is_in_order = type(loader.batch_sampler) is BatchSampler and type(samplers[1]) is SequentialSampler
+        order = (
+            _SharedOrder(loader, processes, training) if shards and not is_in_order else lambda: loader.batch_sampler
+        )
         predicts = stage is RunningStage.PREDICTING
         return feeds.IndexedFeed(loader, selection, geometry.micro_batches, order, predicts)
 

@@ -75,8 +75,8 @@ def accept(loader: Any, stage: RunningStage, geometry: Geometry) -> Any:
         if 0 < length * per_call <= samples:
             return loader
         batch_size = per_call // geometry.micro_batches
-        sizes = batches.sizes_of(samples, batch_size)
-        return _View(loader, Selection(Survey(len(sizes), sizes, batch_size), geometry, True, 0, 1).length)
+        sizes = batches.count_sizes(samples, batch_size)
+        return _View(loader, Selection(Survey(sum(sizes.values()), sizes, batch_size), geometry, True, 0, 1).length)
     if length * per_call < samples:
         rank_zero_warn(
             f"The {stage.dataloader_prefix} `poptorch.DataLoader` drops the last {samples - length * per_call} of"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any, Callable, Iterable, Iterator, List, Optional
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional
 
 from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import rank_zero_warn
@@ -14,7 +14,7 @@ class Survey:
     """What is known about a loader before its first epoch."""
 
     length: Optional[int] = None
-    sizes: Optional[List[int]] = None  #: the samples in each micro-batch
+    sizes: Optional[Dict[int, int]] = None  #: how many micro-batches have each number of samples
     batch_size: Optional[int] = None
     samples: Optional[int] = None  #: also those that `drop_last` leaves out
     drop_last: bool = False
@@ -26,7 +26,7 @@ class Selection:
         self.survey, self._geometry, self._training = survey, geometry, training
         self._rank, self._processes = rank, processes
         self._parts = geometry.micro_batches
-        self._short_size: Optional[int] = None  # set if one micro-batch is short, and is left out
+        self._full_size: Optional[int] = None  # set if one micro-batch is short, and is left out
         self._has_warned = survey.drop_last
         self.length = survey.length
         if survey.length is not None:
@@ -36,23 +36,24 @@ class Selection:
         return -(-len(range(self._rank, length, self._processes)) // self._parts)
 
     def _plan_training(self, length: int) -> int:
-        per_step, sizes = self._parts * self._processes, self.survey.sizes or []
+        per_step, sizes = self._parts * self._processes, self.survey.sizes or {}
         full = max(sizes, default=0)
         short = [size for size in sizes if size < full]
-        if len(short) == 1:
-            self._short_size, length = short[0], length - 1
+        has_one_short = sum(sizes[size] for size in short) == 1
+        if has_one_short:
+            self._full_size, length = full, length - 1
         elif short and per_step > 1:
             raise MisconfigurationException(
-                f"The training batches have different sizes ({sorted(set(sizes))[:8]}), but the micro-batches of one"
+                f"The training batches have different sizes ({sorted(sizes)[:8]}), but the micro-batches of one"
                 f" device call ({self._geometry}) need one shape. Make the batch sampler drop or fill up short batches."
             )
         steps = length // per_step
-        available = self.survey.samples or sum(sizes) or length
+        available = self.survey.samples or sum(size * count for size, count in sizes.items()) or length
         if steps == 0 and available:
             self._refuse_small_data_set(self.survey.batch_size or full or None, available)
         left_over = length - steps * per_step
         if sizes:
-            self.warn_of_dropped(left_over * full + sum(short) * (len(short) == 1), "samples")
+            self.warn_of_dropped(left_over * full + sum(short) * has_one_short, "samples")
         else:
             self.warn_of_dropped(left_over, "batches")
         return steps
@@ -88,9 +89,13 @@ class Selection:
             return iter(lambda: list(islice(own, self._parts)), [])
         if self.length is None:
             return self._streamed_training_groups(iter(items), size_of)
-        if self._short_size is not None and self.survey.can_measure:
-            items = _without_first(iter(items), lambda item: size_of(item) == self._short_size)
-        return islice(self._complete_groups(iter(items), []), self.length)
+        return islice(self._complete_groups(self._without_short_batch(iter(items), size_of), []), self.length)
+
+    def _without_short_batch(self, items: Iterator[Any], size_of: Callable[[Any], int]) -> Iterator[Any]:
+        full = self._full_size
+        if full is None or not self.survey.can_measure:
+            return items
+        return _without_first(items, lambda item: size_of(item) < full)
 
     def _complete_groups(self, items: Iterator[Any], left_over: List[Any]) -> Iterator[List[Any]]:
         per_step = self._parts * self._processes

@@ -60,6 +60,7 @@ class StateTranslator:
         for key, slot, weight, group in self._entries(variables):
             saved = self._optimizer.state.get(weight, {}).get(_SLOTS[self._kind][slot])
             if saved is None:
+                self._check_may_start_afresh(key, _SLOTS[self._kind][slot], weight, group)
                 starts_at_one = slot == "Accl1" and getattr(self._optimizer, "use_tf_variant", False)
                 saved = torch.full(variables[key].shape, float(starts_at_one))
             value = torch.as_tensor(saved).float()
@@ -72,6 +73,16 @@ class StateTranslator:
             value = (value * scale + offset).reshape(variables[key].shape)
             translated[key] = value.to(variables[key].dtype).contiguous()
         return translated
+
+    def _check_may_start_afresh(self, key: str, entry: str, weight: Tensor, group: Dict[str, Any]) -> None:
+        """As in torch, a weight has all of its state or none. Only SGD's one entry stands alone."""
+        switch = {"momentum_buffer": "momentum", "grad_avg": "centered"}.get(entry)
+        present = self._optimizer.state.get(weight)
+        if present and self._kind != "SGD" and (switch is None or group[switch]):
+            raise MisconfigurationException(
+                f"The optimizer state for `{key.split('___')[1]}` has {', '.join(map(str, present))}, but lacks"
+                f" `{entry}`. Resume from a whole checkpoint of this optimizer, or load only the weights."
+            )
 
     def take_old_state(self, variables: Mapping[str, Tensor], updates: int) -> None:
         prefix = next((each for each in _OLD_PREFIXES if any(self._entries(variables, each))), None)
