@@ -13,6 +13,7 @@ from .device import pool
 from .device.compiler import compile_model, is_streamed, named_weights
 from .device.executable import Executable
 from .device.hyperparameters import Hyperparameters
+from .device.peers import Peers, Run
 from .enums import ConnectionType, MeanReductionStrategy, OutputMode
 from .errors import createPoptorchError, not_emulated
 from .log import logger
@@ -68,6 +69,7 @@ class PoplarExecutor:
         self._model, self._user_model = model, model if user_model is None else user_model
         self._training, self._poptorch_version = training, poptorch_version
         self._options = _resolve_options(options, training)
+        self._peers = Peers(self._options)
         self._binder = Binder(model.forward)
         self._executable: Optional[Executable] = None
         self._host_is_stale = self._warned_of_strides = False
@@ -114,6 +116,7 @@ class PoplarExecutor:
             self._follow_training_executor()
         check_same(self._compiled_call, call)
         self._write_optimizer_state()
+        self._peers.join(Run.STEP)
         outputs = executable.run([self._contiguous(tensor) for tensor in call.tensors(self._compiled_call)])
         self._host_is_stale = self._training
         if isinstance(self._optimizer, optim.Optimizer):
@@ -162,6 +165,7 @@ class PoplarExecutor:
             )
         finally:
             wrappers.rewrap(self._model)
+        self._peers.join(Run.COMPILE)
         count("compiles")
         connection = self._options.connection_type
         if connection == ConnectionType.Always or (connection == ConnectionType.OnDemand and not from_file):
@@ -247,6 +251,7 @@ class PoplarExecutor:
         executable = self._attached()
         self.copyWeightsToHostIfNeeded()
         self._read_optimizer_state()
+        self._peers.join(Run.READ_RANDOM_STATE)
         pool.release(executable)
 
     def destroy(self) -> None:
@@ -264,6 +269,7 @@ class PoplarExecutor:
     @property
     def rng_state(self) -> List[int]:
         executable = self._compiled()
+        self._peers.join(Run.READ_RANDOM_STATE)
         return list(self._rng_state) if self._rng_state_is_pending else executable.rng_state
 
     @rng_state.setter
@@ -275,6 +281,7 @@ class PoplarExecutor:
 
     def _send_rng_state(self) -> None:
         if self._rng_state_is_pending:
+            self._peers.join(Run.WRITE_RANDOM_STATE)
             self._compiled().rng_state = self._rng_state
             self._rng_state_is_pending = False
 
@@ -290,6 +297,7 @@ class PoplarExecutor:
     def copyWeightsToHost(self) -> None:
         executable = self._attached()
         self._host_is_stale = False
+        self._peers.join(Run.READ_WEIGHTS)
         executable.weights.pull(named_weights(self._model))
         self._host_weights_version += 1
         count("pulls")
@@ -298,6 +306,7 @@ class PoplarExecutor:
         executable = self._attached()
         self._host_is_stale = False
         self._read_optimizer_state()
+        self._peers.join(Run.WRITE_WEIGHTS)
         executable.push(named_weights(self._model))
         count("pushes")
 
@@ -308,6 +317,7 @@ class PoplarExecutor:
             raise createPoptorchError("No named buffers marked as updatable. Set `Options.updatableNamedBuffers`.")
         self._host_is_stale = False
         self._read_optimizer_state()
+        self._peers.join(Run.WRITE_WEIGHTS)
         executable.weights.push(named_weights(self._model), names)
 
     def load_state_dict(self, state_dict: Dict[str, Tensor], strict: bool = True) -> Any:
@@ -364,6 +374,7 @@ class PoplarExecutor:
 
     def _send_hyperparameters(self) -> None:
         if self._hyperparameters_are_pending:
+            self._peers.join(Run.WRITE_HYPERPARAMETERS)
             self._device_optimizer().set_hyperparameters(self._hyperparameters)
             self._hyperparameters_are_pending = False
             count("optimizer_pushes")
@@ -376,6 +387,7 @@ class PoplarExecutor:
         """A plain torch optimizer's state is never read."""
         optimizer = self._optimizer
         if isinstance(optimizer, optim.Optimizer) and optimizer.host_state_is_dirty:
+            self._peers.join(Run.READ_OPTIMIZER_STATE)
             optimizer.set_state_dict({**optimizer.get_state_dict(), **self._device_optimizer().read_state()})
             optimizer.ipu_state_is_dirty = False
             count("state_reads")
@@ -388,6 +400,7 @@ class PoplarExecutor:
         if optimizer.has_state():
             self.copyWeightsToHostIfNeeded()
             state = optimizer.get_state_dict()
+            self._peers.join(Run.WRITE_OPTIMIZER_STATE)
             self._compiled().write_optimizer_state(state["ipu_state"], state["ipu_param"])
             count("state_writes")
 

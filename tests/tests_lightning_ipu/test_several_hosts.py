@@ -56,6 +56,12 @@ def test_two_processes_of_two_replicas_equal_one_of_four(name, tmp_path):
     assert os.listdir(folder / "lightning_logs") == ["version_0"]
 
 
+def test_processes_whose_data_and_hooks_differ(tmp_path):
+    command = [*launcher("torchrun"), "-m", "tests_lightning_ipu.uneven_hosts", str(tmp_path)]
+    subprocess.run(command, env=environment(), check=True, timeout=300)
+    assert sorted(path.stem for path in tmp_path.glob("*.passed")) == ["0", "1"]
+
+
 def test_a_process_that_dies_fails_the_other_and_spares_the_checkpoint(tmp_path):
     # Started by hand, since a launcher would stop the survivor itself.
     shared = {"OMPI_COMM_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}

@@ -13,7 +13,7 @@ MOST_IPUS_PER_PROCESS = 64
 _holders: "WeakKeyDictionary[object, int]" = WeakKeyDictionary()
 
 
-def _integer_variable(name: str, default: int) -> int:
+def integer_variable(name: str, default: int) -> int:
     text = os.environ.get(name, "").strip() or str(default)
     if not text.isdecimal():
         raise createPoptorchError(f"{name}={text!r} is not a whole number. Set it to one, or unset it.")
@@ -21,13 +21,13 @@ def _integer_variable(name: str, default: int) -> int:
 
 
 def machine_size() -> int:
-    return _integer_variable("POPTORCH_EMULATOR_IPUS", 16)
+    return integer_variable("POPTORCH_EMULATOR_IPUS", 16)
 
 
 def uses_ipu_model(options: Optional["Options"] = None) -> bool:
     if options is not None and options.exists("use_model"):
         return options.use_model
-    return any(_integer_variable(name, 0) for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
+    return any(integer_variable(name, 0) for name in ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
 
 
 def _next_power_of_two(number: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Dict, Mapping, Optional
 from ..plugins.io import TorchCheckpointIO
 from ..utilities.rank_zero import rank_zero_warn
 from .optim.state import load_state
+from .processes import Processes
 from .steps import StepRunner
 
 EXTRA_STATE = "ipu_extra_state"  # a list, with an entry for each process
@@ -23,6 +24,15 @@ def restore(optimizer: Any, saved: Mapping[str, Any], runner: StepRunner, rank: 
             "The checkpoint holds no optimizer state, as those of the earlier IPU integrations with a torch optimizer"
             " do not. The weights and the counters are restored, and the optimizer's moments start afresh."
         )
+
+
+def with_extra_state_of_all(checkpoint: Dict[str, Any], processes: Processes) -> Dict[str, Any]:
+    """Gathered only when saving, so that one process alone may ask the strategy for the optimizer's state."""
+    if processes.count == 1 or not any(EXTRA_STATE in state for state in checkpoint.get("optimizer_states", ())):
+        return checkpoint
+    (state,) = checkpoint["optimizer_states"]
+    extras = processes.gather_objects(state[EXTRA_STATE][0])
+    return {**checkpoint, "optimizer_states": [{**state, EXTRA_STATE: extras}]}
 
 
 def save_whole(checkpoint_io: Any, checkpoint: Dict[str, Any], path: Any, storage_options: Optional[Any]) -> None:

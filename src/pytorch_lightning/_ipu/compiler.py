@@ -12,8 +12,9 @@ from ..utilities.rank_zero import WarningCache
 from . import placement
 from .data.batches import HostBatch
 from .imports import import_poptorch
+from .lockstep import Lockstep
 from .optim.twin import Recipe, make_recipe
-from .options import Geometry
+from .options import Geometry, confine_to_this_process
 from .program import Program
 from .tracing import errors
 from .tracing.capture import Effects
@@ -45,7 +46,10 @@ class _Lessons:
 
 
 class Compiler:
-    def __init__(self, trainer: "Trainer", strategy: "IPUStrategy", weights: Weights) -> None:
+    def __init__(
+        self, trainer: "Trainer", strategy: "IPUStrategy", weights: Weights, lockstep: Optional[Lockstep]
+    ) -> None:
+        self._lockstep = lockstep
         self._trainer, self._strategy, self._weights = trainer, strategy, weights
         self._lessons = {stage: _Lessons() for stage in HOOKS}
         self._clip_norm: Optional[float] = float(trainer.gradient_clip_val or 0) or None
@@ -70,7 +74,10 @@ class Compiler:
         program = self._prepared.pop(stage, None)
         if program is not None and program.was_built_for(self._weights, optimizer, recipe):
             return program
-        return Program(self._weights, self._options(stage, recipe), optimizer, recipe)
+        program = Program(self._weights, self._options(stage, recipe), optimizer, recipe)
+        if self._lockstep is not None and recipe is not None:
+            self._lockstep.share(program)
+        return program
 
     def _options(self, stage: RunningStage, recipe: Optional[Recipe]) -> Any:
         poptorch, strategy = import_poptorch(), self._strategy
@@ -85,6 +92,8 @@ class Compiler:
         if not options.exists("random_seed"):
             with torch.random.fork_rng(devices=[]):  # `randomSeed` also seeds the host
                 options.randomSeed(self._seed)
+        if recipe is None:
+            confine_to_this_process(options)
         if strategy.executable_cache_dir is not None:
             options.enableExecutableCaching(str(strategy.executable_cache_dir))
         if strategy.compile_only and options.connection_type != poptorch.ConnectionType.Never:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator,
 
 import torch
 
+from ..plugins.environments import ClusterEnvironment
 from ..trainer.states import RunningStage
 from ..utilities.combined_loader import CombinedLoader
 from ..utilities.exceptions import MisconfigurationException
@@ -25,7 +26,13 @@ _NEEDED = {
     "loops.fetchers": ["_DataFetcher.combined_loader", "_DataFetcher.setup"],
     "loops.fit_loop": ["_set_sampler_epoch"],
     "overrides.distributed": ["_IndexBatchSamplerWrapper"],
-    "trainer.connectors.data_connector": ["_DataConnector._prepare_dataloader", "_DataLoaderSource.dataloader"],
+    "strategies.ddp": ["_sync_ddp_if_available"],
+    "strategies.parallel": ["_all_gather_ddp_if_available"],
+    "trainer.connectors.data_connector": [
+        "_DataConnector._prepare_dataloader",
+        "_DataLoaderSource.dataloader",
+        "_auto_add_worker_init_fn",
+    ],
     "utilities.exceptions": ["_TunerExitException"],
 }
 _NEEDED_ON_TRAINER = [
@@ -41,6 +48,11 @@ _LOADER_REQUEST = threading.RLock()
 
 def _private(module: str, name: str) -> Any:
     return attrgetter(name)(import_module(f"{_ROOT}.{module}"))
+
+
+def fabric(module: str) -> Any:
+    """A module of the Fabric that this Lightning is built on: each of Lightning's two packages has its own."""
+    return import_module(f"{ClusterEnvironment.__module__.partition('.plugins.')[0]}.{module}")
 
 
 def _exists(look_up: Callable[..., Any], *args: Any) -> bool:
@@ -159,6 +171,18 @@ def intercepted_loaders(
         for stage in stages:
             intercept(stage)
         yield
+
+
+def seed_workers(loader: Any, rank: int) -> None:
+    _private("trainer.connectors.data_connector", "_auto_add_worker_init_fn")(loader, rank)
+
+
+def reduce_across_processes(tensor: torch.Tensor, group: Any, operation: Any) -> torch.Tensor:
+    return _private("strategies.ddp", "_sync_ddp_if_available")(tensor, group, operation)
+
+
+def stack_across_processes(tensor: torch.Tensor, group: Any, sync_grads: bool) -> torch.Tensor:
+    return _private("strategies.parallel", "_all_gather_ddp_if_available")(tensor, group, sync_grads)
 
 
 def set_sampler_epoch(loader: Any, epoch: int) -> None:

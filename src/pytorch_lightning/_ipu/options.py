@@ -128,6 +128,13 @@ def check_arguments(given: GivenOptions, **counts: Any) -> None:
             raise ValueError(f"`{name}` asks for {Geometry.of(options)} micro-batches. Each factor must be positive.")
 
 
+def confine_to_this_process(options: Any) -> None:
+    """Evaluation exchanges nothing between IPUs, and each process may have its own number of steps and compiles."""
+    if options.Distributed.numProcesses > 1:
+        # What `Distributed.disable()` does. PopDist's options refuse the setters.
+        options.Distributed.set(num_distributed_processes=1, distributed_process_id=0)
+
+
 def is_offline(given: GivenOptions) -> bool:
     return any(each.connection_type == import_poptorch().ConnectionType.Never for each in given if each is not None)
 

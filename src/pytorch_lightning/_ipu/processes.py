@@ -1,76 +1,70 @@
 """Several host processes, as PopRun, ``mpirun`` or ``torchrun`` start them. They talk through gloo."""
 
 import atexit
-import os
+import functools
 import time
-import zlib
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Iterator, List, Optional, Tuple
+from typing import Any, Iterator, List, Optional
 
 import torch
 import torch.distributed as dist
+from lightning_utilities.core.imports import RequirementCache
 from torch import Tensor
 
-from ..utilities.exceptions import MisconfigurationException
+from . import internals
+
+# Such a torch joins gloo's threads while it holds the GIL, which they need in order to free their last tensors.
+_DISCONNECTS_WITH_GIL = RequirementCache("torch<2.6")
 
 
 def _disconnect() -> None:
     if dist.is_initialized():
-        # torch 2.0 joins gloo's threads while it holds the GIL, which they need in order to free their last tensors.
-        time.sleep(0.5)
+        if _DISCONNECTS_WITH_GIL:
+            time.sleep(0.5)
         dist.destroy_process_group()
+    _side_channel.cache_clear()
+
+
+def _collective() -> Any:
+    return internals.fabric("plugins.collectives").TorchCollective()
+
+
+@functools.lru_cache(maxsize=None)
+def _side_channel(world: Any, timeout: timedelta) -> Any:
+    return _collective().create_group(backend="gloo", timeout=timeout)
 
 
 class Processes:
-    def __init__(self, rank: int = 0, count: int = 1) -> None:
-        self.rank, self.count = rank, count
+    """This process's place among the others. For a single process, each collective returns what it was given."""
+
+    def __init__(self, cluster: Any = None, timeout: timedelta = timedelta(minutes=30)) -> None:
+        is_launched = cluster is not None and cluster.creates_processes_externally
+        self.count: int = cluster.world_size() if is_launched else 1
+        self.rank: int = cluster.global_rank() if self.count > 1 else 0
+        self._cluster, self.timeout = cluster, timeout
         self._is_apart = False
 
-    @classmethod
-    def detect(cls, options: Any, cluster: Any) -> "Processes":
-        if options.Distributed.numProcesses > 1:
-            return cls(options.Distributed.processId, options.Distributed.numProcesses)
-        if cluster is not None and cluster.creates_processes_externally:
-            return cls(cluster.global_rank(), cluster.world_size())
-        return cls()
+    @property
+    def local_rank(self) -> int:
+        return self._cluster.local_rank() if self.count > 1 else 0
 
-    def local_rank(self, cluster: Any) -> int:
-        if self.count == 1:
-            return 0
-        return int(os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", cluster.local_rank()))
+    @property
+    def node_rank(self) -> int:
+        return self._cluster.node_rank() if self.count > 1 else 0
 
-    def node_rank(self, cluster: Any) -> int:
-        if self.count > 1 and "OMPI_COMM_WORLD_LOCAL_SIZE" in os.environ:
-            return self.rank // int(os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"])
-        return cluster.node_rank() if self.count > 1 else 0
-
-    def connect(self, cluster: Any, timeout: timedelta) -> None:
+    def connect(self) -> None:
         """The group outlives the run, as DDP's does: saving a checkpoint after ``fit`` needs it."""
-        if self.count == 1 or dist.is_initialized():
-            return
-        if "TORCHELASTIC_RUN_ID" in os.environ:
-            method = "env://"
-        else:
-            method = "tcp://{}:{}".format(*self._meeting_point(cluster))
-        dist.init_process_group("gloo", init_method=method, rank=self.rank, world_size=self.count, timeout=timeout)
-        atexit.register(_disconnect)
-
-    def _meeting_point(self, cluster: Any) -> Tuple[str, int]:
-        if cluster.world_size() == self.count:
-            return cluster.main_address, cluster.main_port
-        address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-        job = os.environ.get("PMIX_NAMESPACE") or os.environ.get("OMPI_MCA_ess_base_jobid")  # noqa: SIM112
-        if address is None and os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(self.count):
-            address = "127.0.0.1"
-        if port is None and job is not None:
-            port = str(15000 + zlib.crc32(job.encode()) % 15000)
-        if address is None or port is None:
-            raise MisconfigurationException(
-                f"Process {self.rank} of {self.count} does not know where to meet the others. Set MASTER_ADDR to the"
-                " host of process 0 and MASTER_PORT to a free port there, in all of them (`mpirun -x MASTER_ADDR=...`)."
+        if self.count > 1 and not dist.is_initialized():
+            meeting_point = self._cluster.main_address, self._cluster.main_port
+            _collective().setup(
+                *meeting_point, backend="gloo", rank=self.rank, world_size=self.count, timeout=self.timeout
             )
-        return address, int(port)
+            atexit.register(_disconnect)
+
+    def side_channel(self) -> Any:
+        """A collective of its own, which stays free while a process waits in one of the user's."""
+        return _side_channel(dist.group.WORLD, self.timeout)
 
     @property
     def _is_connected(self) -> bool:
@@ -87,39 +81,32 @@ class Processes:
 
     def barrier(self) -> None:
         if self._is_connected:
-            dist.barrier()
+            _collective().barrier()
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
-        box = [value]
-        if self._is_connected:
-            dist.broadcast_object_list(box, source)
-        return box[0]
+        return _collective().broadcast_object_list([value], source)[0] if self._is_connected else value
 
-    def gather_objects(self, value: Any) -> List[Any]:
+    def gather_objects(self, value: Any, group: Optional[Any] = None) -> List[Any]:
         if not self._is_connected:
             return [value]
-        values = [None] * self.count
-        dist.all_gather_object(values, value)
+        values = [None] * dist.get_world_size(group)
+        dist.all_gather_object(values, value, group)
         return values
 
-    def all_gather(self, tensor: Tensor, group: Optional[Any]) -> Tensor:
+    def all_gather(self, tensor: Tensor, group: Optional[Any], sync_grads: bool) -> Tensor:
+        """Tensors of different lengths cannot be stacked, so they come back as one row that holds them all."""
         if not self._is_connected:
             return tensor
-        parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(parts, tensor.contiguous(), group)
-        return torch.stack(parts)
+        if len(set(self.gather_objects((tensor.shape, tensor.dtype), group))) > 1:
+            return in_one_row(self.gather_objects(tensor.detach().clone(), group))
+        return internals.stack_across_processes(tensor, group, sync_grads)
 
     def reduce(self, tensor: Any, group: Optional[Any], operation: Any) -> Any:
         if not (self._is_connected and isinstance(tensor, Tensor)):
             return tensor
-        name = operation.lower() if isinstance(operation, str) else None
-        is_mean = name in ("mean", "avg") or (name is None and operation == dist.ReduceOp.AVG)
-        if is_mean or operation is None:
-            operation = dist.ReduceOp.SUM
-        elif name is not None:
-            operation = getattr(dist.ReduceOp, name.upper())
-        total = tensor.clone()
-        dist.all_reduce(total, operation, group)
+        is_mean = operation.lower() in ("mean", "avg") if isinstance(operation, str) else operation == dist.ReduceOp.AVG
+        summing = "sum" if is_mean or operation is None else operation  # Fabric's mean would truncate integers
+        total = internals.reduce_across_processes(tensor.clone(), group, summing)
         return total / dist.get_world_size(group) if is_mean else total
 
     def share_weights(self, module: torch.nn.Module) -> None:
@@ -127,5 +114,16 @@ class Processes:
         if self._is_connected:
             for tensor in (*module.parameters(), *module.buffers()):
                 shared = tensor.detach().clone(memory_format=torch.contiguous_format)
-                dist.broadcast(shared.reshape(-1).view(torch.uint8), 0)  # gloo lacks some dtypes
+                _collective().broadcast(shared.reshape(-1).view(torch.uint8), 0)  # gloo lacks some dtypes
                 tensor.data.copy_(shared)
+
+
+def in_one_row(parts: List[Tensor]) -> Tensor:
+    """The parts joined along their first dimension, behind one of size 1: a padded stack would invent samples."""
+    filled = [torch.atleast_1d(part) for part in parts if part.numel()] or parts[:1]
+    if len({part.shape[1:] for part in filled}) > 1:
+        raise ValueError(
+            f"`all_gather` got the shapes {[tuple(part.shape) for part in parts]} from the processes, but only their"
+            " first dimension may differ. Pad the others to one size."
+        )
+    return torch.cat(filled).unsqueeze(0)

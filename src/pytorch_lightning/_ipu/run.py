@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional
 
 from ..trainer.states import RunningStage, TrainerFn
 from ..utilities.exceptions import MisconfigurationException
-from . import ahead_of_time, autoreport, checkpoints, checks, internals, placement
+from . import ahead_of_time, autoreport, checkpoints, checks, gathering, internals, placement
 from .accumulation import counting_steps
 from .data import batches
 from .data.loaders import LoaderConverter
 from .data.transfer import has_transfer_hooks
+from .lockstep import Lockstep
 from .options import Geometry
 from .processes import Processes
 from .steps import StepRunner
@@ -52,6 +53,7 @@ class Run:
             self._undo.callback(internals.skip_host_backward, trainer, False)
         if self._has_transfer_hooks:
             self._undo.enter_context(internals.postponing_transfer_hooks(trainer.lightning_module))
+        self._undo.enter_context(gathering.accepting_uneven_lists(trainer.lightning_module, self._processes))
         if strategy.autoreport:
             self._undo.enter_context(autoreport.reporting(strategy.autoreport_dir))
         self._undo.enter_context(internals.intercepted_loaders(trainer, self._stages, self._combine))
@@ -77,7 +79,9 @@ class Run:
                     placement.declared_blocks(module), strategy.options_for(stage), not strategy.compile_only
                 )
         strategy.poptorch_models.clear()
-        self.runner = StepRunner(trainer, strategy, self._stages, self._processes)
+        is_shared = self._is_fit and self._processes.count > 1
+        lockstep = self._undo.enter_context(Lockstep(self._processes)) if is_shared else None
+        self.runner = StepRunner(trainer, strategy, self._stages, self._processes, lockstep)
         self._undo.callback(self.runner.close)
         if self._is_fit:
             checks.warn_of_skipped_hooks(trainer)

@@ -13,6 +13,7 @@ from .compiler import HOOKS, Compiler
 from .data.batches import HostBatch, count_samples, describe_difference, join
 from .data.loaders import next_layout
 from .device import Device
+from .lockstep import Lockstep
 from .optim.twin import Recipe
 from .optim.watch import HyperparameterWatch
 from .options import Geometry
@@ -36,13 +37,18 @@ class Compilation(NamedTuple):
 
 class StepRunner:
     def __init__(
-        self, trainer: "Trainer", strategy: "IPUStrategy", stages: List[RunningStage], processes: Processes
+        self,
+        trainer: "Trainer",
+        strategy: "IPUStrategy",
+        stages: List[RunningStage],
+        processes: Processes,
+        lockstep: Optional[Lockstep],
     ) -> None:
         self._trainer, self._strategy, self._processes = trainer, strategy, processes
         self._module = trainer.lightning_module
         self.weights = Weights(self._module)
         self.device = Device(self.weights)
-        self._compiler = Compiler(trainer, strategy, self.weights)
+        self._compiler = Compiler(trainer, strategy, self.weights, lockstep)
         self._parts = {stage: Geometry.of(strategy.options_for(stage)).micro_batches for stage in stages}
         self._programs: Dict[_Key, List[Program]] = defaultdict(list)  # the most recently used comes first
         self._compiles: Dict[Tuple[_Key, int], int] = Counter()

@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from .._ipu import checkpoints, internals, options, placement, replicas
+from .._ipu import checkpoints, cluster, internals, options, placement, replicas
 from .._ipu.accumulation import to_steps
 from .._ipu.compiler import HOOKS
 from .._ipu.imports import import_poptorch
@@ -148,7 +148,7 @@ class IPUStrategy(ParallelStrategy):
         trainer = self.lightning_module.trainer
         super().setup_environment()
         self._close_run()
-        self._processes.connect(self.cluster_environment, self._timeout)
+        self._processes.connect()
         self._accumulation = trainer.accumulate_grad_batches
         self._run = Run(trainer, self, self._processes)
         self._run.prepare_trainer()
@@ -250,7 +250,7 @@ class IPUStrategy(ParallelStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> Dict[str, Any]:
         state = super().optimizer_state(optimizer)
         extra_state = (self._run and self._run.extra_state) or self._extra_state
-        return {**state, checkpoints.EXTRA_STATE: self._processes.gather_objects(extra_state)}
+        return {**state, checkpoints.EXTRA_STATE: [extra_state]}
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -258,6 +258,7 @@ class IPUStrategy(ParallelStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: Dict[str, Any], filepath: Any, storage_options: Optional[Any] = None) -> None:
+        checkpoint = checkpoints.with_extra_state_of_all(checkpoint, self._processes)
         if self.is_global_zero:
             checkpoint = internals.with_batch_counts(checkpoint, lambda steps: steps * self._accumulation)
             checkpoints.save_whole(self.checkpoint_io, checkpoint, filepath, storage_options)
@@ -271,7 +272,7 @@ class IPUStrategy(ParallelStrategy):
 
     def set_world_ranks(self) -> None:
         given = self.given_options.training or self.given_options.inference or import_poptorch().Options()
-        self._processes = Processes.detect(given, self.cluster_environment)
+        self._processes = Processes(cluster.environment_for(given, self.cluster_environment), self._timeout)
         if self.is_distributed:
             rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
         replicas.announce(self.devices_flag, self.parallel_devices, self.given_options)
@@ -288,12 +289,12 @@ class IPUStrategy(ParallelStrategy):
     @property
     @override
     def local_rank(self) -> int:
-        return self._processes.local_rank(self.cluster_environment)
+        return self._processes.local_rank
 
     @property
     @override
     def node_rank(self) -> int:
-        return self._processes.node_rank(self.cluster_environment)
+        return self._processes.node_rank
 
     @property
     @override
@@ -315,7 +316,7 @@ class IPUStrategy(ParallelStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Optional[Any] = None, sync_grads: bool = False) -> Tensor:
-        return self._processes.all_gather(tensor, group)
+        return self._processes.all_gather(tensor, group, sync_grads)
 
     @override
     def reduce(self, tensor: Any, group: Optional[Any] = None, reduce_op: Optional[Any] = "mean") -> Any:

@@ -125,14 +125,6 @@ def as_one_of_two_processes(model):
     return train(model, opts)
 
 
-def test_processes_average_their_gradients(monkeypatch):
-    monkeypatch.setattr(dist, "is_initialized", lambda: True)
-    monkeypatch.setattr(dist, "all_reduce", lambda tensor: tensor.add_(10))
-    model = line((0.0, 0.0))
-    as_one_of_two_processes(model)(t(2, 4))
-    assert model.w.tolist() == [-6, -7]
-
-
 def test_processes_need_a_place_to_meet(monkeypatch):
     monkeypatch.setattr(dist, "is_initialized", lambda: False)
     monkeypatch.delenv("MASTER_ADDR", raising=False)

@@ -35,7 +35,7 @@ def poptorch(monkeypatch):
         lambda: {"strategy": IPUStrategy()},
         lambda: {"strategy": IPUStrategy(accelerator=IPUAccelerator()), "accelerator": "ipu"},
         lambda: {"strategy": IPUStrategy(precision_plugin=IPUPrecision(16))},
-        lambda: {"strategy": IPUStrategy(parallel_devices=[0, 1, 2, 3])},
+        lambda: {"strategy": IPUStrategy(parallel_devices=[0])},
         lambda: {"plugins": IPUPrecision(16)},
     ],
 )

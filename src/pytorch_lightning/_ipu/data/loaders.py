@@ -13,7 +13,7 @@ from .. import internals
 from ..imports import import_poptorch
 from ..options import Geometry
 from ..processes import Processes
-from . import feeds, poptorch_loaders
+from . import feeds, poptorch_loaders, streams
 from .selection import Selection
 
 if TYPE_CHECKING:
@@ -99,6 +99,7 @@ class LoaderConverter:
     def __init__(self, trainer: "Trainer", processes: Processes) -> None:
         self._trainer, self._processes = trainer, processes
         self._poptorch_loader = import_poptorch().DataLoader
+        self._is_paired = False  # whether the loop reads the latest stage's loaders in step
 
     def combine(self, loaders: Any, stage: RunningStage, options: Any) -> Any:
         """Looks at a stage's loaders together, before Lightning hands them to :meth:`convert` one by one."""
@@ -108,9 +109,9 @@ class LoaderConverter:
         else:
             combined = CombinedLoader(loaders, "max_size_cycle" if training else "sequential")
         leaves = combined.flattened
+        self._is_paired = len(leaves) > 1 and internals.mode_of(combined) != "sequential"
         if (
-            len(leaves) == 1
-            or internals.mode_of(combined) == "sequential"
+            not self._is_paired
             or Geometry.of(options).micro_batches == 1
             or any(isinstance(leaf, self._poptorch_loader) or feeds.is_stateful(leaf) for leaf in leaves)
         ):
@@ -146,20 +147,37 @@ class LoaderConverter:
                     f" {parts}. Choose a fraction that gives whole steps."
                 )
 
+    def _select(self, loader: Any, stage: RunningStage, geometry: Geometry, shards: bool) -> Selection:
+        training, processes = stage is RunningStage.TRAINING, self._processes
+        survey = feeds.survey(loader, training)
+        if processes.count == 1 or isinstance(loader, _Zipped):
+            return Selection(survey, geometry, training, 0, 1)
+        if feeds.is_indexed(loader):
+            selection = Selection(
+                survey, geometry, training, *((processes.rank, processes.count) if shards else (0, 1))
+            )
+        else:
+            internals.seed_workers(loader, processes.rank)  # Lightning would, but only after the first batches are read
+            selection = streams.StreamSelection(loader, survey, geometry, training, processes, shards, self._is_paired)
+        if training and selection.length is not None:
+            lengths = processes.gather_objects(selection.length)
+            selection.length = min(lengths)
+            if selection.length < max(lengths):
+                streams.warn_of_uneven_shards()
+        if stage in (RunningStage.VALIDATING, RunningStage.TESTING) and selection.leaves_a_process_idle:
+            raise MisconfigurationException(
+                f"The {stage.dataloader_prefix} loader has no batch for some of the {processes.count} processes, and"
+                " each needs one in order to take part in the metrics. Lower its batch size."
+            )
+        return selection
+
     def _feed(self, loader: Any, stage: RunningStage, geometry: Geometry) -> feeds.Feed:
         training, processes = stage is RunningStage.TRAINING, self._processes
         samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
         is_sharded = isinstance(loader, _Zipped) or any(isinstance(each, DistributedSampler) for each in samplers)
         shards = processes.count > 1 and not is_sharded and internals.wants_sharded_data(self._trainer)
-        rank, count = (processes.rank, processes.count) if shards else (0, 1)
-        survey = feeds.survey(loader, training)
-        if stage in (RunningStage.VALIDATING, RunningStage.TESTING) and 0 < (survey.length or 0) < count:
-            raise MisconfigurationException(
-                f"The {stage.dataloader_prefix} loader has {survey.length} batches for {count} processes, and each"
-                " needs one in order to take part in the metrics. Lower its batch size."
-            )
-        selection = Selection(survey, geometry, training, rank, count)
-        self._check_fraction(stage, survey.length, selection.length, geometry.micro_batches * count)
+        selection = self._select(loader, stage, geometry, shards)
+        self._check_fraction(stage, selection.survey.length, selection.length, selection.per_round)
         if not feeds.is_indexed(loader):
             return feeds.Feed(loader, selection, geometry.micro_batches)
         is_in_order = type(loader.batch_sampler) is BatchSampler and type(samplers[1]) is SequentialSampler

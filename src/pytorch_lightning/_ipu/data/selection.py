@@ -8,6 +8,8 @@ from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import rank_zero_warn
 from ..options import Geometry
 
+_Rounds = Callable[[Iterator[Any]], Iterator[List[Any]]]
+
 
 @dataclass
 class Survey:
@@ -82,14 +84,28 @@ class Selection:
                 " micro-batches). Shuffle so that they differ between epochs. `drop_last=True` silences this."
             )
 
+    @property
+    def leaves_a_process_idle(self) -> bool:
+        return 0 < (self.survey.length or 0) < self._processes
+
+    @property
+    def per_round(self) -> int:
+        return self._parts * self._processes
+
     def groups(self, items: Iterable[Any], size_of: Callable[[Any], int]) -> Iterator[List[Any]]:
         """This process's micro-batches, a device call's at a time."""
+        return self._groups(iter(items), size_of, self._rounds)
+
+    def _rounds(self, items: Iterator[Any]) -> Iterator[List[Any]]:
+        """The micro-batches that the processes divide among them for one device call."""
+        return iter(lambda: list(islice(items, self.per_round)), [])
+
+    def _groups(self, items: Iterator[Any], size_of: Callable[[Any], int], rounds: _Rounds) -> Iterator[List[Any]]:
         if not self._training:
-            own = islice(items, self._rank, None, self._processes)
-            return iter(lambda: list(islice(own, self._parts)), [])
+            return filter(None, (batches[self._rank :: self._processes] for batches in rounds(items)))
         if self.length is None:
-            return self._streamed_training_groups(iter(items), size_of)
-        return islice(self._complete_groups(self._without_short_batch(iter(items), size_of), []), self.length)
+            return self._streamed_training_groups(items, size_of, rounds)
+        return islice(self._complete_groups(rounds(self._without_short_batch(items, size_of)), []), self.length)
 
     def _without_short_batch(self, items: Iterator[Any], size_of: Callable[[Any], int]) -> Iterator[Any]:
         full = self._full_size
@@ -97,19 +113,19 @@ class Selection:
             return items
         return _without_first(items, lambda item: size_of(item) < full)
 
-    def _complete_groups(self, items: Iterator[Any], left_over: List[Any]) -> Iterator[List[Any]]:
-        per_step = self._parts * self._processes
-        while True:
-            group = list(islice(items, per_step))
-            if len(group) < per_step:
-                left_over += group
+    def _complete_groups(self, rounds: Iterator[List[Any]], left_over: List[Any]) -> Iterator[List[Any]]:
+        for batches in rounds:
+            if len(batches) < self.per_round:
+                left_over += batches
                 return
-            yield group[self._rank :: self._processes]
+            yield batches[self._rank :: self._processes]
 
-    def _streamed_training_groups(self, items: Iterator[Any], size_of: Callable[[Any], int]) -> Iterator[List[Any]]:
+    def _streamed_training_groups(
+        self, items: Iterator[Any], size_of: Callable[[Any], int], rounds: _Rounds
+    ) -> Iterator[List[Any]]:
         left_over: List[Any] = []
         steps = 0
-        for group in self._complete_groups(_without_short_tail(items, size_of, left_over), left_over):
+        for group in self._complete_groups(rounds(without_short_tail(items, size_of, left_over)), left_over):
             steps += 1
             yield group
         samples = sum(map(size_of, left_over))
@@ -127,7 +143,7 @@ def _without_first(items: Iterator[Any], matches: Callable[[Any], bool]) -> Iter
 _LONGEST_TAIL = 64
 
 
-def _without_short_tail(items: Iterator[Any], size_of: Callable[[Any], int], tail: List[Any]) -> Iterator[Any]:
+def without_short_tail(items: Iterator[Any], size_of: Callable[[Any], int], tail: List[Any]) -> Iterator[Any]:
     full = None
     for item in items:
         full = full or size_of(item)
