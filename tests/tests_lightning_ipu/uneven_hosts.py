@@ -25,6 +25,7 @@ from tests_pytorch.helpers.ipu import (
     ipu_trainer,
     loader,
     samples,
+    warnings_about,
 )
 
 RANK = int(os.environ["RANK"])
@@ -118,8 +119,9 @@ def uneven_shards_end_the_epoch_together_and_are_validated_whole():
     for kind in (Stream, SizedStream):
         expected, actual, trainer = Validated(), Validated(), ipu_trainer()
         ddp_trainer().fit(expected, DataLoader(kind(sharded(32)), 4))
-        with pytest.warns(UserWarning, match="different numbers of training batches"):
+        with warnings_about("different numbers of training batches") as messages:
             trainer.fit(actual, DataLoader(kind(sharded(32 + 16 * RANK)), 4), DataLoader(kind(sharded(17)), 4))
+        assert len(messages) == (RANK == 0)
         assert_same_weights(actual, expected)
         whole = [each[:17] for each in samples(64).tensors]
         torch.testing.assert_close(trainer.callback_metrics["val_loss"], expected.loss(whole))

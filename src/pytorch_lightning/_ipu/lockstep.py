@@ -108,6 +108,8 @@ class Lockstep:
             received = self._channel.all_gather([torch.empty_like(sent) for _ in range(self._processes.count)], sent)
             wishes = [Wish(Action(action), *rest) for action, *rest in (each.tolist() for each in received)]
             return self._grant(own, wishes)
+        except MisconfigurationException:  # all raise it in the same round, and can still read what they have trained
+            raise
         except BaseException as error:
             self.end(f"the exchange with the other processes has failed ({error!r})")
             raise
