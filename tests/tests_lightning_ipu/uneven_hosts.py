@@ -238,7 +238,7 @@ def an_error_in_one_process_ends_the_other_with_its_weights():
     expected, actual = Regressor(), Regressor()
     cpu_trainer(max_steps=2).fit(expected, loader(32, 8))
     with pytest.raises(ZeroDivisionError) if RANK else pytest.raises(RuntimeError, match="process 1 has ended its run"):
-        ipu_trainer(callbacks=Hooks(on_train_batch_end=fail)).fit(actual, loader())
+        ipu_trainer(callbacks=Hooks(on_train_batch_start=fail)).fit(actual, loader())
     assert_same_weights(actual, expected)
 
 

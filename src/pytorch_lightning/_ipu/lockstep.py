@@ -123,6 +123,8 @@ class Lockstep:
             return False
         if first.action not in _READS:
             _check_agreement(first, wishes)
+            if first.action is Action.WRITE_RANDOM_STATE and len(set(wishes)) > 1:  # some write back what they have
+                self.executors[first.executor].take_part(Action.READ_RANDOM_STATE)
             if own == first:
                 return True
         self.executors[first.executor].take_part(first.action)
@@ -179,6 +181,8 @@ class SharedExecutor:
         act()
         if action is Action.WRITE_WEIGHTS:
             self.unread.discard(Action.READ_WEIGHTS)
+        if action is Action.WRITE_RANDOM_STATE:
+            self.unread.discard(Action.READ_RANDOM_STATE)
         if action is Action.ATTACH:
             self.unread.add(Action.READ_OPTIMIZER_STATE)
 
@@ -269,7 +273,6 @@ class SharedExecutor:
 
     @rng_state.setter
     def rng_state(self, state: List[int]) -> None:
-        self.read(Action.READ_RANDOM_STATE)  # a process that only takes part writes back what it has
         self.write(Action.WRITE_RANDOM_STATE, lambda: setattr(self._executor, "rng_state", state))
 
 
