@@ -20,6 +20,8 @@ def _has_hardware():
 
 def pytest_addoption(parser):
     parser.addoption("--require-ipu", action="store_true", help="fail unless the tests run on real IPUs")
+    parser.addoption("--signals", type=int, default=10, help="how many fits get a signal at a random moment")
+    parser.addoption("--passes", type=int, default=1, help="how often each line of a hand-over is interrupted")
 
 
 def pytest_configure(config):

@@ -62,3 +62,19 @@ def test_an_unsupported_operator_is_traced_to_the_users_line():
     line = Model.training_step.__code__.co_firstlineno + 1
     with pytest.warns(poptorch_emulator.UnsupportedOperatorWarning, match=f"test_traffic.py:{line}: .*nan_to_num"):
         ipu_trainer().fit(Model(), loader())
+
+
+def test_views_that_are_not_used_or_no_longer_kept_move_no_weight():
+    model, pulls = Regressor(), []
+    model.register_buffer("positions", torch.arange(4).expand(1, 4))
+    model.net[2].bias = torch.nn.Parameter(torch.zeros(9)[:2])
+    kept = {"tensors": model.state_dict(), "array": model.net[0].bias.detach().numpy()}
+
+    def note(module, outputs, batch, index):
+        pulls.append(traffic.pulls)
+        if index == 2:
+            del kept["array"]
+
+    with poptorch_emulator.record() as traffic:
+        ipu_trainer(callbacks=Hooks(on_train_batch_end=note)).fit(model, loader())
+    assert pulls == [1, 2, 3, 3, 3, 3, 3, 3]

@@ -18,6 +18,7 @@ from .gradients import Accumulator
 from .half import round_nearest, round_stochastically
 from .hyperparameters import Hyperparameters
 from .lowering import Lowered
+from .native import native
 from .optimizer import DeviceOptimizer
 from .outputs import ConstantStream, OutputStream, check_period
 from .weights import DeviceWeights
@@ -70,6 +71,7 @@ class Executable:
         self._is_random = stochastic or draws_random_numbers(graph)
         self._process = options.Distributed.processId
         self._seed, self._random_calls = time.time_ns() % 2**32, 0
+        self._has_run = False
         self.optimizer: Optional[DeviceOptimizer] = None
         if hyperparameters is not None:
             self._accumulator = Accumulator(options, hyperparameters.fixed["accum_type"])
@@ -86,7 +88,8 @@ class Executable:
     @property
     def rng_state(self) -> List[int]:
         """The seed, then each replica's state: here, the number of calls since the seed was set."""
-        return [self._seed, *[self._random_calls] * self._replicas]
+        seed = self._seed if self._is_random or not self._has_run else 0  # PopART keeps none that it does not need
+        return [seed, *[self._random_calls] * self._replicas]
 
     @rng_state.setter
     def rng_state(self, numbers: List[int]) -> None:
@@ -96,28 +99,32 @@ class Executable:
                 f"Got an rngState of size {len(state)}, where this device has {self._replicas}: it comes from another"
                 " kind or number of IPUs. Set `rng_state = [seed]` instead."
             )
-        self._random_calls = state[0] if state else 0
+        self._random_calls, self._has_run = state[0] if state else 0, False
 
+    @native
     def push(self, host_weights: Dict[str, Tensor]) -> None:
         """PopART sends all its variables together, so the optimizer goes back to the state last read or written."""
         self.weights.push(host_weights)
         if self.optimizer is not None:
             self.optimizer.reset_to_upload()
 
+    @native
     def write_optimizer_state(self, state: Dict[str, Tensor], scalars: Dict[str, Tensor]) -> None:
         """Likewise, the weights go back to those last pulled or pushed."""
         assert self.optimizer is not None
         self.optimizer.write_state(state, scalars)
         self.weights.reset_to_upload()
 
+    @native
     def run(self, host_inputs: Sequence[Tensor]) -> List[Tensor]:
         """One call: returns the outputs, then the anchored tensors."""
         count("calls")
+        self._has_run = True
         streams = [stream(mode, period, self._replicas) for stream, mode, period in self._streams]
         groups = max(self._feeds) + 1
         parts = self._iterations * self._steps * groups
         if self.optimizer is not None:
-            self._accumulator.clear()  # the last call may have been interrupted
+            self._accumulator.clear()  # the last call may have failed
         with torch.inference_mode(), self._own_random_numbers() if self._is_random else nullcontext():
             pieces = [self._receive(tensor, parts) for tensor in host_inputs]
             changed: List[Tuple[int, int, Tensor]] = []

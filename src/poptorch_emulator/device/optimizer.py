@@ -11,6 +11,7 @@ from ..log import logger
 from . import wide_weights
 from .half import copy_rounded, round_nearest
 from .hyperparameters import Group, Hyperparameters
+from .native import native
 from .streamed_scalars import streamed_scalars
 from .update_rules import RULES, State, Values
 
@@ -129,6 +130,7 @@ class DeviceOptimizer:
     def _scalars(self) -> Dict[str, Tensor]:
         return streamed_scalars(self._hyperparameters, self._weights, self._group_of, self._divisor)
 
+    @native
     def read_state(self) -> Dict[str, Dict[str, Tensor]]:
         self._upload = self._copy_of_state()
         written = {name: tensor.clone() for name, tensor in self._written_scalars.items()}

@@ -8,6 +8,7 @@ from ..errors import Error
 from .dtypes import device_copy
 from .half import copy_rounded
 from .lowering import Lowered
+from .native import native
 
 
 class DeviceWeights:
@@ -30,6 +31,7 @@ class DeviceWeights:
         # What the last pull or push carried. PopART sends it again whenever an optimizer's state is written.
         self._upload = {name: first[name].clone() for name in self.used} if lowered.trained else {}
 
+    @native
     def pull(self, host: Dict[str, Tensor]) -> None:
         """Takes replica 0's copy."""
         for name in self.used:

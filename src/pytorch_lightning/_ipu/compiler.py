@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Sequence, Set, Tuple
 
-import torch
 from torch import Tensor
 
 from ..trainer.states import RunningStage
@@ -11,6 +10,7 @@ from ..utilities.exceptions import MisconfigurationException
 from ..utilities.rank_zero import WarningCache
 from . import placement
 from .data.batches import HostBatch
+from .device import Device
 from .imports import import_poptorch
 from .optim.twin import Recipe, make_recipe
 from .options import Geometry
@@ -32,6 +32,7 @@ HOOKS = {
     RunningStage.TESTING: "test_step",
     RunningStage.PREDICTING: "predict_step",
 }
+_STATISTICS = ("running_mean", "running_var")  # a norm changes them in a way that no trace sees
 
 
 @dataclass
@@ -45,15 +46,12 @@ class _Lessons:
 
 
 class Compiler:
-    def __init__(self, trainer: "Trainer", strategy: "IPUStrategy", weights: Weights) -> None:
-        self._trainer, self._strategy, self._weights = trainer, strategy, weights
+    def __init__(self, trainer: "Trainer", strategy: "IPUStrategy", weights: Weights, device: Device) -> None:
+        self._trainer, self._strategy, self._weights, self._device = trainer, strategy, weights, device
         self._lessons = {stage: _Lessons() for stage in HOOKS}
         self._clip_norm: Optional[float] = float(trainer.gradient_clip_val or 0) or None
         self._warnings = WarningCache()
         self._prepared: Dict[RunningStage, Program] = {}
-        # Host seeding does not reach the device by itself. All processes must give it the same seed.
-        with torch.random.fork_rng(devices=[]):
-            self._seed = strategy.broadcast(int(torch.randint(2**31, ())))
 
     def recipe(self) -> Recipe:
         scaling = self._strategy.precision_plugin.loss_scaling
@@ -82,9 +80,6 @@ class Compiler:
             )
         options.outputMode(poptorch.OutputMode.All)
         options.appendToLocationExcludes(errors.OWN_FOLDER)
-        if not options.exists("random_seed"):
-            with torch.random.fork_rng(devices=[]):  # `randomSeed` also seeds the host
-                options.randomSeed(self._seed)
         if strategy.executable_cache_dir is not None:
             options.enableExecutableCaching(str(strategy.executable_cache_dir))
         if strategy.compile_only and options.connection_type != poptorch.ConnectionType.Never:
@@ -165,7 +160,7 @@ class Compiler:
             self._check(program, program.trace, stage)
             return outputs
 
-        program.compile(on_trace, program.inputs(batch, start, start + 1, 0))
+        self._device.compile(program, lambda: program.compile(on_trace, program.inputs(batch, start, start + 1, 0)))
 
     def _learn(self, program: Program, stage: RunningStage) -> bool:
         """Tells whether the program has to be built in another way."""
@@ -182,6 +177,9 @@ class Compiler:
 
     def _check(self, program: Program, trace: Trace, stage: RunningStage) -> None:
         options, training = program.executor.options, stage is RunningStage.TRAINING
+        changed = {*trace.changed_weights, *(() if program.recipe is None else program.recipe.trained)}
+        statistics = [slot.name for slot in self._weights.slots if slot.key in _STATISTICS and slot.module.training]
+        self._weights.require_own_memory(changed.union(statistics))
         placement.check_pipeline(trace.blocks, options, training)
         placement.check_ipus(trace.blocks, options, needs_hardware=not self._strategy.compile_only)
         rows = [shape[0] for shape in _returned_shapes(trace.effects) if shape]

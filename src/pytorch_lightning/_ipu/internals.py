@@ -33,6 +33,7 @@ _NEEDED_ON_TRAINER = [
     "fit_loop._combined_loader",
     "fit_loop._data_source",
     "fit_loop.epoch_loop._build_kwargs",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop.automatic_optimization._skip_backward",
     "strategy._lightning_optimizers",
 ]
@@ -114,6 +115,22 @@ def remembering_step_signature(trainer: "Trainer") -> ContextManager:
         return kwargs
 
     return shadowed(loop, _build_kwargs=build_kwargs)
+
+
+def is_last_training_batch(trainer: "Trainer") -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def count_optimizer_step(trainer: "Trainer") -> None:
+    """Moves ``global_step``."""
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.lightning_module.automatic_optimization:
+        progress = loop.automatic_optimization.optim_progress.optimizer.step
+    else:
+        progress = loop.manual_optimization.optim_step_progress
+    if progress.total.ready == progress.total.completed:
+        progress.increment_ready()
+    progress.increment_completed()
 
 
 def lightning_optimizers(trainer: "Trainer") -> List[Any]:

@@ -49,6 +49,16 @@ class Program:
         with torch.inference_mode(False), torch.set_grad_enabled(self.twin is not None):
             self.executor.compile(*inputs)
 
+    @property
+    def changes_weights(self) -> bool:
+        return self.twin is not None or bool(self.trace.changed_weights)
+
+    @property
+    def counted_per_call(self) -> Dict[str, int]:
+        """What a call adds to the batch counters, which the device cannot advance."""
+        steps = self.geometry.device_iterations * self.geometry.accumulation
+        return {name: count * steps for name, count in self.trace.counted.items() if self.twin is not None}
+
     def inputs(self, batch: HostBatch, start: int, stop: int, first_index: int) -> List[Tensor]:
         tensors = batch.tensors(start, stop, self.slots)
         np.add(self._positions, (first_index + start) % 2**30, out=self._indices)

@@ -11,9 +11,11 @@ from .accumulation import counting_steps
 from .data import batches
 from .data.loaders import LoaderConverter
 from .data.transfer import has_transfer_hooks
+from .interrupts import finish
 from .options import Geometry
 from .processes import Processes
 from .steps import StepRunner
+from .updates import WholeUpdates
 
 if TYPE_CHECKING:
     from .. import Trainer
@@ -36,7 +38,7 @@ class Run:
         self._loaders = LoaderConverter(trainer, processes)
         self._undo = ExitStack()
         self._has_announced = False
-        self._epoch = -1
+        self._updates: Optional[WholeUpdates] = None
         self._loading_stage = self._stages[0]
         self.runner: Optional[StepRunner] = None
         self.is_in_optimizer_step = False
@@ -79,8 +81,9 @@ class Run:
                 )
         strategy.poptorch_models.clear()
         self.runner = StepRunner(trainer, strategy, self._stages, self._processes)
-        self._undo.callback(self.runner.close)
         if self._is_fit:
+            device = self.runner.device
+            self._updates = WholeUpdates(trainer, lambda: device.training_calls, self._undo)
             checks.warn_of_skipped_hooks(trainer)
         if strategy.compile_only:
             ahead_of_time.compile_stages(trainer, self._stages, self.runner)
@@ -106,9 +109,6 @@ class Run:
                 f"`trainer.accumulate_grad_batches` was set to {trainer.accumulate_grad_batches} during `fit`, but"
                 " accumulation is compiled into the IPU's program. Pass it to the `Trainer` once."
             )
-        if trainer.current_epoch != self._epoch and self.runner is not None:
-            self._epoch = trainer.current_epoch
-            self.runner.weights.find_aliases([*trainer.callbacks, trainer.lightning_module])  # type: ignore
         if not self._has_announced:
             self._has_announced = True
             geometry = Geometry.of(self._strategy.training_opts)
@@ -126,7 +126,9 @@ class Run:
 
     def step(self, stage: RunningStage, arguments: Any) -> Any:
         assert self.runner is not None
+        if stage is RunningStage.TRAINING and self._updates is not None:
+            self._updates.begin_step()
         return self.runner.step(stage, arguments)
 
     def close(self) -> None:
-        self._undo.close()
+        finish([self._undo.close] if self.runner is None else [self.runner.close, self._undo.close])

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter, defaultdict
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from ..trainer.states import RunningStage
@@ -13,11 +12,13 @@ from .compiler import HOOKS, Compiler
 from .data.batches import HostBatch, count_samples, describe_difference, join
 from .data.loaders import next_layout
 from .device import Device
+from .interrupts import announcing, uninterrupted
 from .optim.twin import Recipe
 from .optim.watch import HyperparameterWatch
 from .options import Geometry
 from .processes import Processes
 from .program import Program, is_number
+from .randomness import RandomStream
 from .tracing.replay import Replay, step_result
 from .weights import Weights
 
@@ -41,8 +42,8 @@ class StepRunner:
         self._trainer, self._strategy, self._processes = trainer, strategy, processes
         self._module = trainer.lightning_module
         self.weights = Weights(self._module)
-        self.device = Device(self.weights)
-        self._compiler = Compiler(trainer, strategy, self.weights)
+        self.device = Device(self.weights, RandomStream(processes.broadcast if processes.count > 1 else None))
+        self._compiler = Compiler(trainer, strategy, self.weights, self.device)
         self._parts = {stage: Geometry.of(strategy.options_for(stage)).micro_batches for stage in stages}
         self._programs: Dict[_Key, List[Program]] = defaultdict(list)  # the most recently used comes first
         self._compiles: Dict[Tuple[_Key, int], int] = Counter()
@@ -56,6 +57,7 @@ class StepRunner:
         for stage in stages:
             strategy.poptorch_models[stage] = self._compiler.prepare(stage).executor
 
+    @uninterrupted
     def step(self, stage: RunningStage, arguments: Sequence[Any]) -> Any:
         """``arguments`` are the step's: the batch, then its index and the loader's index if the step takes them."""
         training, parts = stage is RunningStage.TRAINING, self._batch_parts
@@ -79,6 +81,7 @@ class StepRunner:
             start = stop
         return step_result(replays, parts, keeps_scalars=stage is RunningStage.PREDICTING)
 
+    @uninterrupted
     def compile_for(self, stage: RunningStage, arguments: Sequence[Any]) -> None:
         """Compiles what :meth:`step` would, and runs nothing."""
         batch = self._host_batch(stage, arguments[0])
@@ -117,7 +120,7 @@ class StepRunner:
 
     def _follow_host(self, training: bool) -> None:
         if not self.weights.is_untouched():
-            self.device.has_old_weights |= self.weights.refresh()
+            self.weights.refresh()
             self._recipe = None  # a parameter may have been frozen
         if training:
             if self._hyperparameters.has_changed(self._strategy.optimizers[0]):
@@ -151,14 +154,13 @@ class StepRunner:
                 " Each compile takes minutes on an IPU. Pad the data to a few fixed shapes, and keep what changes in"
                 " tensors or buffers; or raise `IPUStrategy(max_compiles=...)`."
             )
-        self.device.vacate()
         for program in [p for i, p in enumerate(programs) if i >= limit - 1 or p.generation != self.weights.generation]:
             programs.remove(program)
             self.device.retire(program)
         started = time.perf_counter()
-        program = self._compiler.compile(stage, batch, start, later_arguments)
+        with announcing("IPU: stopping when this compile has ended. Press Ctrl-C again in a moment to stop at once."):
+            program = self._compiler.compile(stage, batch, start, later_arguments)
         programs.insert(0, program)
-        self.device.note_compiled(program)
         self._recipe = program.recipe or self._recipe
         self._strategy.compilations.append(Compilation(stage, reason, time.perf_counter() - started))
         rank_zero_info(f"IPU: compiled `{HOOKS[stage]}` in {self._strategy.compilations[-1].seconds:.1f} s: {reason}")
@@ -188,10 +190,5 @@ class StepRunner:
         return f"`{changed[0].label}` has changed"
 
     def close(self) -> None:
-        """Leaves the trained weights in the module and the state in its optimizer, and frees the IPUs."""
-        with ExitStack() as stack:
-            for programs in self._programs.values():
-                for program in programs:
-                    stack.callback(self.device.retire, program)
-            stack.callback(self.weights.pull)
+        self.device.close()
         self._programs.clear()

@@ -1,19 +1,21 @@
 """Keeps the module's weights and the device's in step.
 
 PopTorch gets mirrors of the weights, never the user's tensors, so it changes nothing in the user's module. While steps
-run, the user's tensors belong to a watching subclass. The first use of their values ends the watch and fetches what
-the device has trained; the next step then looks for edits. A run that uses none pays for neither.
+run, the user's tensors and their views belong to a watching subclass. The first use of their values fetches what the
+device has trained and ends the watch; the next step then looks for edits. A run that uses none pays for neither.
 """
 
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, Callable, Collection, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from ..utilities.exceptions import MisconfigurationException
+from .interrupts import uninterrupted
+from .views import Views, overlapping
 
 _READS_NO_VALUES = {
     "__hash__", "__len__", "device", "dim", "dtype", "element_size", "grad", "grad_fn", "is_cuda", "is_floating_point",
@@ -49,6 +51,8 @@ def device_modules(root: nn.Module) -> Dict[str, nn.Module]:
 
 
 class Weights:
+    """A module's parameters and buffers. Whichever method an exception cuts short can be called again."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self.tensors: Dict[str, Tensor] = {}
@@ -56,42 +60,43 @@ class Weights:
         self.slots: List[Slot] = []
         self.batch_counters: Set[str] = set()  #: integer buffers that the device cannot advance, and never reads
         self.generation = 0  #: moves when the mirrors no longer fit what was compiled
+        self.are_edited = False  #: whether the mirrors have values that the device lacks
         self._layout: Any = None
+        self._overlaps: List[Tuple[str, str]] = []
         self._stores: List[Dict[str, Any]] = []
         self._contents: List[Any] = []
         self._identities: List[int] = []
-        self._aliases: List[Tensor] = []
+        self._views = Views()
+        self._is_watching = self._is_swapped = False
         self._watched: List[Tuple[Tensor, type]] = []
         self._watching_classes: Dict[type, type] = {}
         self._fetch: Optional[Callable[[], None]] = None
-        self._counted: Dict[str, int] = {}
-        self._micro_batches = 0
         self.refresh()
 
     def is_untouched(self) -> bool:
-        return bool(self._watched) and self._identities == list(map(id, chain(*map(dict.values, self._stores))))
+        return self._is_watching and self._identities == list(map(id, chain(*map(dict.values, self._stores))))
 
-    def refresh(self) -> bool:
-        """Takes over what the host has changed, and tells whether it changed any values."""
+    def refresh(self) -> None:
+        """Takes over what the host has changed."""
         self.pull()
         self._collect()
-        layout = [(name, tensor.shape, tensor.dtype, type(tensor)) for name, tensor in self.tensors.items()]
-        layout += [(path, id(module)) for path, module in self._module.named_modules()]  # type: ignore[misc]
+        self._overlaps = overlapping(self.tensors)
+        layout: List[Any] = [(name, tensor.shape, tensor.dtype, type(tensor)) for name, tensor in self.tensors.items()]
+        layout += [*((path, id(module)) for path, module in self._module.named_modules()), self._overlaps]
         with torch.inference_mode(False), torch.no_grad():
             if layout == self._layout:
                 edited = [name for name, t in self.tensors.items() if not _same_values(t, self.mirrors[name])]
-                for name in edited:
-                    self.mirrors[name].copy_(self.tensors[name])
-                edited = [name for name in edited if name not in self.batch_counters]
-                if all(self.tensors[name].is_floating_point() for name in edited):  # other buffers are compiled in
-                    return bool(edited)
-            self._layout = layout
-            self.mirrors = {name: _mirror(name, tensor) for name, tensor in self.tensors.items()}
-            self.generation += 1
-        return True
+                used = [name for name in edited if name not in self.batch_counters]
+                if all(self.tensors[name].is_floating_point() for name in used):  # other buffers are compiled in
+                    self.are_edited |= bool(used)
+                    for name in edited:
+                        self.mirrors[name].copy_(self.tensors[name])
+                    return
+            mirrors = {name: _mirror(name, tensor) for name, tensor in self.tensors.items()}
+            self._layout, self.mirrors, self.generation = layout, mirrors, self.generation + 1
 
     def _collect(self) -> None:
-        self.tensors, self.slots, self.batch_counters = {}, [], set()
+        tensors, slots = {}, []
         names: Dict[int, str] = {}
         modules = device_modules(self._module)
         for path, module in modules.items():
@@ -103,10 +108,10 @@ class Weights:
                         )
                     if tensor is not None and tensor.numel():
                         name = names.setdefault(id(tensor), f"{path}.{key}".lstrip("."))
-                        self.tensors[name] = tensor
-                        self.slots.append(Slot(module, store, key, name))
-                        if key == "num_batches_tracked":
-                            self.batch_counters.add(name)
+                        tensors[name] = tensor
+                        slots.append(Slot(module, store, key, name))
+        self.tensors, self.slots = tensors, slots
+        self.batch_counters = {slot.name for slot in slots if slot.key == "num_batches_tracked"}
         # Assigning a new weight or module touches no old one, so each step compares their identities.
         self._stores = [
             store
@@ -117,44 +122,65 @@ class Weights:
         self._contents = list(chain(*map(dict.values, self._stores)))
         self._identities = list(map(id, self._contents))
 
-    def mark_stale(self, fetch: Callable[[], None], counted: Dict[str, int], micro_batches: int) -> None:
-        """``fetch`` brings the mirrors up to date. Each micro-batch has added ``counted`` to the batch counters."""
-        self._fetch, self._counted = fetch, counted
-        self._micro_batches += micro_batches
+    def require_own_memory(self, changed: Collection[str]) -> None:
+        """Refuses to change a weight on the device if, on the host, that would change another."""
+        for first, second in self._overlaps:
+            if first in changed or second in changed:
+                raise MisconfigurationException(
+                    f"The weights `{first}` and `{second}` share memory, but on an IPU each has its own, so they would"
+                    " come apart. To tie them, assign one `nn.Parameter` to both places, or keep one and take the view"
+                    " in `forward`, as in `F.linear(x, self.encoder.weight.t())`. To part them, `.clone()` one."
+                )
 
-    def find_aliases(self, owners: List[Any]) -> None:
-        """Also watches the views of the weights that ``owners`` keep, as a callback may keep a ``state_dict()``."""
-        weights = {id(tensor) for tensor in self.tensors.values()}
-        kept = {id(t): t for owner in owners for t in _tensors_in(vars(owner), depth=3) if id(t) not in weights}
-        with torch._C.DisableTorchFunctionSubclass():
-            storages = {_storage(tensor) for tensor in self.tensors.values()}
-            aliases = [tensor for tensor in kept.values() if not tensor.is_sparse and _storage(tensor) in storages]
-        if list(map(id, aliases)) != list(map(id, self._aliases)):
-            self.pull()
-            self._aliases = aliases
+    @property
+    def is_stale(self) -> bool:
+        return self._fetch is not None
+
+    def mark_stale(self, fetch: Callable[[], None]) -> None:
+        """``fetch`` brings the mirrors up to date, however often it is called."""
+        self._fetch = fetch
 
     def watch(self) -> None:
-        if not self._watched:
-            self._watched = [(tensor, type(tensor)) for tensor in (*self.tensors.values(), *self._aliases)]
-            for tensor, plain in self._watched:
-                tensor.__class__ = self._watching_class(plain)
+        if self._is_watching:
+            return
+        self._unwatch()
+        weights = list(self.tensors.values())
+        self._views.update(weights)  # no new view can be taken without ending the watch
+        self._watched = [(tensor, type(tensor)) for tensor in (*weights, *self._views.known)]
+        for tensor, plain in self._watched:
+            tensor.__class__ = self._watching_class(plain)
+        self._is_watching = True
 
+    def _unwatch(self) -> None:
+        self._is_watching = False
+        for tensor, plain in self._watched:
+            tensor.__class__ = plain
+        self._watched = []
+
+    def serve_unwatched_views(self) -> None:
+        """Nothing tells when those are read or written, so the weights must be current between any two steps."""
+        if self._views.are_incomplete:
+            self.pull()
+
+    @uninterrupted
     def pull(self) -> None:
         """Ends the watch, with the device's values in the module."""
-        watched, self._watched = self._watched, []
-        for tensor, plain in watched:
-            tensor.__class__ = plain
-        fetch, self._fetch = self._fetch, None
-        if fetch is None:
-            return
-        fetch()
-        micro_batches, self._micro_batches = self._micro_batches, 0
-        for name, tensor in self.tensors.items():
-            mirror = self.mirrors[name]
-            if name in self._counted:
-                mirror += self._counted[name] * micro_batches
-            if tensor.dtype != torch.double or not _same_values(tensor, mirror):
-                tensor.data.copy_(mirror)
+        if self._fetch is not None:
+            self._fetch()
+            with torch._C.DisableTorchFunctionSubclass():
+                for name, tensor in self.tensors.items():
+                    # A copy would round a float64 constant, and torch refuses to write to an expanded one.
+                    is_delicate = tensor.dtype == torch.double or 0 in tensor.stride()
+                    if not (is_delicate and _same_values(tensor, self.mirrors[name])):
+                        tensor.data.copy_(self.mirrors[name])
+            self._fetch = None
+        self._unwatch()
+
+    def release(self) -> None:
+        """Leaves the module with its own plain tensors, whether or not the device could be read."""
+        self._fetch, self._views = None, Views()
+        self._unwatch()
+        self._unswap()
 
     def _watching_class(self, plain: type) -> type:
         def torch_function(cls: type, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -194,24 +220,17 @@ class Weights:
     @contextmanager
     def swapped(self, replacements: Dict[str, Tensor]) -> Iterator[None]:
         try:
+            self._is_swapped = True
             for slot in self.slots:
                 slot.set(replacements[slot.name])
             yield
         finally:
-            for slot in self.slots:
-                slot.set(self.tensors[slot.name])
+            self._unswap()
 
-
-def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif depth and isinstance(value, (dict, list, tuple)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item, depth - 1)
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    def _unswap(self) -> None:
+        for slot in self.slots if self._is_swapped else ():
+            slot.set(self.tensors[slot.name])
+        self._is_swapped = False
 
 
 def _mirror(name: str, tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from .._ipu import checkpoints, internals, options, placement
 from .._ipu.accumulation import to_steps
 from .._ipu.compiler import HOOKS
 from .._ipu.imports import import_poptorch
+from .._ipu.interrupts import finish
 from .._ipu.optim.twin import note_step
 from .._ipu.processes import Processes
 from .._ipu.run import Run
@@ -175,10 +176,11 @@ class IPUStrategy(ParallelStrategy):
         super().teardown()
 
     def _close_run(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.close()
-            self._extra_state = run.extra_state or self._extra_state
+        if self._run is not None:
+            finish([self._run.close, self._forget_run])
+
+    def _forget_run(self) -> None:
+        self._extra_state, self._run = (self._run and self._run.extra_state) or self._extra_state, None
 
     @property
     def _running(self) -> Run:

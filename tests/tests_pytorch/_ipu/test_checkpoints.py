@@ -198,7 +198,9 @@ def test_a_callback_can_roll_the_optimizer_back():
 def test_the_random_state_of_another_device_falls_back_to_its_seed():
     saving(ipu_trainer, "saved").fit(Regressor(), loader())
     checkpoint = torch.load("saved/0.ckpt")
-    checkpoint["optimizer_states"][0]["ipu_extra_state"][0]["rng_state"] = torch.arange(7)
+    checkpoint["optimizer_states"][0]["ipu_extra_state"] = [
+        {"seed": "1", "rng_state": torch.arange(7), "variables": {}}
+    ]
     torch.save(checkpoint, "edited.ckpt")
     trainer = ipu_trainer(max_epochs=2)
     with pytest.warns(UserWarning, match="another kind or number of IPUs"):

@@ -1,12 +1,14 @@
 """Translates optimizer state between the device's form and torch's. Checkpoints hold torch's, so any CPU reads them."""
 
-from typing import Any, Dict, Iterator, Mapping, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, Mapping, Optional, Tuple
 
 import torch
 from torch import Tensor
 
 from ...utilities.exceptions import MisconfigurationException
 from . import kinds
+
+State = Dict[Tensor, Dict[str, Any]]  #: as in `optimizer.state`
 
 _ADAM_SLOTS = {"Accl1": "exp_avg", "Accl2": "exp_avg_sq", "Step": "step"}
 _SLOTS = {
@@ -44,15 +46,17 @@ class StateTranslator:
         decay = (1 - group["dampening"]) * group["weight_decay"] * scaling
         return (group["momentum"] or 1.0) * scaling, decay * weight.detach().float()
 
-    def to_host(self, variables: Mapping[str, Tensor], updates: int, prefix: str = "") -> None:
-        """``updates`` were made since the last translation."""
+    def to_host(self, variables: Mapping[str, Tensor], count: Callable[[Tensor], float], prefix: str = "") -> State:
+        """``count`` tells how many updates a weight has had."""
+        translated: State = {}
         for key, slot, weight, group in self._entries(variables, prefix):
-            state = self._optimizer.state[weight]
+            state = translated.setdefault(weight, {})
             scale, offset = self._affine(slot, weight, group)
             value = (variables[key].float() - offset) / scale
             state[_SLOTS[self._kind][slot]] = value.reshape(() if slot == "Step" else weight.shape)
             if self._kind == "RMSprop" and slot == "Accl1":  # the device keeps no count for it
-                state["step"] = state.get("step", 0) + updates * torch.ones(())
+                state["step"] = count(weight) * torch.ones(())
+        return translated
 
     def to_device(self, variables: Mapping[str, Tensor]) -> Dict[str, Tensor]:
         """``variables`` gives the names, shapes and types. The device would take others without a word."""
@@ -76,7 +80,8 @@ class StateTranslator:
     def take_old_state(self, variables: Mapping[str, Tensor], updates: int) -> None:
         prefix = next((each for each in _OLD_PREFIXES if any(self._entries(variables, each))), None)
         if prefix is not None:
-            self.to_host(variables, updates, prefix)
+            for weight, state in self.to_host(variables, lambda _: updates, prefix).items():
+                self._optimizer.state[weight].update(state)
         elif any(name.startswith("Accl") for name in variables):
             raise MisconfigurationException(
                 f"The checkpoint's optimizer state ({next(iter(variables))}, ...) fits no parameter of this model."

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from operator import itemgetter
-from typing import Any, Callable, Optional
+from typing import Any, Callable, Dict, Optional, Tuple
 
+import torch
 from torch import Tensor
 
-from ..tracing.guards import fingerprint
+from ..interrupts import uninterrupted
 from . import kinds
+from .state import State
 
 
 class HyperparameterWatch:
@@ -44,9 +46,8 @@ class _WatchedState(defaultdict):
 
 def _noting_use(name: str) -> Callable:
     def method(state: _WatchedState, *args: Any) -> Any:
-        notify, state.on_first_use = state.on_first_use, None
-        if notify is not None:
-            notify()
+        if state.on_first_use is not None:
+            state.on_first_use()
         return getattr(defaultdict, name)(state, *args)
 
     return method
@@ -60,30 +61,48 @@ for _name in _USES.split():
 class StateWatch:
     """The first use of ``optimizer.state`` after a step calls ``fetch``. The next step asks whether it was edited."""
 
-    def __init__(self, optimizer: Any, fetch: Callable[[], None]) -> None:
+    def __init__(self, optimizer: Any, fetch: Callable[[], State]) -> None:
         self._optimizer, self._fetch = optimizer, fetch
-        self._state = optimizer.state = _WatchedState(dict, optimizer.state)
-        self._fetched: Any = None
+        self._state = _WatchedState(dict, optimizer.state)
+        self._fetched: Optional[Dict[Tuple[int, str], Any]] = None
 
-    def _fetch_and_remember(self) -> None:
-        self._fetch()
-        self._fetched = self._fingerprint(), [list(each.values()) for each in self._state.values()]
-
-    def _fingerprint(self) -> Any:
-        return fingerprint(list(self._state.items()))
+    def install(self) -> None:
+        self._optimizer.state = self._state
 
     def arm(self) -> None:
-        self._state.on_first_use = self._fetch_and_remember
+        self._state.on_first_use, self._fetched = self.pull, None
+
+    @uninterrupted
+    def pull(self) -> None:
+        """Brings the state up to date, unless the user has replaced it."""
+        if self._state.on_first_use is None or self._optimizer.state is not self._state:
+            return
+        for weight, state in self._fetch().items():
+            dict.setdefault(self._state, weight, {}).update(state)
+        # Copies, since an edit through `.data` or NumPy leaves no other sign.
+        self._fetched = {key: each.clone() if isinstance(each, Tensor) else each for key, each in self._flat().items()}
+        self._state.on_first_use = None
+
+    def _flat(self) -> Dict[Tuple[int, str], Any]:
+        states = dict.items(self._state)
+        return {(id(weight), name): value for weight, state in states for name, value in state.items()}
 
     def was_edited(self) -> bool:
         if self._optimizer.state is not self._state:
             return True
-        return (
-            self._state.on_first_use is None and self._fetched is not None and self._fingerprint() != self._fetched[0]
-        )
+        if self._fetched is None:
+            return False
+        now = self._flat()
+        return now.keys() != self._fetched.keys() or not all(_is_same(now[key], self._fetched[key]) for key in now)
 
-    def close(self) -> None:
-        """Gives the optimizer a plain dictionary again, which is up to date unless the user has replaced it."""
+    def release(self) -> None:
+        """Gives the optimizer a plain dictionary again."""
+        self._state.on_first_use = None
         if self._optimizer.state is self._state:
             self._optimizer.state = self._state.copy()
-        self._state.on_first_use = None
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.dtype == second.dtype and torch.equal(first, second)
+    return first is second

@@ -1,0 +1,103 @@
+"""Keeps signals out of work that must not stop halfway, and sees clean-up through to its end."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, which is too slow for every step
+import os
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Tuple, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable)
+# Those whose handlers end a run or save a checkpoint. Ctrl-C is first to be held, and last to be released.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
+_PATIENCE_SECONDS = 2.0
+
+
+class SignalHold:
+    """Puts off Python's signal handlers from ``begin`` to ``end``. Within another hold it does nothing.
+
+    A signal that is repeated after two seconds gets through, so that work which hangs can still be stopped.
+    """
+
+    def __init__(self) -> None:
+        self.notice = ""
+        self._handlers: Dict[int, Callable] = {}
+        self._waiting: Dict[int, Tuple[float, Any]] = {}
+        self._is_holding = False
+
+    def begin(self) -> None:
+        outer = _signal.getsignal(_signal.SIGINT)
+        if isinstance(outer, SignalHold) and outer._is_holding:
+            return
+        if threading.current_thread() is not threading.main_thread():  # no handler runs in any other
+            return
+        self._is_holding = True
+        for number in _SIGNALS:
+            handler = _signal.getsignal(number)
+            if callable(handler) and handler is not self:
+                self._handlers[number] = handler
+                _signal.signal(number, self)
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if self._is_holding and number not in self._waiting:
+            self._waiting[number] = time.monotonic(), frame
+            if self.notice and number == _signal.SIGINT:
+                os.write(2, f"\n{self.notice}\n".encode())  # the handler may have interrupted a buffered write
+        elif not self._is_holding or time.monotonic() - self._waiting[number][0] > _PATIENCE_SECONDS:
+            self._waiting.pop(number, None)
+            self._handlers[number](number, frame)
+
+    def end(self) -> None:
+        try:
+            for number in reversed(self._handlers):
+                if _signal.getsignal(number) is self:
+                    _signal.signal(number, self._handlers[number])
+        finally:
+            self._is_holding = False
+        if self._waiting:
+            with ExitStack() as stack:  # one handler may raise, and the others must still run
+                while self._waiting:
+                    number, (_, frame) = self._waiting.popitem()
+                    stack.callback(self._handlers[number], number, frame)
+
+
+def uninterrupted(function: _Function) -> _Function:
+    @wraps(function)
+    def held(*args: Any, **kwargs: Any) -> Any:
+        hold = SignalHold()
+        try:
+            hold.begin()
+            return function(*args, **kwargs)
+        finally:
+            hold.end()
+
+    return cast(_Function, held)
+
+
+@contextmanager
+def announcing(notice: str) -> Iterator[None]:
+    """For long work within a hold: prints ``notice`` if Ctrl-C has to wait for it."""
+    handler = _signal.getsignal(_signal.SIGINT)
+    hold = handler if isinstance(handler, SignalHold) else SignalHold()
+    hold.notice = notice
+    try:
+        yield
+    finally:
+        hold.notice = ""
+
+
+@uninterrupted
+def finish(steps: Iterable[Callable[[], Any]]) -> None:
+    """Runs all the steps, a failed one a second time, and then raises the first failure. Each must be repeatable."""
+    failure: Optional[BaseException] = None
+    for step in steps:
+        for _ in range(2):
+            try:
+                step()
+                break
+            except BaseException as error:
+                failure = failure or error
+    if failure is not None:
+        raise failure

@@ -1,0 +1,310 @@
+"""Wherever a fit is cut short, all that it leaves belongs to one update, equals the CPU's, and no IPU is held."""
+
+import copy
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import poptorch
+import pytest
+import torch
+from pytorch_lightning import Callback
+from pytorch_lightning._ipu import interrupts
+from pytorch_lightning.callbacks import OnExceptionCheckpoint
+from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
+
+from tests_pytorch.helpers.ipu import Hooks, Regressor, adam, cpu_trainer, ipu_trainer, loader
+
+pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore")]
+
+OURS = ["device", "randomness", "updates", "views", "weights", "optim/watch"]
+HAND_OVERS = {
+    **{f"_ipu/{name}.py": None for name in OURS},
+    "_ipu/optim/state.py": {"to_host", "to_device"},
+    "_ipu/run.py": {"step", "close"},
+    "_ipu/steps.py": {"step", "_follow_host", "_compile", "close"},
+    "strategies/ipu.py": {"teardown", "_close_run", "_forget_run", "optimizer_step", "optimizer_state"},
+}
+# Only a signal can stop PopTorch's own Python, or the code that holds signals.
+SIGNAL_PATHS = {"poptorch_emulator/executor.py": None, "_ipu/interrupts.py": None, "_ipu/updates.py": None}
+
+
+class Model(Regressor):
+    """It needs every hand-over: weights and optimizer state in both directions, two stages, and a recompile."""
+
+    def __init__(self, optimizer):
+        super().__init__(optimizer)
+        self.net = nn.Sequential(nn.Linear(4, 2, bias=False), nn.BatchNorm1d(2))
+        self.views = [self.net[0].weight.data]
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step == 2:
+            self.views[0].mul_(0.5)
+        if self.global_step == 3:
+            state = self.trainer.optimizers[0].state[self.net[0].weight]
+            state["exp_avg" if "exp_avg" in state else "square_avg"].mul_(2)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        schedulers = [{"scheduler": ExponentialLR(optimizer, 0.9), "interval": each} for each in ("step", "epoch")]
+        return [optimizer], schedulers
+
+
+def essentials(weights, optimizer, schedulers):
+    rates = [group["lr"] for group in optimizer["param_groups"]]
+    return copy.deepcopy((dict(weights), optimizer["state"], rates, [each["last_epoch"] for each in schedulers]))
+
+
+def in_memory(trainer):
+    schedulers = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+    return essentials(trainer.lightning_module.state_dict(), trainer.optimizers[0].state_dict(), schedulers)
+
+
+def in_file(path):
+    saved = torch.load(path)
+    return saved["global_step"], essentials(saved["state_dict"], *saved["optimizer_states"], saved["lr_schedulers"])
+
+
+class Fits:
+    """Runs one fit again and again, and compares what each leaves with the CPU's after as many updates."""
+
+    def __init__(self, optimizer, samples, epochs):
+        self._optimizer, self._samples, self._epochs = optimizer, samples, epochs
+        self._expected = {}
+        self._probe = poptorch.inferenceModel(nn.Tanh())
+        self._probe.compile(torch.ones(1))
+        self._probe.detachFromDevice()
+
+        def note(module, *_):
+            self._expected.setdefault(module.global_step, []).append(in_memory(module.trainer))
+
+        # The second of these states is the one after the model's own edit.
+        hooks = Hooks(on_train_start=note, on_train_batch_end=note, on_before_zero_grad=note)
+        self._fit(cpu_trainer(callbacks=hooks, max_epochs=epochs), Model(optimizer))
+
+    def _fit(self, trainer, model):
+        trainer.fit(model, loader(self._samples), loader(4))
+
+    def run(self, disturbance):
+        """``disturbance`` is a context. Returns the number of updates, and whether the fit was cut short."""
+        model, inside = Model(self._optimizer), disturbance()
+        callbacks = [OnExceptionCheckpoint(".", "rescued"), Hooks(on_fit_start=lambda _: inside.__enter__())]
+        trainer = ipu_trainer(callbacks=callbacks, max_epochs=self._epochs, enable_checkpointing=True)
+        trainer.callbacks = callbacks
+        with suppress(FileNotFoundError):
+            os.remove("rescued.ckpt")
+        on_terminate, kept = signal.getsignal(signal.SIGTERM), []
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            try:
+                self._fit(trainer, model)
+            finally:
+                inside.__exit__(None, None, None)
+        except (Injected, KeyboardInterrupt, SystemExit) as error:
+            kept.append(error)  # as a notebook does, along with all that its frames refer to
+        assert signal.getsignal(signal.SIGINT) in (signal.default_int_handler, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, on_terminate)
+
+        self._probe.attachToDevice()  # takes the machine's one IPU
+        self._probe.detachFromDevice()
+        assert {type(each) for each in (*model.parameters(), *model.buffers())} == {nn.Parameter, torch.Tensor}
+        self._compare(trainer.global_step, in_memory(trainer))
+        assert torch.equal(model.views[0], model.net[0].weight)
+        trainer.save_checkpoint("afterwards.ckpt")
+        for path in ["afterwards.ckpt", *["rescued.ckpt"] * trainer.interrupted]:
+            updates, state = in_file(path)
+            assert updates == trainer.global_step
+            self._compare(updates, state)
+        return trainer.global_step, trainer.interrupted
+
+    def _compare(self, updates, state):
+        compare = partial(torch.testing.assert_close, state, atol=2e-5, rtol=1e-4)
+        with suppress(AssertionError):
+            return compare(self._expected[updates][-1])
+        compare(self._expected[updates][0])
+
+
+class Injected(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def _one_ipu(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("POPTORCH_EMULATOR_IPUS", "1")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@contextmanager
+def at_each_line(paths, visit):
+    """Calls ``visit`` with each line's place, and the number of times that it has come before."""
+    counts, files = {}, {}
+
+    def on_line(frame, event, _):
+        if event == "line":
+            place = files[frame.f_code.co_filename], frame.f_lineno
+            counts[place] = counts.get(place, -1) + 1
+            visit(place, counts[place])
+        return on_line
+
+    def on_call(frame, *_):
+        code = frame.f_code
+        if code.co_filename not in files:
+            files[code.co_filename] = next((path for path in paths if code.co_filename.endswith(path)), None)
+        path = files[code.co_filename]
+        is_followed = path and not code.co_name.startswith("<") and (paths[path] is None or code.co_name in paths[path])
+        return on_line if is_followed else None
+
+    before = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+def fail():
+    raise Injected
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("paths", "interrupt"), [(HAND_OVERS, fail), (SIGNAL_PATHS, press_ctrl_c)], ids=["error", "ctrl-c"]
+)
+def test_an_interrupt_at_any_line_of_a_hand_over_loses_nothing(paths, interrupt, pytestconfig):
+    fits, passes = Fits(lambda parameters: torch.optim.RMSprop(parameters, momentum=0.5), samples=8, epochs=2), {}
+    assert fits.run(lambda: at_each_line(paths, lambda place, count: passes.update({place: count + 1}))) == (4, False)
+    assert {path for path, _ in passes} == set(paths)
+
+    def interrupt_at(moment, *now):
+        if now == moment:
+            reached.append(moment)
+            interrupt()
+
+    choices, reached, moments = random.Random(0), [], []
+    for place, total in passes.items():  # of the later passes, when there is training to lose
+        counts = range(total // 2, total)
+        moments += [(place, count) for count in choices.sample(counts, min(len(counts), pytestconfig.option.passes))]
+    for moment in moments:
+        print(moment)
+        fits.run(lambda moment=moment: at_each_line(paths, partial(interrupt_at, moment)))
+    assert len(reached) > 0.9 * len(moments)  # the garbage collector varies a few counts
+
+
+@contextmanager
+def signal_after(seconds):
+    """From another process, so that it may come at any instruction."""
+    command = 'read _; sleep "$0"; kill -INT "$1"; read _'
+    with subprocess.Popen(["sh", "-c", command, f"{seconds:.5f}", str(os.getpid())], stdin=subprocess.PIPE) as sender:
+        os.write(sender.stdin.fileno(), b"\n")
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            sender.kill()
+
+
+def test_signals_at_random_moments_lose_nothing(pytestconfig):
+    fits, moments, durations = Fits(adam, samples=38, epochs=3), random.Random(0), []
+
+    @contextmanager
+    def timed():
+        started = time.perf_counter()
+        yield
+        durations.append(time.perf_counter() - started)
+
+    for _ in range(2):
+        assert fits.run(timed) == (30, False)
+    stops = []
+    while len(stops) < pytestconfig.option.signals:
+        updates, was_interrupted = fits.run(partial(signal_after, moments.uniform(0, durations[-1])))
+        stops += [updates] * was_interrupted
+    print("updates at each signal:", sorted(stops))
+
+
+def test_a_failed_read_of_the_device_still_frees_it(monkeypatch):
+    def break_device(module):
+        monkeypatch.setattr(poptorch.PoplarExecutor, "copyWeightsToHost", lambda self: fail())
+        monkeypatch.setattr(poptorch.PoplarExecutor, "copyWeightsToHostIfNeeded", lambda self: False)
+
+    model = Regressor()
+    with pytest.raises(Injected):
+        ipu_trainer(callbacks=Hooks(on_train_end=break_device)).fit(model, loader())
+    assert {type(each) for each in model.parameters()} == {nn.Parameter}
+    poptorch.inferenceModel(nn.Tanh())(torch.ones(1))
+
+
+def test_a_handler_that_saves_a_checkpoint_sees_a_whole_update():
+    class Requeue(Callback):
+        def on_train_start(self, trainer, module):
+            def signal_then_step(*args):
+                signal.raise_signal(signal.SIGUSR1)
+                return step(*args)
+
+            signal.signal(signal.SIGUSR1, lambda *_: trainer.save_checkpoint(f"{trainer.global_step}.ckpt"))
+            step, trainer.strategy.post_training_step = trainer.strategy.post_training_step, signal_then_step
+
+    expected = Regressor()
+    cpu_trainer(max_steps=2).fit(expected, loader())
+    ipu_trainer(callbacks=Requeue(), max_steps=3).fit(Regressor(), loader())
+    torch.testing.assert_close(dict(torch.load("2.ckpt")["state_dict"]), dict(expected.state_dict()))
+
+
+def test_a_repeated_ctrl_c_stops_a_compile_that_hangs(monkeypatch, capfd):
+    class Hangs(Regressor):
+        def training_step(self, batch, batch_idx):
+            for press in range(3):
+                os.write(2, f"press {press}\n".encode())
+                press_ctrl_c()
+
+    monkeypatch.setattr(interrupts, "_PATIENCE_SECONDS", -1)
+    model, trainer = Hangs(), ipu_trainer()
+    with suppress(SystemExit):
+        trainer.fit(model, loader())
+    output = capfd.readouterr().err
+    assert trainer.interrupted
+    assert ("Press Ctrl-C again" in output, "press 1" in output, "press 2" in output) == (True, True, False)
+    torch.testing.assert_close(model.state_dict(), Regressor().state_dict())
+
+
+def test_a_fit_runs_outside_the_main_thread():
+    expected, actual = Regressor(), Regressor()
+    cpu_trainer().fit(expected, loader())
+    thread = threading.Thread(target=lambda: ipu_trainer().fit(actual, loader()))
+    thread.start()
+    thread.join()
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict())
+
+
+def test_the_emulators_call_is_whole_under_a_signal_as_a_device_call_is():
+    class Sum(nn.Linear):
+        def forward(self, inputs):
+            return poptorch.identity_loss(super().forward(inputs), "sum")
+
+    model = Sum(1, 1)
+    before = model.bias.item()
+    executor = poptorch.trainingModel(
+        model, poptorch.Options().deviceIterations(3), poptorch.optim.SGD(model.parameters(), 1)
+    )
+    executor.compile(torch.ones(3, 1))
+    in_an_update = at_each_line({"device/optimizer.py": {"update"}}, lambda *_: press_ctrl_c())
+    with pytest.raises(KeyboardInterrupt), in_an_update:
+        executor(torch.ones(3, 1))
+    executor.copyWeightsToHost()
+    assert model.bias.item() == pytest.approx(before - 3)
+    executor.destroy()
