@@ -298,6 +298,15 @@ def test_the_random_state_can_be_rewound_and_is_not_the_hosts():
     assert torch.equal(torch.get_rng_state(), host)
 
 
+def test_a_program_without_random_numbers_reports_the_seed_zero_once_it_has_run():
+    plain, noisy = infer(lambda x: x + 1, options().randomSeed(5)), noise(5)
+    plain.compile(t(0))
+    assert plain.rng_state[0] == 5
+    for executor in (plain, noisy):
+        executor(t(0))
+    assert plain.rng_state[0] == 0 != noisy.rng_state[0]
+
+
 def test_a_random_state_fits_one_number_of_replicas_and_a_seed_fits_all():
     one, two = noise(), infer(lambda x: x + torch.rand(8), options(replicas=2))
     one(t(0))

@@ -22,7 +22,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 from tests_pytorch.helpers.ipu import Hooks, Regressor, adam, cpu_trainer, ipu_trainer, loader
 
-pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("_small_heap")]
 
 OURS = ["device", "randomness", "updates", "views", "weights", "optim/watch"]
 HAND_OVERS = {
@@ -33,7 +33,10 @@ HAND_OVERS = {
     "strategies/ipu.py": {"teardown", "_close_run", "_forget_run", "optimizer_step", "optimizer_state"},
 }
 # Only a signal can stop PopTorch's own Python, or the code that holds signals.
-SIGNAL_PATHS = {"poptorch_emulator/executor.py": None, "_ipu/interrupts.py": None, "_ipu/updates.py": None}
+SIGNAL_PATHS = {
+    "poptorch_emulator/executor.py": {"__call__", "copyWeightsToHost", "_read_optimizer_state", "detachFromDevice"},
+    "_ipu/interrupts.py": {"begin", "end", "held", "finish"},
+}
 
 
 class Model(Regressor):
@@ -43,6 +46,9 @@ class Model(Regressor):
         super().__init__(optimizer)
         self.net = nn.Sequential(nn.Linear(4, 2, bias=False), nn.BatchNorm1d(2))
         self.views = [self.net[0].weight.data]
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (2 if self.current_epoch else 1)
 
     def validation_step(self, batch, batch_idx):
         pass
@@ -62,7 +68,8 @@ class Model(Regressor):
 
 def essentials(weights, optimizer, schedulers):
     rates = [group["lr"] for group in optimizer["param_groups"]]
-    return copy.deepcopy((dict(weights), optimizer["state"], rates, [each["last_epoch"] for each in schedulers]))
+    state = {key: {**each, "step": float(each["step"])} for key, each in optimizer["state"].items()}
+    return copy.deepcopy((dict(weights), state, rates, [each["last_epoch"] for each in schedulers]))
 
 
 def in_memory(trainer):
@@ -88,9 +95,14 @@ class Fits:
         def note(module, *_):
             self._expected.setdefault(module.global_step, []).append(in_memory(module.trainer))
 
-        # The second of these states is the one after the model's own edit.
-        hooks = Hooks(on_train_start=note, on_train_batch_end=note, on_before_zero_grad=note)
-        self._fit(cpu_trainer(callbacks=hooks, max_epochs=epochs), Model(optimizer))
+        class Noting(Model):
+            on_train_start = on_train_batch_end = note
+
+            def on_train_batch_start(self, *args):
+                super().on_train_batch_start(*args)
+                note(self)  # an interrupt may come before the model's own edit, or after it
+
+        self._fit(cpu_trainer(max_epochs=epochs), Noting(optimizer))
 
     def _fit(self, trainer, model):
         trainer.fit(model, loader(self._samples), loader(4))
@@ -100,7 +112,7 @@ class Fits:
         model, inside = Model(self._optimizer), disturbance()
         callbacks = [OnExceptionCheckpoint(".", "rescued"), Hooks(on_fit_start=lambda _: inside.__enter__())]
         trainer = ipu_trainer(callbacks=callbacks, max_epochs=self._epochs, enable_checkpointing=True)
-        trainer.callbacks = callbacks
+        trainer.callbacks = callbacks  # without the `ModelCheckpoint` that comes with them
         with suppress(FileNotFoundError):
             os.remove("rescued.ckpt")
         on_terminate, kept = signal.getsignal(signal.SIGTERM), []
@@ -200,9 +212,14 @@ def test_an_interrupt_at_any_line_of_a_hand_over_loses_nothing(paths, interrupt,
     for place, total in passes.items():  # of the later passes, when there is training to lose
         counts = range(total // 2, total)
         moments += [(place, count) for count in choices.sample(counts, min(len(counts), pytestconfig.option.passes))]
+    failures = {}
     for moment in moments:
-        print(moment)
-        fits.run(lambda moment=moment: at_each_line(paths, partial(interrupt_at, moment)))
+        try:
+            fits.run(lambda moment=moment: at_each_line(paths, partial(interrupt_at, moment)))
+        except Exception as error:
+            failures[moment] = repr(error)
+    print(len(reached), "interrupts at", len(passes), "lines")
+    assert not failures
     assert len(reached) > 0.9 * len(moments)  # the garbage collector varies a few counts
 
 
@@ -220,7 +237,7 @@ def signal_after(seconds):
 
 
 def test_signals_at_random_moments_lose_nothing(pytestconfig):
-    fits, moments, durations = Fits(adam, samples=38, epochs=3), random.Random(0), []
+    fits, moments, durations = Fits(adam, samples=40, epochs=3), random.Random(0), []
 
     @contextmanager
     def timed():

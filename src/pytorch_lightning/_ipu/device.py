@@ -42,7 +42,7 @@ class Device:
         try:
             compile_it()
         except BaseException:
-            self.retire(program)
+            finish([self._weights.unswap, partial(self.retire, program)])
             raise
         if program.executor.isAttachedToDevice():  # compiling attaches, unless the options say otherwise
             self._attached, self._weights.are_edited = program, False

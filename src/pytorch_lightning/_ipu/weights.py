@@ -5,6 +5,7 @@ run, the user's tensors and their views belong to a watching subclass. The first
 device has trained and ends the watch; the next step then looks for edits. A run that uses none pays for neither.
 """
 
+import sys
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, Callable, Collection, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
@@ -180,7 +181,7 @@ class Weights:
         """Leaves the module with its own plain tensors, whether or not the device could be read."""
         self._fetch, self._views = None, Views()
         self._unwatch()
-        self._unswap()
+        self.unswap()
 
     def _watching_class(self, plain: type) -> type:
         def torch_function(cls: type, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -196,9 +197,15 @@ class Weights:
 
             return method
 
+        def detach(tensor: Tensor) -> Tensor:
+            self.pull()
+            # `nn.Parameter(weight)` has seen a subclass, and requires its `detach` to keep the type.
+            is_for_parameter = plain is nn.Parameter and sys._getframe(1).f_code is nn.Parameter.__new__.__code__
+            return nn.Parameter(tensor, requires_grad=False) if is_for_parameter else tensor.detach()
+
         if plain not in self._watching_classes:
             members = {name: after_pull(name) for name in ("__deepcopy__", "__reduce_ex__")}
-            members["__torch_function__"] = classmethod(torch_function)  # type: ignore[assignment]
+            members.update(__torch_function__=classmethod(torch_function), detach=detach)  # type: ignore[call-overload]
             self._watching_classes[plain] = type(plain.__name__, (plain,), members)
         return self._watching_classes[plain]
 
@@ -225,9 +232,9 @@ class Weights:
                 slot.set(replacements[slot.name])
             yield
         finally:
-            self._unswap()
+            self.unswap()
 
-    def _unswap(self) -> None:
+    def unswap(self) -> None:
         for slot in self.slots if self._is_swapped else ():
             slot.set(self.tensors[slot.name])
         self._is_swapped = False
@@ -244,4 +251,4 @@ def _mirror(name: str, tensor: Tensor) -> Tensor:
 
 
 def _same_values(tensor: Tensor, mirror: Tensor) -> bool:
-    return torch.equal(tensor.detach().to(mirror.dtype), mirror)
+    return torch.equal(tensor.data.to(mirror.dtype), mirror)

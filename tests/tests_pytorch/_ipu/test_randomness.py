@@ -18,7 +18,7 @@ class Draws(Regressor):
         return torch.rand(3, device=self.device) + 0 * batch[0].sum()
 
     def training_step(self, batch, batch_idx):
-        return {"loss": self.loss(batch), "noise": self.noise(batch)}
+        return {"loss": self.loss(batch) * (2 if self.current_epoch else 1), "noise": self.noise(batch)}
 
     def validation_step(self, batch, batch_idx):
         return {"noise": self.noise(batch)}
@@ -60,7 +60,7 @@ def test_noise_repeats_where_the_cpus_does(hooks):
     patterns = []
     for make_trainer in (cpu_trainer, ipu_trainer):
         model, trainer = Draws(), make_trainer(callbacks=Hooks(**hooks()), max_epochs=3)
-        trainer.fit(model, loader(10), loader(6))  # the last batches have programs of their own
+        trainer.fit(model, loader(12), loader(6))  # the last validation batch has its own program
         trainer.validate(model, loader(4), verbose=False)
         patterns.append([model.drawn.index(each) for each in model.drawn])
     assert patterns[1] == patterns[0]
@@ -110,9 +110,9 @@ def test_a_resumed_run_draws_what_the_whole_run_does(hooks):
         module.trainer.save_checkpoint(f"{module.current_epoch}.ckpt")
 
     whole, resumed = Draws(), Draws()
-    ipu_trainer(callbacks=Hooks(on_train_epoch_end=save, **hooks), max_epochs=2).fit(whole, loader(10), loader(4))
+    ipu_trainer(callbacks=Hooks(on_train_epoch_end=save, **hooks), max_epochs=2).fit(whole, loader(12), loader(4))
     torch.manual_seed(99)
-    ipu_trainer(callbacks=Hooks(**hooks), max_epochs=2).fit(resumed, loader(10), loader(4), ckpt_path="0.ckpt")
+    ipu_trainer(callbacks=Hooks(**hooks), max_epochs=2).fit(resumed, loader(12), loader(4), ckpt_path="0.ckpt")
     assert resumed.drawn[-4:] == whole.drawn[4:]
 
 

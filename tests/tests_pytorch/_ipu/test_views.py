@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from tests_pytorch.helpers.ipu import (
@@ -20,7 +21,7 @@ from tests_pytorch.helpers.ipu import (
 )
 from tests_pytorch.helpers.runif import RunIf
 
-pytestmark = RunIf(ipu=True)
+pytestmark = [RunIf(ipu=True), pytest.mark.usefixtures("_small_heap")]
 
 
 class Marked(torch.Tensor):
@@ -104,7 +105,7 @@ def test_weights_that_are_tied_by_memory_during_a_fit_are_refused_before_the_nex
         module.net[2].bias.data = module.net[0].bias.data[:2]
 
     trainer = ipu_trainer(callbacks=Hooks(on_train_batch_end=tie))
-    with pytest.raises(Exception, match="`net.0.bias` and `net.2.bias` share memory"):
+    with pytest.raises(MisconfigurationException, match="`net.0.bias` and `net.2.bias` share memory"):
         trainer.fit(Regressor(), loader())
     assert trainer.global_step == 1
 

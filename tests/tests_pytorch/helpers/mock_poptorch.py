@@ -39,7 +39,7 @@ class _Options:
         return copy.deepcopy(self)
 
     def __getattr__(self, name):
-        if name not in ("autoRoundNumIPUs", "outputMode", "appendToLocationExcludes", "randomSeed"):
+        if name not in ("autoRoundNumIPUs", "outputMode", "appendToLocationExcludes"):
             raise AttributeError(name)
         return lambda value: self.settings.update({name: value})
 
@@ -92,6 +92,7 @@ class _Executor:
         assert self._is_attached
         self._note("run")
         self.inputs.append(inputs)
+        self.rng_state = [0]
         return self._outputs
 
     def isAttachedToDevice(self):
