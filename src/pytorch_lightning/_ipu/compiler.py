@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Sequence, Set, Tuple
 
-import torch
 from torch import Tensor
 
 from ..trainer.states import RunningStage
@@ -11,6 +10,7 @@ from ..utilities.exceptions import MisconfigurationException
 from ..utilities.rank_zero import WarningCache
 from . import placement
 from .data.batches import HostBatch
+from .device import Device
 from .imports import import_poptorch
 from .lockstep import Lockstep
 from .optim.twin import Recipe, make_recipe
@@ -33,6 +33,7 @@ HOOKS = {
     RunningStage.TESTING: "test_step",
     RunningStage.PREDICTING: "predict_step",
 }
+_STATISTICS = ("running_mean", "running_var")  # a norm changes them in a way that no trace sees
 
 
 @dataclass
@@ -47,17 +48,19 @@ class _Lessons:
 
 class Compiler:
     def __init__(
-        self, trainer: "Trainer", strategy: "IPUStrategy", weights: Weights, lockstep: Optional[Lockstep]
+        self,
+        trainer: "Trainer",
+        strategy: "IPUStrategy",
+        weights: Weights,
+        device: Device,
+        lockstep: Optional[Lockstep],
     ) -> None:
+        self._trainer, self._strategy, self._weights, self._device = trainer, strategy, weights, device
         self._lockstep = lockstep
-        self._trainer, self._strategy, self._weights = trainer, strategy, weights
         self._lessons = {stage: _Lessons() for stage in HOOKS}
         self._clip_norm: Optional[float] = float(trainer.gradient_clip_val or 0) or None
         self._warnings = WarningCache()
         self._prepared: Dict[RunningStage, Program] = {}
-        # Host seeding does not reach the device by itself. All processes must give it the same seed.
-        with torch.random.fork_rng(devices=[]):
-            self._seed = strategy.broadcast(int(torch.randint(2**31, ())))
 
     def recipe(self) -> Recipe:
         scaling = self._strategy.precision_plugin.loss_scaling
@@ -89,9 +92,6 @@ class Compiler:
             )
         options.outputMode(poptorch.OutputMode.All)
         options.appendToLocationExcludes(errors.OWN_FOLDER)
-        if not options.exists("random_seed"):
-            with torch.random.fork_rng(devices=[]):  # `randomSeed` also seeds the host
-                options.randomSeed(self._seed)
         if recipe is None:
             confine_to_this_process(options)
         if strategy.executable_cache_dir is not None:
@@ -174,7 +174,7 @@ class Compiler:
             self._check(program, program.trace, stage)
             return outputs
 
-        program.compile(on_trace, program.inputs(batch, start, start + 1, 0))
+        self._device.compile(program, lambda: program.compile(on_trace, program.inputs(batch, start, start + 1, 0)))
 
     def _learn(self, program: Program, stage: RunningStage) -> bool:
         """Tells whether the program has to be built in another way."""
@@ -191,6 +191,9 @@ class Compiler:
 
     def _check(self, program: Program, trace: Trace, stage: RunningStage) -> None:
         options, training = program.executor.options, stage is RunningStage.TRAINING
+        changed = {*trace.changed_weights, *(() if program.recipe is None else program.recipe.trained)}
+        statistics = [slot.name for slot in self._weights.slots if slot.key in _STATISTICS and slot.module.training]
+        self._weights.require_own_memory(changed.union(statistics))
         placement.check_pipeline(trace.blocks, options, training)
         placement.check_ipus(trace.blocks, options, needs_hardware=not self._strategy.compile_only)
         rows = [shape[0] for shape in _returned_shapes(trace.effects) if shape]

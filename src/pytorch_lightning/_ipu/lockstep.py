@@ -18,6 +18,7 @@ from ..utilities.exceptions import MisconfigurationException
 from .processes import Processes
 
 _SECONDS_BETWEEN_ROUNDS = 0.02
+_NO_EXECUTOR = -1
 
 
 class Action(IntEnum):
@@ -35,7 +36,8 @@ class Action(IntEnum):
     WRITE_HYPERPARAMETERS = 9
     WRITE_OPTIMIZER_STATE = 10
     WRITE_RANDOM_STATE = 11
-    STEP = 12
+    SHARE_A_NUMBER = 12
+    STEP = 13
 
 
 _READS = (Action.READ_WEIGHTS, Action.READ_OPTIMIZER_STATE, Action.READ_RANDOM_STATE)
@@ -44,7 +46,7 @@ _ONLY_TOGETHER = (Action.COMPILE, Action.WRITE_HYPERPARAMETERS)
 
 class Wish(NamedTuple):
     action: Action
-    executor: int = -1  #: its number, in the order of compiling
+    executor: int = _NO_EXECUTOR  #: its number, in the order of compiling
     digest: int = 0  #: of what has to be the same in all processes
 
 
@@ -58,6 +60,7 @@ class Lockstep:
         self._thread = threading.Thread(target=self._answer, name="ipu-lockstep", daemon=True)
         self.executors: List[SharedExecutor] = []
         self.is_compiling = False
+        self._shared_number = 0
 
     def __enter__(self) -> "Lockstep":
         self._thread.start()
@@ -97,6 +100,10 @@ class Lockstep:
                     return act()
         return None
 
+    def broadcast(self, number: int) -> int:
+        """Process 0's number. A plain broadcast would wait for a process that is waiting here to write."""
+        return self.request(Wish(Action.SHARE_A_NUMBER, digest=number), lambda: self._shared_number)
+
     def end(self, reason: str) -> None:
         self._why_ended = reason
         self._has_ended.set()
@@ -121,6 +128,9 @@ class Lockstep:
             return False
         if first.action is Action.NOTHING or any(wish.action is Action.FINISH_COMPILING for wish in wishes):
             return False
+        if first.action is Action.SHARE_A_NUMBER:
+            self._shared_number = wishes[0].digest
+            return own.action is first.action
         if first.action not in _READS:
             _check_agreement(first, wishes)
             if first.action is Action.WRITE_RANDOM_STATE and len(set(wishes)) > 1:  # some write back what they have
@@ -137,11 +147,12 @@ def _words(wish: Wish) -> str:
 
 def _check_agreement(first: Wish, wishes: List[Wish]) -> None:
     needs_all = first.action in _ONLY_TOGETHER
-    other = next((wish for wish in wishes if wish.executor != first.executor or (needs_all and wish != first)), None)
+    executors = (first.executor, _NO_EXECUTOR)
+    other = next((wish for wish in wishes if wish.executor not in executors or (needs_all and wish != first)), None)
     if other is None:
         return
     pair = "Processes {} and {}".format(*sorted(map(wishes.index, (first, other))))
-    if first.action is Action.WRITE_HYPERPARAMETERS and other.executor == first.executor:
+    if first.action is Action.WRITE_HYPERPARAMETERS and other.executor in executors:
         raise MisconfigurationException(
             f"{pair} have different optimizer settings, so their weights would drift apart. Change the learning rate"
             " in all processes alike, and log a scheduler's monitored value with `sync_dist=True`."
@@ -161,7 +172,7 @@ class SharedExecutor:
 
     def __init__(self, executor: Any, optimizer: Any, lockstep: Lockstep) -> None:
         self._executor, self._optimizer, self._lockstep = executor, optimizer, lockstep
-        self._number = -1
+        self._number = _NO_EXECUTOR
         self._hyperparameters = self._current_hyperparameters()
         #: The reads that would run on the device. It is the same in all processes, and PopTorch caches the others.
         self.unread: Set[Action] = set()
@@ -171,7 +182,7 @@ class SharedExecutor:
 
     def read(self, *actions: Action) -> None:
         for action in actions:
-            if self._number >= 0:
+            if self._number != _NO_EXECUTOR:
                 self._lockstep.request(Wish(action, self._number))
 
     def write(self, action: Action, act: Callable[[], Any], digest: int = 0) -> None:
