@@ -8,7 +8,7 @@ from torch import Tensor
 from ..trainer.states import RunningStage
 from ..utilities.exceptions import MisconfigurationException
 from ..utilities.rank_zero import WarningCache
-from . import placement
+from . import placement, shared_executor
 from .data.batches import HostBatch
 from .device import Device
 from .imports import import_poptorch
@@ -79,7 +79,7 @@ class Compiler:
             return program
         program = Program(self._weights, self._options(stage, recipe), optimizer, recipe)
         if self._lockstep is not None and recipe is not None:
-            self._lockstep.share(program)
+            shared_executor.share(program, self._lockstep)
         return program
 
     def _options(self, stage: RunningStage, recipe: Optional[Recipe]) -> Any:
