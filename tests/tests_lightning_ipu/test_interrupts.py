@@ -1,14 +1,15 @@
 """Wherever a fit is cut short, all that it leaves belongs to one update, equals the CPU's, and no IPU is held."""
 
 import copy
+import linecache
 import os
 import random
 import signal
 import subprocess
 import sys
 import threading
-import time
-from contextlib import contextmanager, suppress
+import traceback
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import poptorch
@@ -35,6 +36,7 @@ HAND_OVERS = {
 # Only a signal can stop PopTorch's own Python, or the code that holds signals.
 SIGNAL_PATHS = {
     "poptorch_emulator/executor.py": {"__call__", "copyWeightsToHost", "_read_optimizer_state", "detachFromDevice"},
+    "_ipu/updates.py": None,
     "_ipu/interrupts.py": {"begin", "end", "held", "finish"},
 }
 
@@ -107,10 +109,15 @@ class Fits:
     def _fit(self, trainer, model):
         trainer.fit(model, loader(self._samples), loader(4))
 
-    def run(self, disturbance):
-        """``disturbance`` is a context. Returns the number of updates, and whether the fit was cut short."""
-        model, inside = Model(self._optimizer), disturbance()
-        callbacks = [OnExceptionCheckpoint(".", "rescued"), Hooks(on_fit_start=lambda _: inside.__enter__())]
+    def run(self, disturbance, after=0):
+        """Enters ``disturbance()`` after that many updates. Returns their total, and whether the fit was cut short."""
+        model, stack = Model(self._optimizer), ExitStack()
+
+        def disturb(module, *_):
+            if module.global_step == after:
+                stack.enter_context(disturbance())
+
+        callbacks = [OnExceptionCheckpoint(".", "rescued"), Hooks(on_fit_start=disturb, on_train_batch_end=disturb)]
         trainer = ipu_trainer(callbacks=callbacks, max_epochs=self._epochs, enable_checkpointing=True)
         trainer.callbacks = callbacks  # without the `ModelCheckpoint` that comes with them
         with suppress(FileNotFoundError):
@@ -118,10 +125,8 @@ class Fits:
         on_terminate, kept = signal.getsignal(signal.SIGTERM), []
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            try:
+            with stack:
                 self._fit(trainer, model)
-            finally:
-                inside.__exit__(None, None, None)
         except (Injected, KeyboardInterrupt, SystemExit) as error:
             kept.append(error)  # as a notebook does, along with all that its frames refer to
         assert signal.getsignal(signal.SIGINT) in (signal.default_int_handler, signal.SIG_IGN)
@@ -143,7 +148,7 @@ class Fits:
         compare = partial(torch.testing.assert_close, state, atol=2e-5, rtol=1e-4)
         with suppress(AssertionError):
             return compare(self._expected[updates][-1])
-        compare(self._expected[updates][0])
+        return compare(self._expected[updates][0])
 
 
 class Injected(Exception):
@@ -162,13 +167,16 @@ def _one_ipu(tmp_path, monkeypatch):
 @contextmanager
 def at_each_line(paths, visit):
     """Calls ``visit`` with each line's place, and the number of times that it has come before."""
-    counts, files = {}, {}
+    counts, files, entries = {}, {}, {}
 
     def on_line(frame, event, _):
         if event == "line":
             place = files[frame.f_code.co_filename], frame.f_lineno
-            counts[place] = counts.get(place, -1) + 1
-            visit(place, counts[place])
+            # The line of a `with` comes again just before `__exit__`, where nothing but this test could raise.
+            is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+            if not is_with or entries.setdefault(place, frame.f_lasti) == frame.f_lasti:
+                counts[place] = counts.get(place, -1) + 1
+                visit(place, counts[place])
         return on_line
 
     def on_call(frame, *_):
@@ -203,24 +211,32 @@ def test_an_interrupt_at_any_line_of_a_hand_over_loses_nothing(paths, interrupt,
     assert fits.run(lambda: at_each_line(paths, lambda place, count: passes.update({place: count + 1}))) == (4, False)
     assert {path for path, _ in passes} == set(paths)
 
-    def interrupt_at(moment, *now):
-        if now == moment:
-            reached.append(moment)
-            interrupt()
-
-    choices, reached, moments = random.Random(0), [], []
+    choices, moments, statuses, parent = random.Random(0), set(), {}, os.getpid()
     for place, total in passes.items():  # of the later passes, when there is training to lose
         counts = range(total // 2, total)
-        moments += [(place, count) for count in choices.sample(counts, min(len(counts), pytestconfig.option.passes))]
-    failures = {}
-    for moment in moments:
-        try:
-            fits.run(lambda moment=moment: at_each_line(paths, partial(interrupt_at, moment)))
-        except Exception as error:
-            failures[moment] = repr(error)
-    print(len(reached), "interrupts at", len(passes), "lines")
-    assert not failures
-    assert len(reached) > 0.9 * len(moments)  # the garbage collector varies a few counts
+        moments |= {(place, count) for count in choices.sample(counts, min(len(counts), pytestconfig.option.passes))}
+
+    def interrupt_a_copy(*moment):
+        """A forked copy of this process saves running the fit up to each moment."""
+        if os.getpid() == parent and moment in moments:
+            child = os.fork()
+            if child:
+                statuses[moment] = os.waitpid(child, 0)[1]
+            else:
+                interrupt()
+
+    status = 1
+    try:
+        outcome = fits.run(lambda: at_each_line(paths, interrupt_a_copy))
+        assert os.getpid() == parent or outcome[1], "the interrupt was swallowed"
+        status = 0
+    finally:
+        if os.getpid() != parent:
+            os.write(2, traceback.format_exc().encode() * status)
+            os._exit(status)
+    print(len(statuses), "interrupts at", len(passes), "lines")
+    assert [moment for moment, status in statuses.items() if status] == []
+    assert len(statuses) > 0.9 * len(moments)  # the garbage collector varies a few counts
 
 
 @contextmanager
@@ -237,19 +253,9 @@ def signal_after(seconds):
 
 
 def test_signals_at_random_moments_lose_nothing(pytestconfig):
-    fits, moments, durations = Fits(adam, samples=40, epochs=3), random.Random(0), []
-
-    @contextmanager
-    def timed():
-        started = time.perf_counter()
-        yield
-        durations.append(time.perf_counter() - started)
-
-    for _ in range(2):
-        assert fits.run(timed) == (30, False)
-    stops = []
+    fits, moments, stops = Fits(adam, samples=24, epochs=3), random.Random(0), []
     while len(stops) < pytestconfig.option.signals:
-        updates, was_interrupted = fits.run(partial(signal_after, moments.uniform(0, durations[-1])))
+        updates, was_interrupted = fits.run(partial(signal_after, moments.uniform(0, 0.02)), moments.randrange(19))
         stops += [updates] * was_interrupted
     print("updates at each signal:", sorted(stops))
 

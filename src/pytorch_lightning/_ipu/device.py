@@ -103,7 +103,7 @@ class Device:
         """Leaves the trained weights in the module and the state in its optimizer, and frees the IPUs."""
         rescue = [self._weights.pull, self._end_training, self._keep_extra_state]
         release = [self._weights.release, self._abandon_training, self._random.close]
-        finish([*rescue, *release, *(partial(self._destroy, program) for program in self._programs)])
+        finish([*rescue, *release, *(partial(self._destroy, program) for program in reversed(self._programs))])
 
     # The optimizer
 

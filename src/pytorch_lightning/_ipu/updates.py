@@ -21,7 +21,8 @@ class WholeUpdates:
     def __init__(self, trainer: "Trainer", count_calls: Callable[[], int], undo: ExitStack) -> None:
         """``count_calls`` tells how many training steps the device has made."""
         self._trainer, self._count_calls = trainer, count_calls
-        self._loop = loop = trainer.fit_loop.epoch_loop
+        loop: Any = trainer.fit_loop.epoch_loop
+        self._loop = loop
         self._advance, self._update_schedulers = loop.advance, loop.update_lr_schedulers
         self._hold = SignalHold()
         self._calls_before: Optional[int] = None  # while a step is not yet accounted for

@@ -5,7 +5,7 @@ import gc
 from collections import Counter
 from itertools import compress
 from types import SimpleNamespace
-from typing import Dict, Iterable, List, Tuple
+from typing import Dict, List, Tuple
 
 import numpy as np
 import torch
@@ -72,16 +72,15 @@ def overlapping(tensors: Dict[str, Tensor]) -> List[Tuple[str, str]]:
     for start, name in sorted((tensor.data_ptr(), name) for name, tensor in tensors.items()):
         reaching = [(end, other) for end, other in reaching if end > start]
         tensor = tensors[name]
-        pairs += [(other, name) for _, other in reaching if np.shares_memory(*_as_arrays(tensors[other], tensor))]
+        pairs += [(other, name) for _, other in reaching if np.shares_memory(_array(tensors[other]), _array(tensor))]
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         reaching.append((start + (last + 1) * tensor.element_size(), name))
     return sorted(pairs)
 
 
-def _as_arrays(*tensors: Tensor) -> Iterable[np.ndarray]:
+def _array(tensor: Tensor) -> np.ndarray:
     """``Tensor.numpy`` lacks some types, and forbids resizing the storage ever after."""
-    for tensor in tensors:
-        width = tensor.element_size()
-        layout = {"shape": tuple(tensor.shape), "strides": tuple(stride * width for stride in tensor.stride())}
-        interface = {"version": 3, "typestr": f"|V{width}", "data": (tensor.data_ptr(), True), **layout}
-        yield np.asarray(SimpleNamespace(__array_interface__=interface))
+    width = tensor.element_size()
+    layout = {"shape": tuple(tensor.shape), "strides": tuple(stride * width for stride in tensor.stride())}
+    interface = {"version": 3, "typestr": f"|V{width}", "data": (tensor.data_ptr(), True), **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -78,7 +78,7 @@ class StateWatch:
         if self._state.on_first_use is None or self._optimizer.state is not self._state:
             return
         for weight, state in self._fetch().items():
-            dict.setdefault(self._state, weight, {}).update(state)
+            dict.setdefault(self._state, weight, state).update(state)
         # Copies, since an edit through `.data` or NumPy leaves no other sign.
         self._fetched = {key: each.clone() if isinstance(each, Tensor) else each for key, each in self._flat().items()}
         self._state.on_first_use = None
