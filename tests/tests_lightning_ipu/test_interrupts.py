@@ -151,8 +151,8 @@ class Fits:
         return compare(self._expected[updates][0])
 
 
-class Injected(Exception):
-    pass
+class Injected(BaseException):
+    """After an `Exception`, a compile may be tried again in another way, and the fit go on."""
 
 
 @pytest.fixture(autouse=True)

@@ -37,7 +37,7 @@ class Device:
         self.has_old_hyperparameters = False
 
     def compile(self, program: Program, compile_it: Callable[[], None]) -> None:
-        self.vacate()
+        """Needs the IPUs vacated."""
         self._programs.append(program)
         try:
             compile_it()

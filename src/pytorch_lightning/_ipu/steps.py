@@ -154,6 +154,7 @@ class StepRunner:
                 " Each compile takes minutes on an IPU. Pad the data to a few fixed shapes, and keep what changes in"
                 " tensors or buffers; or raise `IPUStrategy(max_compiles=...)`."
             )
+        self.device.vacate()
         for program in [p for i, p in enumerate(programs) if i >= limit - 1 or p.generation != self.weights.generation]:
             programs.remove(program)
             self.device.retire(program)
