@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -20,6 +21,8 @@ def _has_hardware():
 
 def pytest_addoption(parser):
     parser.addoption("--require-ipu", action="store_true", help="fail unless the tests run on real IPUs")
+    parser.addoption("--signals", type=int, default=10, help="how many fits get a signal at a random moment")
+    parser.addoption("--passes", type=int, default=1, help="how often each line of a hand-over is interrupted")
 
 
 def pytest_configure(config):
@@ -36,6 +39,14 @@ def pytest_collection_modifyitems(config, items):
     if config.on_hardware:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("emulator")])
         items[:] = [item for item in items if not item.get_closest_marker("emulator")]
+
+
+@pytest.fixture
+def _small_heap():
+    """Hides the objects of earlier tests from the search for views of the weights, which then takes no time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def pytest_report_header(config):

@@ -19,8 +19,8 @@ PROGRAM = ["-m", two_hosts.__name__]
 
 
 def environment(**variables):
-    tests = str(Path(__file__).parents[1])
-    return {**os.environ, "PYTHONPATH": tests, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
 
 
 def free_port():
@@ -54,6 +54,12 @@ def test_two_processes_of_two_replicas_equal_one_of_four(name, tmp_path):
     torch.testing.assert_close(predictions.sort(0).values, expected["predictions"].sort(0).values)
     assert sorted(os.listdir(folder)) == ["0.pt", "1.pt", "last.ckpt", "lightning_logs"]
     assert os.listdir(folder / "lightning_logs") == ["version_0"]
+
+
+def test_processes_whose_data_and_hooks_differ(tmp_path):
+    command = [*launcher("torchrun"), "-m", "tests_lightning_ipu.uneven_hosts", str(tmp_path)]
+    subprocess.run(command, env=environment(), check=True, timeout=300)
+    assert sorted(path.stem for path in tmp_path.glob("*.passed")) == ["0", "1"]
 
 
 def test_a_process_that_dies_fails_the_other_and_spares_the_checkpoint(tmp_path):

@@ -1,6 +1,6 @@
 """Every private name of Lightning's that the IPU support uses."""
 
-from collections import OrderedDict
+import threading
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from importlib import import_module
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator,
 
 import torch
 
+from ..plugins.environments import ClusterEnvironment
 from ..trainer.states import RunningStage
 from ..utilities.combined_loader import CombinedLoader
 from ..utilities.exceptions import MisconfigurationException
@@ -25,21 +26,34 @@ _NEEDED = {
     "loops.fetchers": ["_DataFetcher.combined_loader", "_DataFetcher.setup"],
     "loops.fit_loop": ["_set_sampler_epoch"],
     "overrides.distributed": ["_IndexBatchSamplerWrapper"],
-    "trainer.connectors.data_connector": ["_DataConnector._prepare_dataloader", "_DataLoaderSource.dataloader"],
+    "strategies.ddp": ["_sync_ddp_if_available"],
+    "strategies.parallel": ["_all_gather_ddp_if_available"],
+    "trainer.connectors.data_connector": [
+        "_DataConnector._prepare_dataloader",
+        "_DataLoaderSource.dataloader",
+        "_auto_add_worker_init_fn",
+    ],
     "utilities.exceptions": ["_TunerExitException"],
 }
 _NEEDED_ON_TRAINER = [
     "_accelerator_connector.use_distributed_sampler",
     "fit_loop._combined_loader",
     "fit_loop._data_source",
-    "fit_loop.epoch_loop._build_kwargs",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop.automatic_optimization._skip_backward",
     "strategy._lightning_optimizers",
 ]
+# While Lightning asks for a loader, it patches `DataLoader` for the whole process. Two threads undo each other's patch.
+_LOADER_REQUEST = threading.RLock()
 
 
 def _private(module: str, name: str) -> Any:
     return attrgetter(name)(import_module(f"{_ROOT}.{module}"))
+
+
+def fabric(module: str) -> Any:
+    """A module of the Fabric that this Lightning is built on: each of Lightning's two packages has its own."""
+    return import_module(f"{ClusterEnvironment.__module__.partition('.plugins.')[0]}.{module}")
 
 
 def _exists(look_up: Callable[..., Any], *args: Any) -> bool:
@@ -98,22 +112,20 @@ def skip_host_backward(trainer: "Trainer", skip: bool = True) -> None:
     trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward = skip
 
 
-def remembering_step_signature(trainer: "Trainer") -> ContextManager:
-    """The loop inspects ``training_step`` anew for every batch, which takes a sixth of its time."""
-    loop, module = trainer.fit_loop.epoch_loop, trainer.lightning_module
-    inspecting = loop._build_kwargs
-    inspected, takes_index = None, False
+def is_last_training_batch(trainer: "Trainer") -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 
-    def build_kwargs(kwargs: Dict[str, Any], batch: Any, batch_idx: int) -> Dict[str, Any]:
-        nonlocal inspected, takes_index
-        if module.training_step != inspected:
-            inspected, takes_index = module.training_step, "batch_idx" in inspecting(OrderedDict(), batch, batch_idx)
-        kwargs["batch"] = batch
-        if takes_index:
-            kwargs["batch_idx"] = batch_idx
-        return kwargs
 
-    return shadowed(loop, _build_kwargs=build_kwargs)
+def count_optimizer_step(trainer: "Trainer") -> None:
+    """Moves ``global_step``."""
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.lightning_module.automatic_optimization:
+        progress = loop.automatic_optimization.optim_progress.optimizer.step
+    else:
+        progress = loop.manual_optimization.optim_step_progress
+    if progress.total.ready == progress.total.completed:
+        progress.increment_ready()
+    progress.increment_completed()
 
 
 def lightning_optimizers(trainer: "Trainer") -> List[Any]:
@@ -160,16 +172,34 @@ def intercepted_loaders(
 ) -> Iterator[None]:
     """Passes each stage's loaders through ``prepare``, and keeps Lightning from rebuilding them."""
 
-    def intercept(stage: RunningStage) -> ContextManager:
-        source = loop_of(trainer, stage)._data_source
-        request = source.dataloader
-        return shadowed(source, dataloader=lambda: prepare(request(), stage))
+    def intercept(stage: RunningStage) -> None:
+        loop = loop_of(trainer, stage)
+        request, setup_data = loop._data_source.dataloader, loop.setup_data
+
+        def setup_data_alone() -> None:
+            with _LOADER_REQUEST:
+                setup_data()
+
+        stack.enter_context(shadowed(loop._data_source, dataloader=lambda: prepare(request(), stage)))
+        stack.enter_context(shadowed(loop, setup_data=setup_data_alone))
 
     with ExitStack() as stack:
         stack.enter_context(shadowed(trainer._data_connector, _prepare_dataloader=lambda loader, **_: loader))
         for stage in stages:
-            stack.enter_context(intercept(stage))
+            intercept(stage)
         yield
+
+
+def seed_workers(loader: Any, rank: int) -> None:
+    _private("trainer.connectors.data_connector", "_auto_add_worker_init_fn")(loader, rank)
+
+
+def reduce_across_processes(tensor: torch.Tensor, group: Any, operation: Any) -> torch.Tensor:
+    return _private("strategies.ddp", "_sync_ddp_if_available")(tensor, group, operation)
+
+
+def stack_across_processes(tensor: torch.Tensor, group: Any, sync_grads: bool) -> torch.Tensor:
+    return _private("strategies.parallel", "_all_gather_ddp_if_available")(tensor, group, sync_grads)
 
 
 def set_sampler_epoch(loader: Any, epoch: int) -> None:

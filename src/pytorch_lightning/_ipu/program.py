@@ -1,5 +1,6 @@
 """One step, compiled for one kind of batch."""
 
+import threading
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from .options import Geometry
 from .tracing.guards import Source
 from .tracing.step import Root, Trace
 from .weights import Weights
+
+_COMPILING = threading.RLock()  # a process has one PopTorch tracer, and one current block
 
 
 class Program:
@@ -46,8 +49,18 @@ class Program:
 
     def compile(self, on_trace: Callable[[Dict[str, Tensor], Sequence[Tensor]], Tuple], inputs: List[Tensor]) -> None:
         self._on_trace = on_trace
-        with torch.inference_mode(False), torch.set_grad_enabled(self.twin is not None):
+        with _COMPILING, torch.inference_mode(False), torch.set_grad_enabled(self.twin is not None):
             self.executor.compile(*inputs)
+
+    @property
+    def changes_weights(self) -> bool:
+        return self.twin is not None or bool(self.trace.changed_weights)
+
+    @property
+    def counted_per_call(self) -> Dict[str, int]:
+        """What a call adds to the batch counters, which the device cannot advance."""
+        steps = self.geometry.device_iterations * self.geometry.accumulation
+        return {name: count * steps for name, count in self.trace.counted.items() if self.twin is not None}
 
     def inputs(self, batch: HostBatch, start: int, stop: int, first_index: int) -> List[Tensor]:
         tensors = batch.tensors(start, stop, self.slots)

@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional
 
 from ..trainer.states import RunningStage, TrainerFn
 from ..utilities.exceptions import MisconfigurationException
-from . import ahead_of_time, autoreport, checkpoints, checks, internals, placement
+from . import ahead_of_time, autoreport, checkpoints, checks, gathering, internals, placement
 from .accumulation import counting_steps
 from .data import batches
 from .data.loaders import LoaderConverter
 from .data.transfer import has_transfer_hooks
+from .interrupts import finish
+from .lockstep import Lockstep
 from .options import Geometry
 from .processes import Processes
 from .steps import StepRunner
+from .updates import WholeUpdates
 
 if TYPE_CHECKING:
     from .. import Trainer
@@ -36,7 +39,7 @@ class Run:
         self._loaders = LoaderConverter(trainer, processes)
         self._undo = ExitStack()
         self._has_announced = False
-        self._epoch = -1
+        self._updates: Optional[WholeUpdates] = None
         self._loading_stage = self._stages[0]
         self.runner: Optional[StepRunner] = None
         self.is_in_optimizer_step = False
@@ -49,10 +52,10 @@ class Run:
         checks.check_trainer(trainer, self._stages, self._processes.count)
         if self._is_fit:
             self._undo.enter_context(counting_steps(trainer))
-            self._undo.enter_context(internals.remembering_step_signature(trainer))
             self._undo.callback(internals.skip_host_backward, trainer, False)
         if self._has_transfer_hooks:
             self._undo.enter_context(internals.postponing_transfer_hooks(trainer.lightning_module))
+        self._undo.enter_context(gathering.accepting_uneven_lists(trainer.lightning_module, self._processes))
         if strategy.autoreport:
             self._undo.enter_context(autoreport.reporting(strategy.autoreport_dir))
         self._undo.enter_context(internals.intercepted_loaders(trainer, self._stages, self._combine))
@@ -78,9 +81,12 @@ class Run:
                     placement.declared_blocks(module), strategy.options_for(stage), not strategy.compile_only
                 )
         strategy.poptorch_models.clear()
-        self.runner = StepRunner(trainer, strategy, self._stages, self._processes)
-        self._undo.callback(self.runner.close)
+        is_shared = self._is_fit and self._processes.count > 1
+        lockstep = self._undo.enter_context(Lockstep(self._processes)) if is_shared else None
+        self.runner = StepRunner(trainer, strategy, self._stages, self._processes, lockstep)
         if self._is_fit:
+            device = self.runner.device
+            self._updates = WholeUpdates(trainer, lambda: device.training_calls, self._undo)
             checks.warn_of_skipped_hooks(trainer)
         if strategy.compile_only:
             ahead_of_time.compile_stages(trainer, self._stages, self.runner)
@@ -106,9 +112,6 @@ class Run:
                 f"`trainer.accumulate_grad_batches` was set to {trainer.accumulate_grad_batches} during `fit`, but"
                 " accumulation is compiled into the IPU's program. Pass it to the `Trainer` once."
             )
-        if trainer.current_epoch != self._epoch and self.runner is not None:
-            self._epoch = trainer.current_epoch
-            self.runner.weights.find_aliases([*trainer.callbacks, trainer.lightning_module])  # type: ignore
         if not self._has_announced:
             self._has_announced = True
             geometry = Geometry.of(self._strategy.training_opts)
@@ -126,7 +129,9 @@ class Run:
 
     def step(self, stage: RunningStage, arguments: Any) -> Any:
         assert self.runner is not None
+        if stage is RunningStage.TRAINING and self._updates is not None:
+            self._updates.begin_step()
         return self.runner.step(stage, arguments)
 
     def close(self) -> None:
-        self._undo.close()
+        finish([self._undo.close] if self.runner is None else [self.runner.close, self._undo.close])

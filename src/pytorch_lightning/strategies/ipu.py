@@ -8,14 +8,16 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from .._ipu import checkpoints, internals, options, placement
+from .._ipu import checkpoints, cluster, internals, options, placement, replicas
 from .._ipu.accumulation import to_steps
 from .._ipu.compiler import HOOKS
 from .._ipu.imports import import_poptorch
+from .._ipu.interrupts import finish
 from .._ipu.optim.twin import note_step
 from .._ipu.processes import Processes
 from .._ipu.run import Run
 from .._ipu.steps import Compilation
+from ..accelerators.ipu import wants_all_ipus
 from ..plugins.precision.ipu import IPUPrecision
 from ..plugins.precision.precision import Precision
 from ..trainer.states import RunningStage
@@ -78,6 +80,8 @@ class IPUStrategy(ParallelStrategy):
         self.compile_only = compile_only or options.is_offline(self.given_options)
         self.max_compiles = max_compiles
         self.num_nodes = 1
+        #: The Trainer's ``devices``, as the user wrote it.
+        self.devices_flag: Any = None
         #: The executor that each stage has used last.
         self.poptorch_models: Dict[RunningStage, poptorch.PoplarExecutor] = {}
         #: The stage, the reason and the duration of every compile.
@@ -101,13 +105,14 @@ class IPUStrategy(ParallelStrategy):
 
     def options_for(self, stage: Optional[RunningStage]) -> "poptorch.Options":
         module = self.lightning_module
+        blocks = [] if module is None else placement.declared_blocks(module)
         flags = options.Flags(
             self.device_iterations,
             self._accumulation,
-            replicas=len(self.parallel_devices or [0]),
+            replicas=replicas.count(self.devices_flag, self.parallel_devices, blocks),
             rank=self.global_rank,
             processes=self.world_size,
-            pipeline_stages=1 if module is None else placement.count_stages(placement.declared_blocks(module)),
+            pipeline_stages=placement.count_stages(blocks),
         )
         return self._options.get(stage == RunningStage.TRAINING, flags)
 
@@ -144,7 +149,7 @@ class IPUStrategy(ParallelStrategy):
         trainer = self.lightning_module.trainer
         super().setup_environment()
         self._close_run()
-        self._processes.connect(self.cluster_environment, self._timeout)
+        self._processes.connect()
         self._accumulation = trainer.accumulate_grad_batches
         self._run = Run(trainer, self, self._processes)
         self._run.prepare_trainer()
@@ -153,6 +158,8 @@ class IPUStrategy(ParallelStrategy):
     def setup(self, trainer: "Trainer") -> None:
         super().setup(trainer)
         self._run = self._run or Run(trainer, self, self._processes)
+        if wants_all_ipus(self.devices_flag):  # only now is it known how many IPUs a replica takes
+            self.parallel_devices = list(range(self.replication_factor))  # type: ignore[arg-type]
         self._run.prepare_device()
 
     @property
@@ -175,10 +182,11 @@ class IPUStrategy(ParallelStrategy):
         super().teardown()
 
     def _close_run(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.close()
-            self._extra_state = run.extra_state or self._extra_state
+        if self._run is not None:
+            finish([self._run.close, self._forget_run])
+
+    def _forget_run(self) -> None:
+        self._extra_state, self._run = (self._run and self._run.extra_state) or self._extra_state, None
 
     @property
     def _running(self) -> Run:
@@ -244,7 +252,7 @@ class IPUStrategy(ParallelStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> Dict[str, Any]:
         state = super().optimizer_state(optimizer)
         extra_state = (self._run and self._run.extra_state) or self._extra_state
-        return {**state, checkpoints.EXTRA_STATE: self._processes.gather_objects(extra_state)}
+        return {**state, checkpoints.EXTRA_STATE: [extra_state]}
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -252,6 +260,7 @@ class IPUStrategy(ParallelStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: Dict[str, Any], filepath: Any, storage_options: Optional[Any] = None) -> None:
+        checkpoint = checkpoints.with_extra_state_of_all(checkpoint, self._processes)
         if self.is_global_zero:
             checkpoint = internals.with_batch_counts(checkpoint, lambda steps: steps * self._accumulation)
             checkpoints.save_whole(self.checkpoint_io, checkpoint, filepath, storage_options)
@@ -265,9 +274,10 @@ class IPUStrategy(ParallelStrategy):
 
     def set_world_ranks(self) -> None:
         given = self.given_options.training or self.given_options.inference or import_poptorch().Options()
-        self._processes = Processes.detect(given, self.cluster_environment)
+        self._processes = Processes(cluster.environment_for(given, self.cluster_environment), self._timeout)
         if self.is_distributed:
             rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+        replicas.announce(self.devices_flag, self.parallel_devices, self.given_options)
 
     @property
     def is_distributed(self) -> bool:
@@ -281,12 +291,12 @@ class IPUStrategy(ParallelStrategy):
     @property
     @override
     def local_rank(self) -> int:
-        return self._processes.local_rank(self.cluster_environment)
+        return self._processes.local_rank
 
     @property
     @override
     def node_rank(self) -> int:
-        return self._processes.node_rank(self.cluster_environment)
+        return self._processes.node_rank
 
     @property
     @override
@@ -308,7 +318,7 @@ class IPUStrategy(ParallelStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Optional[Any] = None, sync_grads: bool = False) -> Tensor:
-        return self._processes.all_gather(tensor, group)
+        return self._processes.all_gather(tensor, group, sync_grads)
 
     @override
     def reduce(self, tensor: Any, group: Optional[Any] = None, reduce_op: Optional[Any] = "mean") -> Any:
