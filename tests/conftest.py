@@ -1,4 +1,3 @@
-import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -39,14 +38,6 @@ def pytest_collection_modifyitems(config, items):
     if config.on_hardware:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("emulator")])
         items[:] = [item for item in items if not item.get_closest_marker("emulator")]
-
-
-@pytest.fixture
-def _small_heap():
-    """Hides the objects of earlier tests from the search for views of the weights, which then takes no time."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def pytest_report_header(config):

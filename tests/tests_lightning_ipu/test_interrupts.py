@@ -21,9 +21,9 @@ from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
 
-from tests_pytorch.helpers.ipu import Hooks, Regressor, adam, cpu_trainer, ipu_trainer, loader
+from tests_pytorch.helpers.ipu import Hooks, Regressor, adam, cpu_trainer, ipu_trainer, loader, small_heap
 
-pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("_small_heap")]
+pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore")]
 
 OURS = ["device", "randomness", "updates", "views", "weights", "optim/watch"]
 HAND_OVERS = {
@@ -160,7 +160,8 @@ def _one_ipu(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("POPTORCH_EMULATOR_IPUS", "1")
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
+    with small_heap():
+        yield
     signal.signal(signal.SIGINT, before)
 
 

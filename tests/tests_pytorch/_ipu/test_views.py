@@ -18,10 +18,17 @@ from tests_pytorch.helpers.ipu import (
     fit_both,
     ipu_trainer,
     loader,
+    small_heap,
 )
 from tests_pytorch.helpers.runif import RunIf
 
-pytestmark = [RunIf(ipu=True), pytest.mark.usefixtures("_small_heap")]
+pytestmark = RunIf(ipu=True)
+
+
+@pytest.fixture(autouse=True)
+def _quick_search():
+    with small_heap():
+        yield
 
 
 class Marked(torch.Tensor):

@@ -1,6 +1,7 @@
 """A small regression problem, and Trainers for it on the CPU and on the IPU."""
 
 import copy
+import gc
 import warnings
 from contextlib import contextmanager
 
@@ -141,6 +142,16 @@ def warnings_about(text):
         warnings.simplefilter("always")
         yield messages
     messages += [str(warning.message) for warning in caught if text in str(warning.message)]
+
+
+@contextmanager
+def small_heap():
+    """Hides the objects of earlier tests from the search for views of the weights, which then takes no time."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def compiles(trainer):
