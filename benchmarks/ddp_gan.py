@@ -25,7 +25,10 @@ from torch.utils.data import DataLoader
 
 RANKS, BATCH_SIZE = 2, 8
 WARM_UP_BATCHES = 2  # stock DDP lays its buckets out again after the first
-ELEMENT_BYTES = 4  # float32 gradients and flags, and stock DDP's int32 usage maps
+ALL_REDUCE, ALL_GATHER = "gloo:all_reduce", "gloo:all_gather"
+# Reduced: float32 gradients and flags, and stock DDP's int32 usage maps. Gathered: step sync's int64 requests.
+ELEMENT_BYTES = {ALL_REDUCE: 4, ALL_GATHER: 8}
+Sizes = Dict[str, List[int]]
 STRATEGIES: Dict[str, Callable[[], DDPStrategy]] = {
     "stock DDP": lambda: DDPStrategy(find_unused_parameters=True),
     "step sync": StepSyncDDPStrategy,
@@ -72,7 +75,7 @@ class Stopwatch(pl.Callback):
 
 
 class Traffic(pl.Callback):
-    """The bytes of each all-reduce in the first batch after the warm-up."""
+    """The bytes of each collective in the first batch after the warm-up."""
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx == WARM_UP_BATCHES:
@@ -82,8 +85,10 @@ class Traffic(pl.Callback):
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx == WARM_UP_BATCHES:
             self.profiler.stop()
-            events = [event for event in self.profiler.events() if event.name == "gloo:all_reduce"]
-            self.sizes = [math.prod(event.input_shapes[0]) * ELEMENT_BYTES for event in events]
+            self.sizes: Sizes = {name: [] for name in ELEMENT_BYTES}
+            for event in self.profiler.events():
+                if event.name in ELEMENT_BYTES:
+                    self.sizes[event.name].append(math.prod(event.input_shapes[0]) * ELEMENT_BYTES[event.name])
 
 
 def fit(strategy: str, width: int, batches: int, callback: pl.Callback) -> Tensor:
@@ -105,7 +110,7 @@ def fit(strategy: str, width: int, batches: int, callback: pl.Callback) -> Tenso
     return nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
-def measure(args: argparse.Namespace) -> Tuple[Dict[str, Tensor], Dict[str, List[int]], Dict[str, List[float]]]:
+def measure(args: argparse.Namespace) -> Tuple[Dict[str, Tensor], Dict[str, Sizes], Dict[str, List[float]]]:
     weights, sizes = {}, {}
     for name in STRATEGIES:
         traffic = Traffic()
@@ -120,16 +125,18 @@ def measure(args: argparse.Namespace) -> Tuple[Dict[str, Tensor], Dict[str, List
     return weights, sizes, seconds
 
 
-def report(weights: Dict[str, Tensor], sizes: Dict[str, List[int]], seconds: Dict[str, List[float]]) -> None:
+def report(weights: Dict[str, Tensor], sizes: Dict[str, Sizes], seconds: Dict[str, List[float]]) -> None:
     stock, ours = STRATEGIES
     print(f"torch {torch.__version__}, Lightning {pl.__version__}, {len(weights[ours]) / 1e6:.1f}M parameters")
+    totals = {name: sum(map(sum, sizes[name].values())) for name in STRATEGIES}
     for name in STRATEGIES:
         print(
-            f"{name}: {len(sizes[name]):2} all-reduces, {sum(sizes[name]) / 1e6:5.1f} MB,"
+            f"{name}: {len(sizes[name][ALL_REDUCE]):2} all-reduces, {len(sizes[name][ALL_GATHER])} small all-gathers,"
+            f" {totals[name] / 1e6:5.1f} MB,"
             f" {statistics.median(seconds[name]) * 1e3:4.0f} ms a step"
         )
     ratios = [mine / theirs for mine, theirs in zip(seconds[ours], seconds[stock])]
-    print(f"bytes: {sum(sizes[stock]) / sum(sizes[ours]):.2f} times fewer (target: 4)")
+    print(f"bytes: {totals[stock] / totals[ours]:.2f} times fewer (target: 4)")
     print(
         f"time: {statistics.median(ratios):.2f} of stock DDP's, from {min(ratios):.2f} to {max(ratios):.2f} over"
         f" {len(ratios)} rounds (target: at most 0.6)"

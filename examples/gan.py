@@ -52,7 +52,7 @@ class Gan(pl.LightningModule):
         real = batch[0].requires_grad_()
         fake = self(len(real))
 
-        # Three backward calls, and nothing crosses between the processes until the step.
+        # Three backward calls, and no gradient crosses between the processes until the step.
         discriminator_optimizer.zero_grad()
         self.manual_backward(F.softplus(-self.discriminator(real)).mean())
         self.manual_backward(F.softplus(self.discriminator(fake.detach())).mean())

@@ -21,6 +21,7 @@ _FILES = {
     "plugins.precision.ipu": "plugins/precision/ipu.py",
     "strategies.ipu": "strategies/ipu.py",
     "strategies.ddp_step_sync": "strategies/ddp_step_sync.py",
+    "strategies._step_sync": "strategies/_step_sync/__init__.py",
     "_ipu": "_ipu/__init__.py",
 }
 _WATCHED = {*ROOTS, *(f"{root}.cli" for root in ROOTS)}

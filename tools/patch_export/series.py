@@ -47,7 +47,8 @@ SERIES = [
     Patch(
         "Add a DDP strategy that reduces once per optimizer step",
         "In manual optimization, DDP reduces in every backward pass, and it rejects parameters that one pass leaves"
-        " unused. This strategy averages an optimizer's gradients when that optimizer steps. It needs no IPU.",
+        " unused. This strategy averages an optimizer's gradients when they are first used, or else at its step."
+        " It needs no IPU.",
         'Added `StepSyncDDPStrategy` (`strategy="ddp_step_sync"`), which in manual optimization reduces gradients once'
         " per optimizer step",
         "strategies/ddp_step_sync.py",

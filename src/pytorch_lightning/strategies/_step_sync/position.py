@@ -1,0 +1,55 @@
+"""How far a process has come in `training_step`, in a form that the processes can compare."""
+
+import dis
+import sys
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import List, Optional, Tuple
+
+#: One number for each call on the stack, outermost first. It ends where the order is no longer known.
+Position = Tuple[int, ...]
+_LIBRARIES = ("torch.", __name__.partition(".")[0] + ".")
+
+
+def position_below(anchor: FrameType) -> Position:
+    """The bytecode offsets of the calls that lead from `anchor` to the innermost line of the user's code."""
+    frames: List[FrameType] = []
+    frame: Optional[FrameType] = sys._getframe(1)
+    while frame is not anchor:
+        if frame is None:  # the anchor is in another thread
+            return ()
+        if frames or not frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+            frames.append(frame)
+        frame = frame.f_back
+    offsets: List[int] = []
+    for frame in reversed(frames):
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":  # each process compiles code of its own
+            break
+        offset, is_in_loop = _locate(frame.f_code, frame.f_lasti)
+        offsets.append(offset)
+        if is_in_loop:  # there, an earlier line may run later
+            break
+    return tuple(offsets)
+
+
+def is_before(first: Position, second: Position) -> bool:
+    """False both ways if the order is unknown."""
+    return first[: len(second)] < second[: len(first)]
+
+
+@lru_cache(maxsize=1024)
+def _locate(code: CodeType, last_run: int) -> Tuple[int, bool]:
+    """The offset of the running instruction, or of the outermost loop around it, and whether there is such a loop."""
+    instructions = list(dis.get_instructions(code))
+    index = max(index for index, each in enumerate(instructions) if each.offset <= last_run)
+    # Python 3.11 makes a call from `PRECALL` once the code is hot, which it may be on one process only.
+    offset = instructions[index + (instructions[index].opname == "PRECALL")].offset
+    jumps = [(each.argval, each.offset) for each in instructions if each.opcode in dis.hasjrel + dis.hasjabs]
+    if sys.version_info >= (3, 12):  # exception handlers come last there, and their jumps back are no loops
+        handlers = min((each.offset for each in instructions if each.opname == "PUSH_EXC_INFO"), default=0)
+        jumps = [(target, source) for target, source in jumps if source < handlers or offset >= handlers]
+    is_in_loop = False
+    for target, source in sorted(jumps, reverse=True):
+        if target <= offset <= source:
+            offset, is_in_loop = target, True
+    return offset, is_in_loop

@@ -1,0 +1,189 @@
+"""The collectives that keep the processes' copies of a module equal."""
+
+import math
+import warnings
+from itertools import chain
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple, Union
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Embedding, EmbeddingBag, Module
+from torch.optim import Optimizer
+
+# What a process holds for a parameter. In any float type, the sum over the processes is still zero if nobody has a
+# gradient, and infinite if somebody has a sparse one.
+_NO_GRADIENT, _DENSE, _SPARSE = 0.0, 1.0, math.inf
+
+
+class Replicas:
+    """Which collective runs, and at what size, never depends on anything that only one process knows."""
+
+    def __init__(self, module: Module, device: torch.device, bucket_bytes: int) -> None:
+        self._module = module
+        self._device = device
+        self._bucket_bytes = bucket_bytes
+        self._workspaces: Dict[Tuple[torch.device, torch.dtype], Tensor] = {}
+        sparse = {m.weight for m in module.modules() if isinstance(m, (Embedding, EmbeddingBag)) and m.sparse}
+        # A guess that all processes share. A wrong one costs time, never correctness.
+        self._expected_dense: Set[Tensor] = {p for p in module.parameters() if p.requires_grad and p not in sparse}
+
+    def named_parameters(self) -> Dict[str, Tensor]:
+        return self._replicated(self._module.named_parameters())
+
+    def select(self, parameters: Union[Optimizer, Iterable[Tensor]]) -> List[Tensor]:
+        """Those of the given parameters that are replicated, in the module's order."""
+        if isinstance(parameters, Tensor):
+            parameters = [parameters]
+        given = set(parameters if isinstance(parameters, Iterable) else parameters_of(parameters))
+        return [p for p in self.named_parameters().values() if p in given]
+
+    def start_equal(self) -> None:
+        state = self._replicated(chain(self._module.named_parameters(), self._module.named_buffers()))
+        layouts = gather({name: f"{t.dtype}{list(t.shape)}" for name, t in state.items()})
+        for rank, layout in enumerate(layouts):
+            for name in chain(layouts[0], layout):
+                if layout.get(name) != layouts[0].get(name):
+                    raise RuntimeError(
+                        f"`{name}` is {layouts[0].get(name, 'missing')} on rank 0 but {layout.get(name, 'missing')} on"
+                        f" rank {rank}, so it cannot be replicated. Build the same model in every process."
+                    )
+        self._broadcast(state.values())
+
+    def broadcast_buffers(self) -> None:
+        self._broadcast(self._replicated(self._module.named_buffers()).values())
+
+    @torch.no_grad()
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Averaging twice is harmless: the part that is already common to all processes stays as it is."""
+        if not parameters:
+            return
+        # The flags that say who has which gradient travel in the first bucket, not in a collective of their own.
+        expected = [p for p in parameters if p in self._expected_dense]
+        first = self._split(expected)[0] if expected else []
+        averages, flags = self._all_reduce(first, [_flag(p.grad) for p in parameters])
+        dense = {p for p, flag in zip(parameters, flags) if _NO_GRADIENT < flag < _SPARSE}
+        _store_gradients(first, averages, dense)
+
+        sent = set(first)
+        for bucket in self._split(p for p in parameters if p in dense and p not in sent):
+            _store_gradients(bucket, self._all_reduce(bucket)[0], dense)
+        _average_sparse_gradients([p for p, flag in zip(parameters, flags) if flag == _SPARSE])
+        self._expected_dense = (self._expected_dense - set(parameters)) | dense
+
+    @torch.no_grad()
+    def warn_if_drifted(self) -> None:
+        """Catches the updates that did not come from averaged gradients."""
+        parameters = self.named_parameters()
+        sums = gather([p.abs().sum(dtype=torch.float64).item() for p in parameters.values()])
+        table = torch.tensor(sums, dtype=torch.float64)
+        equal = torch.isclose(table, table[0], rtol=1e-7, atol=0.0, equal_nan=True).all(dim=0).tolist()
+        drifted = [name for name, is_equal in zip(parameters, equal) if not is_equal]
+        if drifted and dist.get_rank() == 0:
+            warnings.warn(
+                f"{len(drifted)} parameter(s) differ between the processes, first `{drifted[0]}`. Something"
+                " changed them by values that only one process has, such as its batch or the result of"
+                " `torch.autograd.grad`. Average such values first, or assign them to `.grad` and step an optimizer.",
+                stacklevel=2,
+            )
+
+    def _replicated(self, named_tensors: Iterable[Tuple[str, Tensor]]) -> Dict[str, Tensor]:
+        ignored = set(getattr(self._module, "_ddp_params_and_buffers_to_ignore", ()))
+        return {name: tensor for name, tensor in named_tensors if name not in ignored}
+
+    def _split(self, tensors: Iterable[Tensor]) -> List[List[Tensor]]:
+        """Buckets of one device and type. Only a tensor that is alone in its bucket can exceed the cap."""
+        buckets: List[List[Tensor]] = []
+        filling: Dict[Tuple[torch.device, torch.dtype], Tuple[List[Tensor], int]] = {}
+        for tensor in tensors:
+            kind, size = (tensor.device, tensor.dtype), tensor.numel() * tensor.element_size()
+            bucket, used = filling.get(kind, ([], 0))
+            if not bucket or used + size > self._bucket_bytes:
+                bucket, used = [], 0
+                buckets.append(bucket)
+            bucket.append(tensor)
+            filling[kind] = (bucket, used + size)
+        return buckets
+
+    def _lay_out(self, bucket: Sequence[Tensor], spare: int = 0) -> Tuple[Tensor, List[Tensor]]:
+        """A flat tensor with room for the bucket and `spare` more elements, and a view of it for each member."""
+        device, dtype = kind = (bucket[0].device, bucket[0].dtype) if bucket else (self._device, torch.float32)
+        sizes = [tensor.numel() for tensor in bucket] + [spare]
+        if kind not in self._workspaces or len(self._workspaces[kind]) < sum(sizes):
+            self._workspaces[kind] = torch.empty(sum(sizes), device=device, dtype=dtype)
+        flat = self._workspaces[kind][: sum(sizes)]
+        return flat, [piece.view(tensor.shape) for piece, tensor in zip(flat.split(sizes), bucket)]
+
+    def _all_reduce(self, bucket: Sequence[Tensor], flags: Sequence[float] = ()) -> Tuple[List[Tensor], List[float]]:
+        """The mean gradients, valid until the next collective, and the summed flags."""
+        flat, views = self._lay_out(bucket, spare=len(flags))
+        for parameter, view in zip(bucket, views):
+            if _flag(parameter.grad) == _DENSE:
+                assert parameter.grad is not None
+                torch.div(parameter.grad, dist.get_world_size(), out=view)  # before the sum, which could overflow
+            else:
+                view.zero_()
+        tail = flat[len(flat) - len(flags) :]
+        tail.copy_(torch.tensor(flags))
+        dist.all_reduce(flat)
+        return views, tail.abs().tolist() if flags else []
+
+    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
+        is_source = dist.get_rank() == 0
+        # Through `.data`, so that a graph kept for a later batch can still be differentiated.
+        for bucket in self._split(tensor.data for tensor in tensors if tensor.numel()):
+            flat, views = self._lay_out(bucket)
+            if is_source:
+                for tensor, view in zip(bucket, views):
+                    view.copy_(tensor)
+            dist.broadcast(flat.view(torch.uint8), src=0)  # not every backend knows every type
+            if not is_source:
+                for tensor, view in zip(bucket, views):
+                    tensor.copy_(view)
+
+
+def parameters_of(optimizer: Optimizer) -> List[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _flag(gradient: Optional[Tensor]) -> float:
+    if gradient is None:
+        return _NO_GRADIENT
+    return _SPARSE if gradient.is_sparse else _DENSE
+
+
+def gather(value: Any) -> List[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _store_gradients(bucket: Sequence[Tensor], averages: Sequence[Tensor], dense: Set[Tensor]) -> None:
+    for parameter, average in zip(bucket, averages):
+        if parameter in dense:
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+            parameter.grad.copy_(average)
+
+
+def _average_sparse_gradients(parameters: Sequence[Tensor]) -> None:
+    """Gathers them, since NCCL has no sparse all-reduce, and adds them in the same order on every process."""
+    if not parameters:
+        return
+    own = [p.grad if p.grad is None else (p.grad.coalesce() if p.grad.is_sparse else p.grad).cpu() for p in parameters]
+    for parameter, gradients in zip(parameters, zip(*gather(own))):
+        shares = [gradient / len(gradients) for gradient in gradients if gradient is not None]
+        shares.sort(key=lambda share: share.is_sparse)  # torch adds sparse to dense, but not the other way round
+        parameter.grad = sum(shares[1:], shares[0]).to(parameter.device)
+
+
+def average_loss(loss: Any, device: torch.device) -> Any:
+    """The mean over the processes whose closure returned one number. Any other result is left as it is."""
+    is_number = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point())
+    value = loss.detach() if isinstance(loss, Tensor) else loss
+    totals = torch.tensor([float(value), 1.0] if is_number else [0.0, 0.0], dtype=torch.float64, device=device)
+    dist.all_reduce(totals)
+    if not is_number:
+        return loss
+    mean = (totals[0] / totals[1]).item()
+    return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean
