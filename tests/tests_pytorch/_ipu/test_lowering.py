@@ -1,5 +1,7 @@
 """Ordinary torch code that PopTorch alone fails on or gets wrong. A warning of the emulator's is an error here."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -176,7 +178,8 @@ def tied(model, hidden):
 
 
 @pytest.mark.parametrize(("accumulation", "is_passed_on"), [(5, False), (3, True)])
-def test_a_tied_weight_trains_in_a_pipeline(accumulation, is_passed_on, caplog):
+def test_a_tied_weight_trains_in_a_pipeline(accumulation, is_passed_on, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "propagate", True)
     with caplog.at_level("INFO"):
         fit_both(in_a_second_stage(tied), lambda: loader(120), accumulate_grad_batches=accumulation)
     assert ("accumulate_grad_batches=5" in caplog.text) == is_passed_on

@@ -55,6 +55,7 @@ def test_a_weight_may_be_frozen_for_part_of_the_step():
     fit_both(with_step(step))
 
 
+@pytest.mark.filterwarnings("ignore:.*returns this output once")
 def test_constant_results_come_for_every_micro_batch():
     class Model(Regressor):
         def predict_step(self, batch, batch_idx):

@@ -1,6 +1,6 @@
 """Square brackets."""
 
-from typing import Any, Optional, Tuple
+from typing import Any, List, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -37,7 +37,8 @@ def split(index: Any) -> Tuple[Tuple[Any, ...], Optional[Tuple[Any, ...]]]:
     items = _items(index)
     if is_basic(items):
         return items, None
-    first, second = [], []
+    first: List[Any] = []
+    second: List[Any] = []
     for item in items:
         if _is_basic(item):
             first.append(item)

@@ -93,6 +93,9 @@ class StepFunctions(TorchFunctionMode):
             return gradients.detached(args[0])
         if getattr(func, "__self__", None) is Tensor.data:
             return self._on_device(Tensor.copy_, "copy_", (gradients.detached(args[0]), args[1].detach()), {}, operands)
+        if name == "requires_grad_" or (name == "__set__" and func.__self__ is Tensor.requires_grad):  # type: ignore
+            with torch._C.DisableTorchFunction():  # PopTorch ignores the flag, so `gradients` detaches what is frozen
+                return func(*args, **kwargs)
         if getattr(func, "__name__", "") in ("__get__", "__set__") and name not in ("T", "mT"):
             return func(*args, **kwargs)
         if name == "cpu":  # whatever the host gets to see is on the CPU anyway
