@@ -390,13 +390,13 @@ class Compiled(RankZeroReadsThenAllUpdateByHand):
             self.compiled_step = torch.compile(self.plain_step, backend="eager")
 
     def training_step(self, batch, batch_idx):
-        getattr(self, "compiled_step", self.plain_step)(batch)
+        getattr(self, "compiled_step", self.plain_step)(batch, self.optimizers().step)
 
-    def plain_step(self, batch):
+    def plain_step(self, batch, step):
         self.accumulate(batch)
         self.loss(-batch).backward()
         self.update()
-        self.optimizers().step()
+        step()
 
 
 class AnotherTrainerOnRankZero(ClipNorm):
