@@ -35,6 +35,9 @@ class _Options:
     def exists(self, name):
         return False
 
+    def toDict(self):
+        return {"execution_mode": 0}
+
     def clone(self):
         return copy.deepcopy(self)
 
