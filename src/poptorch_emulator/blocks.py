@@ -56,7 +56,8 @@ class LegacyBeginBlockFn(nn.Module):
 
     def __init__(self, layer_to_call: Callable, user_id: Optional[str] = None, ipu_id: Optional[int] = None) -> None:
         super().__init__()
-        self._layer_to_call, self._begin_block = layer_to_call, _BlockHook(user_id, ipu_id)
+        self._layer_to_call, self._user_id, self._ipu_id = layer_to_call, user_id, ipu_id
+        self._begin_block = _BlockHook(user_id, ipu_id)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._begin_block()

@@ -1,15 +1,33 @@
 """Annotations that only guide the compiler. Their arguments are checked, and they change no value."""
 
 from contextlib import nullcontext
-from typing import Any
+from functools import wraps
+from typing import Any, Callable, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
+from .device.graph import leaves
 from .device.tracer import Tracer
 from .enums import MatMulSerializationMode, MultiConvPlanType, OverlapMode
 from .errors import createPoptorchError
 from .structure import flattenTensorStructure, reconstructTensorStructure
+
+_Function = TypeVar("_Function", bound=Callable)
+
+
+def operator(function: _Function) -> _Function:
+    """PopTorch's operations are torch operators. So outside its own trace, a function mode or a subclass sees them."""
+
+    @wraps(function)
+    def overridable(*args: Any, **kwargs: Any) -> Any:
+        tensors = list(leaves((args, kwargs), Tensor))
+        if Tracer.current is None and has_torch_function(tensors):
+            return handle_torch_function(overridable, tensors, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(_Function, overridable)
 
 
 def require_tensor(function: str, value: Any) -> Tensor:
@@ -18,24 +36,29 @@ def require_tensor(function: str, value: Any) -> Tensor:
     return value
 
 
+@operator
 def nop(tensor: Tensor) -> Tensor:
     require_tensor("nop", tensor)
     return tensor.clone() if Tracer.current is None else Tracer.current.record_whole("nop", {"x": tensor}, tensor.clone)
 
 
+@operator
 def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> Tensor:
     return require_tensor("set_available_memory", tensor).clone()
 
 
+@operator
 def set_overlap_for_input(input_tensors: Any, mode: OverlapMode) -> Any:
     OverlapMode(mode)
     return reconstructTensorStructure(input_tensors, map(torch.clone, flattenTensorStructure(input_tensors)))
 
 
+@operator
 def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
     return set_overlap_for_input(output_tensors, mode)
 
 
+@operator
 def recomputationCheckpoint(*tensors: Any) -> Any:
     several = tensors[0] if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)) else tensors
     if not all(isinstance(tensor, Tensor) for tensor in several):
@@ -44,6 +67,7 @@ def recomputationCheckpoint(*tensors: Any) -> Any:
     return copies[0] if several is tensors and len(copies) == 1 else copies
 
 
+@operator
 def serializedMatMul(
     lhs: Tensor, rhs: Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
 ) -> Tensor:

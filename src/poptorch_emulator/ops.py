@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .blocks import BeginBlock, Block, BlockFunction, LegacyBeginBlockFn, removeBlocks
 from .device.graph import as_list
-from .device.host_call import HostCall
+from .device.host_call import SUM_OF_REPLICAS, HostCall
 from .device.losses import IDENTITY_LOSS
 from .device.tracer import Tracer
 from .errors import createPoptorchError, not_emulated
@@ -16,6 +16,7 @@ from .hints import (
     MultiConv,
     NameScope,
     nop,
+    operator,
     recomputationCheckpoint,
     require_tensor,
     serializedMatMul,
@@ -36,6 +37,7 @@ def isRunningOnIpu() -> bool:
     return Tracer.current is not None
 
 
+@operator
 def identity_loss(x: Tensor, reduction: str) -> Tensor:
     assert reduction in ("sum", "mean", "none"), (
         f'Unsupported reduction type {reduction!r}: use "sum", "mean" or "none"'
@@ -59,6 +61,7 @@ def _require_list(function: str, tensors: Any) -> None:
         raise ValueError(f"poptorch.{function} expects its inputs to be a list of tensors, not {type(tensors)}.")
 
 
+@operator
 def for_loop(count: int, body: Callable[..., Any], inputs: List[Tensor]) -> List[Tensor]:
     """On the CPU the body runs once, whatever ``count`` is, as in PopTorch."""
     _require_list("for_loop", inputs)
@@ -103,10 +106,12 @@ def _positions(function: str, tensor: Tensor, start: Tensor, size: int, step: in
     return start.reshape(()).long() + torch.arange(0, size, step, device=tensor.device)
 
 
+@operator
 def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
     return torch.index_select(tensor, dim, _positions("dynamic_slice", tensor, start, size, step))
 
 
+@operator
 def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: int) -> Tensor:
     positions = _positions("dynamic_update", input, start, size)
     if (input.dim(), input.dtype) != (require_tensor("dynamic_update", src).dim(), src.dtype):
@@ -118,6 +123,7 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
     return input.scatter(dim, positions.view(shape).expand_as(src), src)
 
 
+@operator
 def ipu_print_tensor(
     tensor: Tensor,
     title: str = "",
@@ -195,7 +201,12 @@ class CPU:
 def custom_op(
     inputs: Any, name: str, domain: str, domain_version: int, example_outputs: Any, attributes: Any = None
 ) -> List[Tensor]:
-    raise not_emulated(f"the custom operation {domain}::{name}", "its code is a PopART library")
+    tracer = Tracer.current
+    if (name, domain, domain_version) != ("ReplicatedAllReduce", "ai.graphcore", 1) or attributes or tracer is None:
+        raise not_emulated(f"the custom operation {domain}::{name}", "its code is a PopART library")
+    if tracer.training:
+        raise not_emulated("ReplicatedAllReduce in a training model", "PopART reduces the gradients itself there")
+    return list(tracer.call_host(SUM_OF_REPLICAS, inputs[:1]))
 
 
 def ctc_beam_search_decoder(probs: Any, lengths: Any, blank: int = 0, beam_width: int = 100, top_paths: int = 1) -> Any:

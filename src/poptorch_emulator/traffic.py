@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Iterator, List
+from typing import Dict, Iterator, Optional
 
 
 @dataclass(eq=False)
@@ -19,22 +19,30 @@ class Traffic:
     state_writes: int = 0  #: the same, to the device
     input_bytes: int = 0
     reductions: int = 0  #: gradient reductions across replicas or processes
+    switches: int = 0  #: calls of another program than the one before, each of which reloads a real device
 
 
-_open_records: List[Traffic] = []
+_open_records: Dict[Traffic, Optional[int]] = {}  # each with the program of its last call
 
 
 @contextmanager
 def record() -> Iterator[Traffic]:
     """Counts the traffic inside the block. Blocks may nest."""
     traffic = Traffic()
-    _open_records.append(traffic)
+    _open_records[traffic] = None
     try:
         yield traffic
     finally:
-        _open_records.remove(traffic)
+        del _open_records[traffic]
 
 
 def count(event: str, amount: int = 1) -> None:
     for traffic in _open_records:
         setattr(traffic, event, getattr(traffic, event) + amount)
+
+
+def count_call(program: int) -> None:
+    for traffic in _open_records:
+        traffic.calls += 1
+        traffic.switches += _open_records[traffic] not in (None, program)
+        _open_records[traffic] = program

@@ -1,5 +1,7 @@
 """What PopTorch refuses in a traced graph, given the options."""
 
+import functools
+import operator
 from typing import TYPE_CHECKING, Dict, List, Set
 
 from ..errors import Error
@@ -92,3 +94,28 @@ def check_buffer_updates(graph: Graph, buffers: Set[str], options: "Options") ->
                 " `poptorch.Options().broadcastBuffers(False)`.",
                 location=node.location,
             )
+
+
+def check_write_order(graph: Graph) -> None:
+    """In inference PopART schedules by data alone. A write that a reader does not lead to may come before it."""
+    names = {value.storage: name for name, value in graph.weights.items()}
+    written = names.keys() & graph.written_storages()
+    readers: Dict[int, int] = {}  # for each weight, a bit for each node that has read its current values
+    history: Dict[int, int] = {}  # for each storage, those of the nodes that have led to its contents
+    for position, node in enumerate(graph.nodes if written else ()):
+        before = functools.reduce(operator.or_, (history.get(value.storage, 0) for value in node.operands), 0)
+        for storage in written.intersection(value.storage for value in node.writes):
+            unordered = readers.pop(storage, 0) & ~before
+            if unordered:
+                raise Error(
+                    f"Nothing orders this write to the buffer {names[storage]} after its use at"
+                    f" {graph.nodes[unordered.bit_length() - 1].location}. PopART sees to that only in training, so the"
+                    " use may get either value. Read the buffer once, into a copy that the new value also depends on.",
+                    location=node.location,
+                )
+        if not (node.is_view and not node.writes):
+            own = written.intersection(value.storage for value in node.operands) - {v.storage for v in node.writes}
+            readers.update({storage: readers.get(storage, 0) | 1 << position for storage in own})
+            before |= (1 << position) if own else 0
+        for value in (*node.results, *node.writes):
+            history[value.storage] = history.get(value.storage, 0) | before

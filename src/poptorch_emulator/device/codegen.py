@@ -5,6 +5,7 @@ from typing import Any, Callable, Dict, List, Sequence
 from torch import Tensor
 
 from .graph import Graph, Node, Value
+from .host_call import SUM_OF_REPLICAS
 
 Program = Callable[[Sequence[Tensor], Sequence[Tensor]], List[Tensor]]
 
@@ -28,6 +29,9 @@ class _Writer:
         arguments = [*map(self.literal, node.args), *(f"{key}={self.literal(v)}" for key, v in node.kwargs.items())]
         targets = ["_" if value is None else self.literal(value) for value in node.outputs]
         target = f"[{', '.join(targets)}]" if node.returns_sequence else targets[0]
+        if node.op is SUM_OF_REPLICAS:
+            self.lines.append(f"{target} = yield {arguments[0]}")
+            return
         # `_op` is the operator without its Python wrapper.
         self.lines.append(f"{target} = {self.literal(getattr(node.op, '_op', node.op))}({', '.join(arguments)})")
 
@@ -49,7 +53,10 @@ class _Writer:
 
 
 def generate(graph: Graph) -> Program:
-    """The result takes the inputs and the weights, in the graph's order, and returns the outputs."""
+    """The result takes the inputs and the weights, in the graph's order, and returns the outputs.
+
+    With reductions across replicas it is a generator, which yields its part of each and is sent the sum.
+    """
 
     def names(values: Any) -> str:
         return f"[{', '.join(f'v{value.index}' for value in values)}]"

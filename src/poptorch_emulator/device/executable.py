@@ -1,8 +1,9 @@
 """A compiled program, and how one call runs it: device iterations, accumulation steps, replicas."""
 
+import itertools
 import time
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -10,12 +11,13 @@ from torch import Tensor
 from ..enums import CommGroupType
 from ..errors import Error
 from ..popart_options import scales_loss_automatically
-from ..traffic import count
+from ..traffic import count, count_call
 from .anchors import Anchors
 from .codegen import draws_random_numbers, generate
 from .dtypes import to_device, visible_dtype
 from .gradients import Accumulator
 from .half import round_nearest, round_stochastically
+from .host_call import SUM_OF_REPLICAS
 from .hyperparameters import Hyperparameters
 from .lowering import Lowered
 from .native import native
@@ -25,6 +27,8 @@ from .weights import DeviceWeights
 
 if TYPE_CHECKING:
     from ..options import Options
+
+_NUMBERS = itertools.count()
 
 
 class Executable:
@@ -39,7 +43,8 @@ class Executable:
         group_of: Dict[str, int],
     ) -> None:
         graph, popart = lowered.graph, options._Popart.options
-        self._program = generate(graph)
+        self._program, self._number = generate(graph), next(_NUMBERS)
+        self._exchanges = any(node.op is SUM_OF_REPLICAS for node in graph.nodes)
         self._iterations, self._replicas = options.device_iterations, options.replication_factor
         self._steps = options.Training.gradient_accumulation
         self._feeds = _input_group_of_each_replica(options)
@@ -118,7 +123,7 @@ class Executable:
     @native
     def run(self, host_inputs: Sequence[Tensor]) -> List[Tensor]:
         """One call: returns the outputs, then the anchored tensors."""
-        count("calls")
+        count_call(self._number)
         self._has_run = True
         streams = [stream(mode, period, self._replicas) for stream, mode, period in self._streams]
         groups = max(self._feeds) + 1
@@ -131,11 +136,12 @@ class Executable:
             for iteration in range(self._iterations):
                 extra = [] if self.optimizer is None else [torch.scalar_tensor(self.optimizer.loss_scale)]
                 for step in range(iteration * self._steps, (iteration + 1) * self._steps):
-                    for replica, feed in enumerate(self._feeds):
-                        position = step * groups + feed
-                        inputs = [piece[position] for piece in pieces]
-                        self._run_micro_batch(inputs, extra, streams, iteration, replica)
-                        changed += [(index, position, inputs[index]) for index in self._written_inputs]
+                    positions = [step * groups + feed for feed in self._feeds]
+                    inputs = [self._own_inputs(pieces, position) for position in positions]
+                    runs: Any = map(self._program, (each + extra for each in inputs), self._arguments)
+                    for replica, results in enumerate(_side_by_side(list(runs)) if self._exchanges else runs):
+                        self._take_results(results, extra, streams, iteration, replica)
+                        changed += [(i, positions[replica], inputs[replica][i]) for i in self._written_inputs]
                 if self.optimizer is not None:
                     self._update(self.optimizer, streams, iteration)
         for index, position, tensor in changed:
@@ -151,12 +157,15 @@ class Executable:
         count("input_bytes", tensor.numel() * width)
         return _split(on_device, parts)
 
-    def _run_micro_batch(
-        self, inputs: List[Tensor], extra: List[Tensor], streams: List[OutputStream], iteration: int, replica: int
-    ) -> None:
+    def _own_inputs(self, pieces: List[Sequence[Tensor]], position: int) -> List[Tensor]:
+        inputs = [piece[position] for piece in pieces]
         for index in self._copied_inputs:
             inputs[index] = inputs[index].clone()
-        results = self._program(inputs + extra, self._arguments[replica])
+        return inputs
+
+    def _take_results(
+        self, results: List[Tensor], extra: List[Tensor], streams: List[OutputStream], iteration: int, replica: int
+    ) -> None:
         if self._traps_errors and not all(result.float().isfinite().all() for result in results):
             raise Error("Floating point exception: a result or a gradient is infinite or not a number.")
         for index in self._copied_outputs:
@@ -186,6 +195,23 @@ class Executable:
             yield
         finally:
             generator.set_state(host_state)
+
+
+def _side_by_side(runs: List[Any]) -> List[List[Tensor]]:
+    """Each replica's run stops at a reduction, until all have come so far."""
+    results: List[List[Tensor]] = []
+    total: Optional[Tensor] = None
+    while not results:
+        parts = []
+        for run in runs:
+            try:
+                parts.append(run.send(None if total is None else [total.clone()]))
+            except StopIteration as end:
+                results.append(end.value)
+        if parts:
+            total = sum(parts[1:], parts[0])
+            count("reductions", len(parts) > 1)
+    return results
 
 
 def _split(tensor: Tensor, parts: int) -> Sequence[Tensor]:

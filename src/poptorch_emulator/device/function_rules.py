@@ -205,7 +205,8 @@ class FunctionRules(TorchFunctionMode):
 
     def _in_activation_dtype(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Tensor:
         def cast(tensor: Tensor) -> Tensor:
-            return tensor.to((args[0] if args else kwargs["input"]).dtype)
+            # The CPU's norms misread an expanded weight, and an IPU tensor has no strides.
+            return tensor.to((args[0] if args else kwargs["input"]).dtype).contiguous()
 
         if name.startswith("conv"):
             self._tracer.note_forms(Call(name, _bind(func, args, kwargs), None), [])

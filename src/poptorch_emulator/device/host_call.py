@@ -26,6 +26,10 @@ class HostCall:
         return (self.rehearse or self.forward)(*tensors)
 
 
+#: PopART's ``ReplicatedAllReduce``. The executable adds up what the replicas hand in.
+SUM_OF_REPLICAS = HostCall(lambda tensor: (tensor.clone(),))
+
+
 def recomputing(function: Callable[..., Tensor]) -> HostCall:
     """For a torch function that reads its operands' values in Python or C++. Only its first operand has a gradient."""
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import poptorch_emulator
 from poptorch_emulator import DiffersFromTorchWarning, UnsupportedOperatorWarning
 from tests_emulator.helpers import Step, close, infer, options, t, total, train
 
@@ -204,3 +205,41 @@ def test_instance_norm_keeps_no_statistics():
     with pytest.warns(UserWarning, match=HERE):
         train(model)(t(1, 3).view(1, 1, 2))
     assert model.norm.running_mean == 0
+
+
+class Counting(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.register_buffer("total", torch.ones(1))
+
+    def forward(self, x):
+        return self.step(self.total, x)
+
+
+def test_in_inference_a_write_must_follow_from_the_readers_of_the_old_value():
+    def unordered(total, x):
+        result = x * total
+        total.add_(x)
+        return result
+
+    def ordered(total, x):
+        old = total * 1
+        total.copy_(old + x)
+        return x * old
+
+    with pytest.raises(poptorch.Error, match="Nothing orders this write to the buffer total"):
+        poptorch.inferenceModel(Counting(unordered))(torch.tensor([2.0]))
+    executor = poptorch.inferenceModel(Counting(ordered))
+    assert [executor(torch.tensor([2.0])).item() for _ in range(2)] == [2, 6]
+
+
+def test_an_all_reduce_gives_each_replica_the_sum():
+    def step(total, x):
+        add = lambda part: poptorch.custom_op([part], "ReplicatedAllReduce", "ai.graphcore", 1, [part])[0]
+        return add(total.add_(add(x)) * x)
+
+    executor = poptorch.inferenceModel(Counting(step), poptorch.Options().replicationFactor(2).broadcastBuffers(False))
+    with poptorch_emulator.record() as traffic:
+        assert executor(torch.tensor([1.0, 2.0])).tolist() == [(1 + 3) * (1 + 2)] * 2
+    assert traffic.reductions == 2

@@ -1,4 +1,4 @@
-"""Holds the three lists of docs/emulator.md to the code."""
+"""Holds the three lists of docs/emulator-names.md to the code."""
 
 import inspect
 import re
@@ -12,14 +12,14 @@ import torch
 
 from tests_emulator.helpers import infer, line, options, t, train
 
-MANUAL = Path(__file__).parents[3] / "docs" / "emulator.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "emulator-names.md"
 MODULES = {"poptorch": poptorch, **{name: getattr(poptorch, name) for name in ("optim", "profiling", "testing")}}
 GROUPS = ("Distributed", "Jit", "Precision", "TensorLocations", "Training", "_Popart")
 
 
 def listed(heading):
     """Each row of a list gives owners, then members that all of those have."""
-    section = MANUAL.read_text(encoding="utf-8").split(f"\n### {heading}\n")[1].split("\n#")[0]
+    section = MANUAL.read_text(encoding="utf-8").split(f"\n## {heading}\n")[1].split("\n#")[0]
     rows = [[re.findall("`(.+?)`", cell) for cell in row.split("|")[1:3]] for row in re.findall(r"\n(\|.*)", section)]
     return [(owner, member) for owners, members in rows for owner in owners for member in members]
 
