@@ -2,8 +2,9 @@
 CURRENT := tools/with_stack.sh current
 HARDWARE := tools/with_stack.sh hardware
 PYTEST := env OMP_NUM_THREADS=1 python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+OPERATORS := env OMP_NUM_THREADS=1 python -m pytest -s --all-operators tests/tests_pytorch/_ipu/test_operator_database.py
 
-.PHONY: demo lint types test test-hardware-stack test-newest test-packaging test-ipu coverage benchmarks
+.PHONY: demo lint types test test-hardware-stack test-libraries test-operators test-newest test-packaging test-ipu coverage benchmarks
 
 demo:
 	$(CURRENT) env POPTORCH_EMULATOR=1 OMP_NUM_THREADS=1 python examples/digits.py
@@ -20,6 +21,14 @@ test:
 
 test-hardware-stack:
 	$(HARDWARE) --mpi $(PYTEST) $(ARGS)
+
+test-libraries:
+	$(HARDWARE) --libraries $(PYTEST) tests/libraries $(ARGS)
+	$(CURRENT) --libraries $(PYTEST) tests/libraries $(ARGS)
+
+test-operators:
+	$(HARDWARE) $(OPERATORS)
+	$(CURRENT) $(OPERATORS)
 
 test-newest:
 	tools/with_stack.sh newest --mpi $(PYTEST) $(ARGS)

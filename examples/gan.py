@@ -1,7 +1,8 @@
-"""A GAN on scikit-learn's 8x8 digits, trained by two processes with one gradient reduction per optimizer step.
+"""A GAN on scikit-learn's 8x8 digits, trained on two devices with one gradient reduction per optimizer step.
 
 python examples/gan.py                 # trains, then draws some digits
 python examples/gan.py --max-steps 20  # a quick check
+POPTORCH_EMULATOR=1 python examples/gan.py --accelerator ipu
 """
 
 import argparse
@@ -52,7 +53,7 @@ class Gan(pl.LightningModule):
         real = batch[0].requires_grad_()
         fake = self(len(real))
 
-        # Three backward calls, and no gradient crosses between the processes until the step.
+        # Three backward calls, and no gradient crosses between the devices until the step.
         discriminator_optimizer.zero_grad()
         self.manual_backward(F.softplus(-self.discriminator(real)).mean())
         self.manual_backward(F.softplus(self.discriminator(fake.detach())).mean())
@@ -79,8 +80,8 @@ def draw(images: Tensor) -> str:
 def main(argv: Optional[List[str]] = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--max-steps", type=int, default=3000, help="optimizer steps; a batch makes two")
-    parser.add_argument("--devices", type=int, default=2, help="processes")
-    parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--devices", type=int, default=2, help="processes, or IPUs")
+    parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda", "ipu"])
     args = parser.parse_args(argv)
 
     pl.seed_everything(0)
@@ -90,7 +91,7 @@ def main(argv: Optional[List[str]] = None) -> None:
     trainer = pl.Trainer(
         accelerator=args.accelerator,
         devices=args.devices,
-        strategy=StepSyncDDPStrategy(),
+        strategy="auto" if args.accelerator == "ipu" else StepSyncDDPStrategy(),
         max_steps=args.max_steps,
         logger=False,
         enable_checkpointing=False,

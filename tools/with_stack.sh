@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: tools/with_stack.sh current|hardware|newest [--mpi] COMMAND...
+# Usage: tools/with_stack.sh current|hardware|newest [--mpi | --libraries] COMMAND...
 # Runs COMMAND in that stack's environment, which is made on first use and kept outside the checkout.
 set -euo pipefail
 
@@ -44,6 +44,19 @@ provide_mpi() {
   fi
 }
 
+# In an environment on top of the stack's: Lightning imports some of them if it can, which would slow every test.
+provide_libraries() {
+  local list=$checkout/requirements/libraries-$stack.txt packages=lib/python$version/site-packages below=$environment
+  environment=$below-libraries
+  stamp=$stamp$(cksum <"$list")
+  [ "$(cat "$environment/stamp" 2>/dev/null)" = "$stamp" ] && return
+  echo "Installing the libraries into $environment" >&2
+  "$below/bin/python" -m venv --without-pip "$environment"
+  echo "import site; site.addsitedir('$below/$packages')" >"$environment/$packages/stack.pth"
+  "$environment/bin/python" -m pip install --quiet -r "$checkout/requirements/$stack.txt" -r "$list" >&2
+  echo "$stamp" >"$environment/stamp"
+}
+
 environment=$home/$stack
 stamp=$(cat "$checkout/requirements/$stack.txt" "$checkout/requirements/test.txt" "$checkout/setup.py" | cksum)$checkout
 if [ "$stack" = newest ] || [ "$(cat "$environment/stamp" 2>/dev/null)" != "$stamp" ]; then
@@ -61,6 +74,9 @@ fi
 
 if [ "${1:-}" = --mpi ]; then
   provide_mpi
+  shift
+elif [ "${1:-}" = --libraries ]; then
+  provide_libraries
   shift
 fi
 PATH=$environment/bin:$PATH exec "$@"

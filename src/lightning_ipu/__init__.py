@@ -100,6 +100,14 @@ class _Finder:
         return None
 
 
+def __getattr__(name: str) -> "Any":
+    if name != "PaddedLoader":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .padding import PaddedLoader
+
+    return PaddedLoader
+
+
 def is_disabled() -> bool:
     return os.environ.get("LIGHTNING_IPU_DISABLE") == "1"
 

@@ -50,9 +50,9 @@ def require_support(root: str) -> None:
     """Loads the IPU support, and raises Lightning's ``MisconfigurationException`` if it cannot work."""
     try:
         connector_class(root)
-        import_module(f"{root}._ipu.connector")
+        import_module(f"{root}._ipu.trainer.connector")
     except Exception as error:
         cause = error.__cause__ if isinstance(error, UnsupportedLightningError) else None
         misconfiguration = import_module(f"{root}.utilities.exceptions").MisconfigurationException
         raise misconfiguration(_explain(root, cause or error)) from cause or error
-    import_module(f"{root}._ipu.internals").require_names()
+    import_module(f"{root}._ipu.trainer.internals").require_names()

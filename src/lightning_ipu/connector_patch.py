@@ -34,7 +34,7 @@ def _changes(root: str, choices: Dict[str, Any]) -> Dict[str, Any]:
         require_support(root)
     elif not (choices["accelerator"] == choices["strategy"] == "auto" and _finds_usable_ipu(root)):
         return {}
-    connector = import_module(f"{root}._ipu.connector")
+    connector = import_module(f"{root}._ipu.trainer.connector")
     if not connector.wants_ipu(choices["accelerator"], choices["strategy"], choices["plugins"]):
         return {}
     return connector.ipu_arguments(**choices)

@@ -35,6 +35,7 @@ def register(root: str) -> None:
     strategies.register("ddp_step_sync", partial(_ddp_strategy, root), "StepSyncDDPStrategy")
     for name in IPU_NAMES:
         strategies.register(name, partial(_ipu_strategy, root), "IPUStrategy", override=True)
+    _explain_in_fabric(root)
     try:
         patch_connector(root)
         import_module(f"{root}.{_ACCELERATOR}").IPUAccelerator.register_accelerators(accelerators)
@@ -66,6 +67,23 @@ class _RefusingAccelerator:
 
     def __call__(self) -> None:
         require_support(self._root)
+
+    def is_available(self) -> bool:
+        return False
+
+
+def _explain_in_fabric(root: str) -> None:
+    package = {"pytorch_lightning": "lightning_fabric", "lightning.pytorch": "lightning.fabric"}[root]
+    registry = import_module(f"{package}.accelerators").ACCELERATOR_REGISTRY
+    registry.register("ipu", _NotForFabric(), "Only the Trainer supports IPUs", override=True)
+
+
+class _NotForFabric:
+    def __call__(self) -> None:
+        raise ValueError(
+            "`Fabric(accelerator='ipu')` is not supported: only the Trainer runs on IPUs, since each step is compiled"
+            " as a whole. Move the loop's body into a LightningModule, and use `Trainer(accelerator='ipu')`."
+        )
 
     def is_available(self) -> bool:
         return False

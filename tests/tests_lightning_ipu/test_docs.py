@@ -13,13 +13,14 @@ from tests_pytorch.helpers.ipu import Validated, loader
 pytestmark = pytest.mark.emulator
 CHECKOUT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")))}
+NEEDS_LIBRARIES = "hugging-face.md"  # the libraries' suite runs it
 
 
 def python_blocks(name):
     return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", list(filter(python_blocks, PAGES)))
+@pytest.mark.parametrize("name", [name for name in PAGES if python_blocks(name) and name != NEEDS_LIBRARIES])
 def test_the_pages_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"model": Validated(), "train_loader": loader(64), "val_loader": loader(10)}
@@ -60,6 +61,8 @@ def test_the_gpt_example_learns_resumes_and_writes(tmp_path):
     assert len(re.search(r"Sample: (.*)", output)[1]) == 216
 
 
-def test_the_gan_example_improves(tmp_path):
-    before, after = re.search(r"([\d.]+) -> ([\d.]+)", output_of("gan.py", "--max-steps", "20", cwd=tmp_path)).groups()
+@pytest.mark.parametrize("accelerator", ["cpu", "ipu"])
+def test_the_gan_example_improves(accelerator, tmp_path):
+    output = output_of("gan.py", "--max-steps", "20", "--accelerator", accelerator, cwd=tmp_path)
+    before, after = re.search(r"([\d.]+) -> ([\d.]+)", output).groups()
     assert float(after) < float(before)

@@ -1,6 +1,7 @@
 """Lightning takes seconds to import, so `hook_scenarios.py` makes many checks in each fresh interpreter."""
 
 import ast
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -80,3 +81,11 @@ def test_imports_point_one_way(package, forbidden):
     imported = absolute_imports(package)
     assert "torch" in imported
     assert not imported & {"lightning_ipu", "pytorch_lightning", "lightning", "lightning_fabric", *forbidden}
+
+
+@pytest.mark.parametrize(("trainer", "fabric"), [("pytorch_lightning", "lightning_fabric"), ("lightning", "lightning")])
+def test_fabric_says_that_only_the_trainer_is_supported(trainer, fabric):
+    importlib.import_module(trainer)
+    with pytest.raises(ValueError, match="only the Trainer runs on IPUs"):
+        importlib.import_module(fabric).Fabric(accelerator="ipu")
+    assert type(importlib.import_module(fabric).Fabric(accelerator="cpu").accelerator).__name__ == "CPUAccelerator"

@@ -16,7 +16,7 @@ import poptorch
 import pytest
 import torch
 from pytorch_lightning import Callback
-from pytorch_lightning._ipu import interrupts
+from pytorch_lightning._ipu.base import interrupts
 from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
@@ -25,19 +25,21 @@ from tests_pytorch.helpers.ipu import Hooks, Regressor, adam, cpu_trainer, ipu_t
 
 pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore")]
 
-OURS = ["device", "randomness", "updates", "views", "weights", "optim/watch"]
+OURS = ["runtime/device", "runtime/randomness", "runtime/views", "runtime/weights", "update/watch"]
 HAND_OVERS = {
     **{f"_ipu/{name}.py": None for name in OURS},
-    "_ipu/optim/state.py": {"to_host", "to_device"},
-    "_ipu/run.py": {"step", "close"},
-    "_ipu/steps.py": {"step", "_follow_host", "_compile", "close"},
-    "strategies/ipu.py": {"teardown", "_close_run", "_forget_run", "optimizer_step", "optimizer_state"},
+    "_ipu/update/state.py": {"to_host", "to_device"},
+    "_ipu/trainer/run.py": {"step", "close"},
+    "_ipu/trainer/training_loop.py": {"_optimize", "_begin_update", "_end_update", "_step_schedulers"},
+    "_ipu/runtime/training_queue.py": {"train", "_train"},
+    "_ipu/runtime/cache.py": {"_compile", "_retire_for"},
+    "strategies/ipu.py": {"teardown", "_close_run", "_forget_run", "optimizer_state"},
 }
 # Only a signal can stop PopTorch's own Python, or the code that holds signals.
 SIGNAL_PATHS = {
     "poptorch_emulator/executor.py": {"__call__", "copyWeightsToHost", "_read_optimizer_state", "detachFromDevice"},
-    "_ipu/updates.py": None,
-    "_ipu/interrupts.py": {"begin", "end", "held", "finish"},
+    "_ipu/trainer/training_loop.py": None,
+    "_ipu/base/interrupts.py": {"begin", "end", "held", "finish"},
 }
 
 
@@ -71,7 +73,9 @@ class Model(Regressor):
 def essentials(weights, optimizer, schedulers):
     rates = [group["lr"] for group in optimizer["param_groups"]]
     state = {key: {**each, "step": float(each["step"])} for key, each in optimizer["state"].items()}
-    return copy.deepcopy((dict(weights), state, rates, [each["last_epoch"] for each in schedulers]))
+    # As on the CPU, a batch norm has counted a batch whose update was cut short.
+    weights = {name: each for name, each in weights.items() if each.is_floating_point()}
+    return copy.deepcopy((weights, state, rates, [each["last_epoch"] for each in schedulers]))
 
 
 def in_memory(trainer):
@@ -253,8 +257,9 @@ def signal_after(seconds):
             sender.kill()
 
 
-def test_signals_at_random_moments_lose_nothing(pytestconfig):
-    fits, moments, stops = Fits(adam, samples=24, epochs=3), random.Random(0), []
+@pytest.mark.parametrize("optimizer", [adam, torch.optim.NAdam], ids=["native", "whole step"])
+def test_signals_at_random_moments_lose_nothing(optimizer, pytestconfig):
+    fits, moments, stops = Fits(optimizer, samples=24, epochs=3), random.Random(0), []
     while len(stops) < pytestconfig.option.signals:
         updates, was_interrupted = fits.run(partial(signal_after, moments.uniform(0, 0.02)), moments.randrange(19))
         stops += [updates] * was_interrupted
@@ -290,14 +295,14 @@ def test_a_handler_that_saves_a_checkpoint_sees_a_whole_update():
 
 
 def test_a_repeated_ctrl_c_stops_a_compile_that_hangs(monkeypatch, capfd):
-    class Hangs(Regressor):
-        def training_step(self, batch, batch_idx):
-            for press in range(3):
-                os.write(2, f"press {press}\n".encode())
-                press_ctrl_c()
+    def hang(*_):
+        for press in range(3):
+            os.write(2, f"press {press}\n".encode())
+            press_ctrl_c()
 
+    monkeypatch.setattr(poptorch.PoplarExecutor, "compile", hang)
     monkeypatch.setattr(interrupts, "_PATIENCE_SECONDS", -1)
-    model, trainer = Hangs(), ipu_trainer()
+    model, trainer = Regressor(), ipu_trainer()
     with suppress(SystemExit):
         trainer.fit(model, loader())
     output = capfd.readouterr().err

@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from pytorch_lightning import LightningModule
+from pytorch_lightning.strategies import IPUStrategy
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_ipu.nn import SerializedLinear, pipeline, serialized_cross_entropy
-from tests_pytorch.helpers.ipu import assert_same_weights, cpu_trainer, ipu_trainer
+from tests_pytorch.helpers.ipu import assert_same_weights, cpu_trainer, fit_both, ipu_trainer, with_step
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
@@ -51,10 +52,20 @@ def test_serializing_changes_no_loss(projection, precision, tolerance):
     whole, pieces = (
         fitted(ipu_trainer(2, accumulate_grad_batches=3, precision=precision), each) for each in ("whole", projection)
     )
-    assert len(pieces.losses) == 6
+    assert len(pieces.losses) == 36
     assert pieces.losses == pytest.approx(whole.losses, abs=tolerance)
 
 
 def test_the_serialized_pipeline_equals_plain_torch_on_the_cpu():
     expected = fitted(cpu_trainer(accumulate_grad_batches=6), "whole")
     assert_same_weights(fitted(ipu_trainer(2, accumulate_grad_batches=3), "serialized loss"), expected)
+
+
+@pytest.mark.parametrize("whole_step", [False, True], ids=["native", "whole step"])
+def test_a_smoothed_and_capped_loss_equals_the_cpus(whole_step):
+    def step(self, batch, batch_idx):
+        layer, labels = self.net[2], batch[1].argmax(1).masked_fill(batch[1][:, 0] > 1, -100)
+        settings = {"chunk_size": 3, "label_smoothing": 0.1, "softcap": 0.5}
+        return serialized_cross_entropy(self.net[0](batch[0]), layer.weight, labels, bias=layer.bias, **settings)
+
+    fit_both(with_step(step), ipu={"strategy": IPUStrategy(whole_step=whole_step)})

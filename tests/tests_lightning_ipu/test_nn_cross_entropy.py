@@ -10,10 +10,14 @@ from lightning_ipu.nn import serialized_cross_entropy
 REDUCTIONS = ["mean", "sum", "none"]
 
 
-def full_cross_entropy(hidden, weight, target, *, bias=None, ignore_index=-100, reduction="mean"):
+def full_cross_entropy(
+    hidden, weight, target, *, bias=None, ignore_index=-100, reduction="mean", label_smoothing=0.0, softcap=None
+):
     logits = F.linear(hidden, weight, bias).reshape(-1, len(weight))
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    loss = F.cross_entropy(logits, target.reshape(-1).long(), ignore_index=ignore_index, reduction=reduction)
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    loss = F.cross_entropy(logits, target.reshape(-1).long(), **options)
     return loss.reshape(target.shape) if reduction == "none" else loss
 
 
@@ -55,6 +59,20 @@ def test_equals_torch(shape, classes, chunk_size, ignore_index, ignored_share, r
     if not has_bias:
         inputs["bias"] = None
     assert_like_torch(inputs, chunk_size, ignore_index=ignore_index, reduction=reduction)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize(("smoothing", "softcap"), [(0.1, None), (0, 3.0), (1, 0.5)])
+def test_label_smoothing_and_softcap(reduction, smoothing, softcap):
+    inputs = problem((5, 9))
+    inputs["target"][0] = -100
+    assert_like_torch(inputs, 40, reduction=reduction, label_smoothing=smoothing, softcap=softcap)
+
+
+@pytest.mark.parametrize("options", [{"label_smoothing": 1.5}, {"softcap": 0}, {"softcap": "3"}], ids=str)
+def test_settings_out_of_range_are_named(options):
+    with pytest.raises(ValueError, match=f"`{next(iter(options))}` is"):
+        serialized_cross_entropy(**problem(), **options)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

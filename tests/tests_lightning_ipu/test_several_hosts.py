@@ -47,7 +47,7 @@ def test_two_processes_of_two_replicas_equal_one_of_four(name, tmp_path):
     for rank, result in enumerate(results):
         for key in ("weights", "metrics", "steps"):
             torch.testing.assert_close(result[key], expected[key], atol=1e-6, rtol=1e-6)
-        assert result["distinct"] == [64]  # four whole steps of the 70 samples
+        assert result["distinct"] == [72]
         assert result["collectives"] == {"ranks": [2, rank, 0], "broadcast": "from 1", "gathered": [1, 2], "mean": 1.5}
     assert results[0]["metrics"]["samples"] == 25
     predictions = torch.cat([result["predictions"] for result in results])
@@ -75,7 +75,7 @@ def test_a_process_that_dies_fails_the_other_and_spares_the_checkpoint(tmp_path)
     finally:
         for process in processes:
             process.kill()
-    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 4
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 5
 
 
 def test_processes_that_cannot_find_each_other_say_what_to_set(monkeypatch):

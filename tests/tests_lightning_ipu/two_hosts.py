@@ -57,7 +57,7 @@ def run(folder, replicas, dies=False):
     torch.manual_seed(rank)  # the processes must agree on the order by themselves
     with torch.no_grad():
         model.net[0].weight.add_(rank)
-    trainer.fit(model, loader(70, 2, shuffle=True), loader(25, 3))
+    trainer.fit(model, loader(72, 2, shuffle=True), loader(25, 3))
     metrics = {name: value for name, value in trainer.callback_metrics.items() if name != "stepwise_step"}
     result = {"weights": model.state_dict(), "metrics": metrics, "steps": trainer.global_step, "distinct": distinct}
 

@@ -25,7 +25,7 @@ from tests_pytorch.helpers.ipu import (
     ipu_trainer,
     loader,
     samples,
-    warnings_about,
+    with_step,
 )
 
 RANK = int(os.environ["RANK"])
@@ -115,13 +115,12 @@ def a_common_stream_that_parts_later_trains_every_sample():
 
 
 @case
-def uneven_shards_end_the_epoch_together_and_are_validated_whole():
+def a_shorter_shard_repeats_its_last_batch_and_is_validated_whole():
     for kind in (Stream, SizedStream):
         expected, actual, trainer = Validated(), Validated(), ipu_trainer()
-        ddp_trainer().fit(expected, DataLoader(kind(sharded(32)), 4))
-        with warnings_about("different numbers of training batches") as messages:
-            trainer.fit(actual, DataLoader(kind(sharded(32 + 16 * RANK)), 4), DataLoader(kind(sharded(17)), 4))
-        assert len(messages) == (RANK == 0)
+        evened = sharded(48) if RANK else lambda: [*range(0, 32, 2), *[24, 26, 28, 30] * 2]
+        ddp_trainer().fit(expected, DataLoader(kind(evened), 4))
+        trainer.fit(actual, DataLoader(kind(sharded(32 + 16 * RANK)), 4), DataLoader(kind(sharded(17)), 4))
         assert_same_weights(actual, expected)
         whole = [each[:17] for each in samples(64).tensors]
         torch.testing.assert_close(trainer.callback_metrics["val_loss"], expected.loss(whole))
@@ -218,7 +217,7 @@ def programs_or_settings_that_differ_are_refused():
 
     with pytest.raises(MisconfigurationException, match="different optimizer settings"):
         ipu_trainer(callbacks=Hooks(on_train_batch_end=slow_down)).fit(Regressor(), loader())
-    model = Slope()
+    model = with_step(lambda self, batch, batch_idx: (self.weight * batch).mean(), Slope)()
     with pytest.raises(MisconfigurationException, match="need different programs"):
         ipu_trainer().fit(model, DataLoader(Ragged(), 1))
     assert model.weight.item() == -1.5

@@ -92,7 +92,7 @@ SERIES = [
         [
             *_export("accelerators", "accelerators.ipu", "IPUAccelerator"),
             *_export("strategies", "strategies.ipu", "IPUStrategy"),
-            add_import(_CONNECTOR, "lightning.pytorch._ipu.connector", "ipu_arguments, wants_ipu"),
+            add_import(_CONNECTOR, "lightning.pytorch._ipu.trainer.connector", "ipu_arguments, wants_ipu"),
             before_line(_CONNECTOR, "self._check_config_and_set_final_flags(", _CHOOSE_IPU),
         ],
     ),

@@ -4,7 +4,7 @@ Checkpointing each chunk would free its logits too, but the C allocator keeps su
 Every matmul here is in place or has ``out=``, which autocast leaves alone.
 """
 
-from typing import Any, Iterator, Optional, Tuple
+from typing import Any, Iterator, NamedTuple, Optional, Tuple
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,18 @@ from torch.autograd.function import once_differentiable
 
 from .linear import lacks_fast_matmul
 
+# With a softcap, the backward pass needs each logit twice. It then takes a chunk in so many parts.
+_PARTS = 16
+
+
+class Settings(NamedTuple):
+    chunk_size: int
+    smoothing: float
+    softcap: Optional[float]
+
 
 def token_losses(
-    rows: Tensor, weight: Tensor, bias: Optional[Tensor], labels: Tensor, chunk_size: int, ignore_index: int
+    rows: Tensor, weight: Tensor, bias: Optional[Tensor], labels: Tensor, settings: Settings, ignore_index: int
 ) -> Tensor:
     """The cross entropy of each of the `rows`, and zero where the label is `ignore_index`."""
     labels = labels.long()
@@ -27,7 +36,7 @@ def token_losses(
     if lacks_fast_matmul(rows):
         rows = rows.float()
     bias = None if bias is None else bias.to(rows.dtype)
-    losses = _ChunkedCrossEntropy.apply(rows, weight.to(rows.dtype), bias, labels.unsqueeze(1), chunk_size)
+    losses = _ChunkedCrossEntropy.apply(rows, weight.to(rows.dtype), bias, labels.unsqueeze(1), settings)
     return losses.masked_fill(~counted, 0.0)
 
 
@@ -52,9 +61,10 @@ def _softmax_dtype(rows: Tensor) -> torch.dtype:
 
 
 def _chunks(
-    rows: Tensor, weight: Tensor, bias: Optional[Tensor], chunk_size: int
+    rows: Tensor, weight: Tensor, bias: Optional[Tensor], settings: Settings
 ) -> Iterator[Tuple[slice, Tensor, Tensor]]:
     """Each chunk's place and its logits, in the projection's type and in the softmax's: one tensor if they agree."""
+    chunk_size, softcap = settings.chunk_size, settings.softcap
     narrow_buffer = rows.new_empty(min(chunk_size, len(rows)), len(weight))
     wide_buffer = narrow_buffer.to(_softmax_dtype(rows))
     for start in range(0, len(rows), chunk_size):
@@ -65,22 +75,38 @@ def _chunks(
             torch.mm(rows[chunk], weight.t(), out=narrow)
         else:
             torch.addmm(bias, rows[chunk], weight.t(), out=narrow)
-        yield chunk, narrow, narrow if wide_buffer is narrow_buffer else wide_buffer[:length].copy_(narrow)
+        wide = narrow if wide_buffer is narrow_buffer else wide_buffer[:length].copy_(narrow)
+        yield chunk, narrow, wide if softcap is None else wide.div_(softcap).tanh_().mul_(softcap)
+
+
+def _to_gradient(logits: Tensor, settings: Settings, *per_token: Tensor) -> None:
+    """In place: (softmax - the smoothed one-hot) * the loss's gradient * the slope of the softcap."""
+    _, smoothing, softcap = settings
+    parts = zip(*(each.chunk(1 if softcap is None else _PARTS) for each in (logits, *per_token)))
+    for part, labels, peaks, totals, scale in parts:
+        slope = None if softcap is None else part.div(softcap).square_().neg_().add_(1)
+        part.sub_(peaks).exp_().mul_(scale / totals).scatter_add_(1, labels, scale * (smoothing - 1))
+        if smoothing:
+            part.sub_(scale * (smoothing / part.shape[1]))
+        if slope is not None:
+            part.mul_(slope)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Optional[Tensor], labels: Tensor, chunk_size: int
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Optional[Tensor], labels: Tensor, settings: Settings
     ) -> Tensor:
         peaks, totals, losses = (rows.new_empty(len(rows), 1, dtype=_softmax_dtype(rows)) for _ in range(3))
-        for chunk, _, logits in _chunks(rows, weight, bias, chunk_size):
+        for chunk, _, logits in _chunks(rows, weight, bias, settings):
             peaks[chunk] = logits.amax(dim=1, keepdim=True)
             chosen = logits.sub_(peaks[chunk]).gather(1, labels[chunk])
+            if settings.smoothing:
+                chosen = chosen.lerp(logits.mean(dim=1, keepdim=True), settings.smoothing)
             totals[chunk] = logits.exp_().sum(dim=1, keepdim=True)
             losses[chunk] = totals[chunk].log() - chosen
         ctx.save_for_backward(rows, weight, bias, labels, peaks, totals)
-        ctx.chunk_size = chunk_size
+        ctx.settings = settings
         return losses.squeeze(1)
 
     @staticmethod
@@ -95,10 +121,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         is_narrow = rows.dtype != totals.dtype
         narrow_weight_grad = weight.new_empty(weight.shape) if needs_weight and is_narrow else None
 
-        for chunk, narrow, wide in _chunks(rows, weight, bias, ctx.chunk_size):
-            # The logits become their own gradient: (softmax - one-hot) * the loss's gradient.
-            scale = loss_grads[chunk].unsqueeze(1)
-            wide.sub_(peaks[chunk]).exp_().mul_(scale / totals[chunk]).scatter_add_(1, labels[chunk], -scale)
+        for chunk, narrow, wide in _chunks(rows, weight, bias, ctx.settings):
+            _to_gradient(wide, ctx.settings, *(each[chunk] for each in (labels, peaks, totals, loss_grads[:, None])))
             if is_narrow:
                 narrow.copy_(wide)
             if rows_grad is not None:

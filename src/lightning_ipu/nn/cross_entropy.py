@@ -1,6 +1,7 @@
 """The vocabulary projection and its cross entropy, a few tokens at a time."""
 
 import math
+from numbers import Real
 from typing import Any, Optional
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .arguments import whole_number
-from .chunked_autograd import token_losses
+from .chunked_autograd import Settings, token_losses
 from .executor import tracing_poptorch
 from .linear import default_factor, project_on_ipu
 
@@ -24,6 +25,8 @@ def serialized_cross_entropy(
     chunk_size: int = 128,
     ignore_index: int = -100,
     reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: Optional[float] = None,
 ) -> Tensor:
     """``F.cross_entropy(F.linear(hidden, weight, bias), target)``, with the logits of one chunk of tokens at a time.
 
@@ -40,18 +43,21 @@ def serialized_cross_entropy(
         ignore_index: The target of tokens that add nothing to the loss or the gradient, and that a mean does not count.
             If that is all of them, the mean is NaN and its gradient zero, as in torch.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a result in the shape of `target`.
+        label_smoothing: From 0 to 1, as in ``F.cross_entropy``.
+        softcap: Bounds the logits: they become ``softcap * tanh(logits / softcap)``.
     """
     chunk_size = whole_number("chunk_size", chunk_size, minimum=1)
     if reduction not in _REDUCTIONS:
         raise ValueError(f"`reduction` is {reduction!r}, which is unknown. Choose from {list(_REDUCTIONS)}.")
     _check_tensors(hidden, weight, target, bias)
+    settings = _settings(chunk_size, label_smoothing, softcap)
     rows, labels = hidden.reshape(target.numel(), hidden.shape[-1]), target.reshape(-1)
 
     poptorch = tracing_poptorch()
     if poptorch is None:
-        losses = token_losses(rows, weight, bias, labels, chunk_size, ignore_index)
+        losses = token_losses(rows, weight, bias, labels, settings, ignore_index)
     else:
-        losses = _token_losses_on_ipu(poptorch, rows, weight, bias, labels, chunk_size, ignore_index)
+        losses = _token_losses_on_ipu(poptorch, rows, weight, bias, labels, settings, ignore_index)
     if reduction == "none":
         return losses.reshape(target.shape)
 
@@ -70,9 +76,10 @@ def _token_losses_on_ipu(
     weight: Tensor,
     bias: Optional[Tensor],
     labels: Tensor,
-    chunk_size: int,
+    settings: Settings,
     ignore_index: int,
 ) -> Tensor:
+    chunk_size, smoothing, softcap = settings
     factor = default_factor(weight.shape[0])
     weight = weight.to(rows.dtype)  # once, not once per chunk
     # With checkpoints on both sides, the logits between them are recomputed instead of stored.
@@ -81,9 +88,22 @@ def _token_losses_on_ipu(
     for start in range(0, rows.shape[0], chunk_size):
         chunk = slice(start, start + chunk_size)
         logits = project_on_ipu(poptorch, rows[chunk], weight, bias, factor).float()
+        logits = logits if softcap is None else (logits / softcap).tanh() * softcap
         loss = F.cross_entropy(logits, labels[chunk].long(), ignore_index=ignore_index, reduction="none")
+        if smoothing:  # PopTorch has no form of torch's own argument
+            spread = -logits.log_softmax(1).mean(1) * (labels[chunk] != ignore_index).to(logits.dtype)
+            loss = loss * (1 - smoothing) + spread * smoothing
         losses.append(poptorch.recomputationCheckpoint(loss))
     return torch.cat(losses)
+
+
+def _settings(chunk_size: int, smoothing: Any, softcap: Any) -> Settings:
+    is_number = lambda value: isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number(smoothing) and 0 <= smoothing <= 1):
+        raise ValueError(f"`label_smoothing` is {smoothing!r}, but it is a share. Pass a number from 0 to 1.")
+    if softcap is not None and not (is_number(softcap) and 0 < softcap < math.inf):
+        raise ValueError(f"`softcap` is {softcap!r}, but it is a bound. Pass a positive, finite number, or None.")
+    return Settings(chunk_size, float(smoothing), None if softcap is None else float(softcap))
 
 
 def _check_tensors(hidden: Tensor, weight: Tensor, target: Tensor, bias: Optional[Tensor]) -> None:

@@ -3,7 +3,7 @@ from typing import Any, Dict, List, Union
 import torch
 from typing_extensions import override
 
-from .._ipu.imports import import_poptorch, largest_ipu_group, why_no_poptorch
+from .._ipu.base.imports import import_poptorch, largest_ipu_group, why_no_poptorch
 from .accelerator import Accelerator
 
 _MOST_REPLICAS = 4096

@@ -1,6 +1,6 @@
 import os
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, Union
+from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional, Union
 
 import torch
 from torch import Tensor
@@ -8,20 +8,19 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from .._ipu import checkpoints, cluster, internals, options, placement, replicas
-from .._ipu.accumulation import to_steps
-from .._ipu.compiler import HOOKS
-from .._ipu.imports import import_poptorch
-from .._ipu.interrupts import finish
-from .._ipu.optim.twin import note_step
-from .._ipu.processes import Processes
-from .._ipu.run import Run
-from .._ipu.steps import Compilation
+from .._ipu.base import cluster, options, placement
+from .._ipu.base.errors import refusal
+from .._ipu.base.imports import import_poptorch
+from .._ipu.base.interrupts import finish
+from .._ipu.base.processes import Processes
+from .._ipu.tape import recorder
+from .._ipu.trainer import checkpoints, internals, replicas
+from .._ipu.trainer.run import Run
+from .._ipu.trainer.steps import HOOKS, Compilation
 from ..accelerators.ipu import wants_all_ipus
 from ..plugins.precision.ipu import IPUPrecision
 from ..plugins.precision.precision import Precision
 from ..trainer.states import RunningStage
-from ..utilities.exceptions import MisconfigurationException
 from ..utilities.rank_zero import rank_zero_deprecation, rank_zero_only
 from .parallel import ParallelStrategy
 
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class IPUStrategy(ParallelStrategy):
-    """Strategy for Graphcore IPUs. Each step is compiled by PopTorch, and each call of it is one call of the device.
+    """Strategy for Graphcore IPUs. A step's Python runs on the host, and its work with the weights is compiled.
 
     .. warning:: This is an experimental feature.
 
@@ -47,6 +46,8 @@ class IPUStrategy(ParallelStrategy):
         compile_only: Make ``fit``, ``validate``, ``test`` and ``predict`` compile their steps and return. This needs no
             IPU, and fills the cache for a later run.
         max_compiles: How often one step may be compiled for one loader in one epoch.
+        static_graph: Your word that the steps do the same for every batch, so that their Python may be skipped.
+        whole_step: Compile torch's own backward pass and optimizer, also where PopART's would do.
         timeout: How long a process waits for another that has gone silent.
     """
 
@@ -69,6 +70,8 @@ class IPUStrategy(ParallelStrategy):
         executable_cache_dir: Union[str, os.PathLike, None] = None,
         compile_only: bool = False,
         max_compiles: int = 8,
+        static_graph: bool = False,
+        whole_step: bool = False,
         timeout: timedelta = timedelta(minutes=30),
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
@@ -78,7 +81,7 @@ class IPUStrategy(ParallelStrategy):
         self.autoreport, self.autoreport_dir = autoreport, autoreport_dir
         self.executable_cache_dir = executable_cache_dir
         self.compile_only = compile_only or options.is_offline(self.given_options)
-        self.max_compiles = max_compiles
+        self.max_compiles, self.static_graph, self.whole_step = max_compiles, static_graph, whole_step
         self.num_nodes = 1
         #: The Trainer's ``devices``, as the user wrote it.
         self.devices_flag: Any = None
@@ -89,7 +92,6 @@ class IPUStrategy(ParallelStrategy):
         self._timeout = timeout
         self._options = options.OptionsCache(self.given_options)
         self._processes = Processes()
-        self._accumulation = 1
         self._extra_state: Dict[str, Any] = {}
         self._run: Optional[Run] = None
 
@@ -105,16 +107,22 @@ class IPUStrategy(ParallelStrategy):
 
     def options_for(self, stage: Optional[RunningStage]) -> "poptorch.Options":
         module = self.lightning_module
+        trainer = internals.attached_trainer(module)
         blocks = [] if module is None else placement.declared_blocks(module)
         flags = options.Flags(
             self.device_iterations,
-            self._accumulation,
+            1 if trainer is None else trainer.accumulate_grad_batches,
             replicas=replicas.count(self.devices_flag, self.parallel_devices, blocks),
             rank=self.global_rank,
             processes=self.world_size,
             pipeline_stages=placement.count_stages(blocks),
         )
         return self._options.get(stage == RunningStage.TRAINING, flags)
+
+    @property
+    def batches_per_step(self) -> int:
+        """How many batches of the training loader one device call takes."""
+        return options.Geometry.of(self.training_opts).micro_batches
 
     @property
     def replication_factor(self) -> int:
@@ -150,7 +158,6 @@ class IPUStrategy(ParallelStrategy):
         super().setup_environment()
         self._close_run()
         self._processes.connect()
-        self._accumulation = trainer.accumulate_grad_batches
         self._run = Run(trainer, self, self._processes)
         self._run.prepare_trainer()
 
@@ -203,36 +210,13 @@ class IPUStrategy(ParallelStrategy):
     @override
     def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
         """Moves nothing, since PopTorch streams its inputs from the host. Casting here halves that stream."""
-        if self._run is not None:
-            batch = self._run.receive(batch, dataloader_idx)
-        return self.precision_plugin.cast_batch(batch)
+        return (
+            self.precision_plugin.cast_batch(batch) if self._run is None else self._run.receive(batch, dataloader_idx)
+        )
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._running.begin_training_batch(batch)
-
-    @override
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], model: Optional[Module] = None, **kwargs: Any
-    ) -> Any:
-        """Runs the training step and nothing else: its program clears the gradients, derives them and updates."""
-        run = self._running
-        run.is_in_optimizer_step = True
-        try:
-            return closure()
-        finally:
-            run.is_in_optimizer_step = False
-
-    @override
-    def training_step(self, *args: Any) -> Any:
-        assert self.lightning_module is not None
-        if self.lightning_module.automatic_optimization and not self._running.is_in_optimizer_step:
-            raise MisconfigurationException(
-                "`optimizer_step` ran the closure by itself. On an IPU the closure is the whole update, so it cannot be"
-                " skipped or split. Call `optimizer.step(closure=optimizer_closure)` once."
-            )
-        note_step(self.optimizers[0])
-        return self._running.step(RunningStage.TRAINING, args)
 
     @override
     def validation_step(self, *args: Any) -> Any:
@@ -252,7 +236,7 @@ class IPUStrategy(ParallelStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> Dict[str, Any]:
         state = super().optimizer_state(optimizer)
         extra_state = (self._run and self._run.extra_state) or self._extra_state
-        return {**state, checkpoints.EXTRA_STATE: [extra_state]}
+        return {**state, checkpoints.EXTRA_STATE: [{**extra_state, checkpoints.COUNTS_BATCHES: True}]}
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -262,13 +246,13 @@ class IPUStrategy(ParallelStrategy):
     def save_checkpoint(self, checkpoint: Dict[str, Any], filepath: Any, storage_options: Optional[Any] = None) -> None:
         checkpoint = checkpoints.with_extra_state_of_all(checkpoint, self._processes)
         if self.is_global_zero:
-            checkpoint = internals.with_batch_counts(checkpoint, lambda steps: steps * self._accumulation)
             checkpoints.save_whole(self.checkpoint_io, checkpoint, filepath, storage_options)
 
     @override
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Dict[str, Any]:
         checkpoint = super().load_checkpoint(*args, **kwargs)
-        return internals.with_batch_counts(checkpoint, lambda batches: to_steps(batches, self._accumulation))
+        trainer = internals.attached_trainer(self.lightning_module)
+        return checkpoint if trainer is None else checkpoints.migrated(checkpoint, trainer, self.batches_per_step)
 
     # Several processes
 
@@ -308,20 +292,32 @@ class IPUStrategy(ParallelStrategy):
     def distributed_sampler_kwargs(self) -> Dict[str, Any]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
+    def _refuse_in_step(self, what: str, across_replicas: bool = False) -> None:
+        others = self.world_size * (self.replication_factor if across_replicas and recorder.active() else 1) - 1
+        if others and recorder.active() is not None:
+            raise refusal(
+                f"A step on the IPU cannot call `{what}`: each replica's batch goes through the step by itself. Use one"
+                " replica with a larger batch, or keep the tensors and exchange them when the epoch ends."
+            )
+
     @override
     def barrier(self, name: Optional[str] = None) -> None:
+        self._refuse_in_step("barrier")
         self._processes.barrier()
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._refuse_in_step("broadcast")
         return self._processes.broadcast(obj, src)
 
     @override
     def all_gather(self, tensor: Tensor, group: Optional[Any] = None, sync_grads: bool = False) -> Tensor:
+        self._refuse_in_step("all_gather", across_replicas=True)
         return self._processes.all_gather(tensor, group, sync_grads)
 
     @override
     def reduce(self, tensor: Any, group: Optional[Any] = None, reduce_op: Optional[Any] = "mean") -> Any:
+        self._refuse_in_step("reduce", across_replicas=True)
         return self._processes.reduce(tensor, group, reduce_op)
 
     def __getstate__(self) -> Dict[str, Any]:

@@ -6,8 +6,8 @@ import torch
 from pytorch_lightning import Callback
 from pytorch_lightning import callbacks as built_in
 from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.strategies import IPUStrategy
 from pytorch_lightning.tuner import Tuner
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from tests_pytorch.helpers.ipu import (
@@ -176,9 +176,6 @@ def test_built_in_callbacks_give_the_cpus_result(name):
 @pytest.mark.parametrize(
     ("flags", "match"),
     [
-        ({"callbacks": built_in.GradientAccumulationScheduler({0: 2, 1: 4})}, "`GradientAccumulationScheduler` cannot"),
-        ({"callbacks": built_in.StochasticWeightAveraging(0.1)}, "with batch norm"),
-        ({"callbacks": Hooks(on_train_start=lambda m: setattr(m.trainer, "accumulate_grad_batches", 2))}, "set to 2"),
         ({"sync_batchnorm": True, "devices": 2}, "`sync_batchnorm=True` cannot"),
         ({"detect_anomaly": True}, "`detect_anomaly=True` cannot"),
         ({"num_nodes": 2}, "`num_nodes=2` needs a process on each host"),
@@ -188,14 +185,33 @@ def test_what_cannot_work_is_refused(flags, match):
     assert_refused(Shifted(), match, **flags)
 
 
-def test_pruning_and_fetching_in_the_step_are_refused():
+def test_fetching_in_the_step_is_refused():
     class Fetching(Regressor):
         def training_step(self, dataloader_iter):
             raise AssertionError
 
     assert_refused(Fetching(), "dataloader_iter")
-    with pytest.raises(MisconfigurationException, match="`ModelPruning` cannot"):
-        ipu_trainer(callbacks=built_in.ModelPruning("l1_unstructured")).fit(Regressor(), loader())
+
+
+@pytest.mark.parametrize(
+    ("callback", "most_compiles"),
+    [
+        (lambda: built_in.GradientAccumulationScheduler({0: 4, 1: 2, 3: 1}), 3),
+        (
+            lambda: built_in.ModelPruning(
+                "l1_unstructured", [], ["weight"], amount=0.2, use_lottery_ticket_hypothesis=False
+            ),
+            3,
+        ),
+        (lambda: built_in.StochasticWeightAveraging(0.05, 2, 1), 2),
+    ],
+    ids=["accumulation", "pruning", "averaging with batch norm"],
+)
+@pytest.mark.parametrize("whole_step", [False, True], ids=["native", "whole step"])
+def test_callbacks_that_change_the_program(callback, most_compiles, whole_step):
+    flags = {"ipu": {"strategy": IPUStrategy(whole_step=whole_step)}, "max_epochs": 4, "val": loader}
+    _, ipu = fit_both(Shifted, callbacks=lambda: [callback()], **flags)
+    assert compiles(ipu).count("train") <= most_compiles
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import copy
+import math
 import os
 import pickletools
 import zipfile
@@ -6,12 +7,12 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins import IPUPrecision
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from tests_pytorch.helpers.ipu import (
     Hooks,
@@ -24,6 +25,7 @@ from tests_pytorch.helpers.ipu import (
     ipu_trainer,
     loader,
     samples,
+    seeded,
 )
 from tests_pytorch.helpers.runif import RunIf
 
@@ -34,6 +36,8 @@ OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, lr=0.05, momentum=0.9),
     "adam": adam,
     "adamw": partial(torch.optim.AdamW, lr=0.01),
+    "adagrad": torch.optim.Adagrad,
+    "nadam": torch.optim.NAdam,
     "rmsprop": partial(torch.optim.RMSprop, lr=0.003, momentum=0.5, eps=1e-4),
 }
 
@@ -50,7 +54,7 @@ def saving(make_trainer, folder, **kwargs):
     return make_trainer(callbacks=checkpoint, enable_checkpointing=True, **kwargs)
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@seeded(20)
 @given(
     b=st.integers(1, 3),
     d=st.integers(1, 3),
@@ -65,15 +69,15 @@ def test_any_resumed_run_equals_the_cpu(tmp_path_factory, b, d, g, r, steps, ext
     per_step, folder = b * d * g * r, tmp_path_factory.mktemp("run")
     data, val = samples(steps * per_step + extra % per_step), loader(1 + extra, b)
     expected, actual = Scheduled(OPTIMIZERS[name]), Scheduled(OPTIMIZERS[name])
-    cpu = cpu_trainer(max_epochs=3, accumulate_grad_batches=g)
-    cpu.fit(expected, DataLoader(TensorDataset(*data[: steps * per_step]), b * r), val)
+    cpu = cpu_trainer(max_epochs=3, accumulate_grad_batches=g * r)
+    cpu.fit(expected, DataLoader(data, b), val)
 
     make = partial(ipu_trainer, r, d, accumulate_grad_batches=g)
     saving(make, folder, max_epochs=stop + 1).fit(Scheduled(OPTIMIZERS[name]), DataLoader(data, b), val)
     ipu = make(max_epochs=3)
     ipu.fit(actual, DataLoader(data, b), val, ckpt_path=folder / f"{stop}.ckpt")
     assert_same_weights(actual, expected, atol=1e-4)
-    assert ipu.global_step * d == cpu.global_step
+    assert ipu.global_step == 3 * math.ceil(cpu.global_step / 3 / d)
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics, atol=1e-4, rtol=0)
 
 
@@ -106,9 +110,14 @@ class Noisy(Scheduled):
         self.net.insert(1, nn.BatchNorm1d(8))
 
 
-@pytest.mark.parametrize("precision", [lambda: IPUPrecision(32), lambda: IPUPrecision("16-true", loss_scaling="auto")])
-def test_resuming_is_exact_with_dropout(precision):
-    whole, resumed, reseeded = Noisy(), Noisy(), Noisy()
+@pytest.mark.parametrize(
+    ("optimizer", "settings"),
+    [("adam", [32]), ("adam", [16]), ("adam", ["16-true", "auto"]), ("nadam", [32]), ("nadam", [16])],
+    ids=str,
+)
+def test_resuming_is_exact_with_dropout(optimizer, settings):
+    whole, resumed, reseeded = (Noisy(OPTIMIZERS[optimizer]) for _ in range(3))
+    precision = partial(IPUPrecision, *settings)
     saving(ipu_trainer, "saved", max_epochs=3, plugins=precision()).fit(whole, loader(), loader())
     torch.manual_seed(99)
     ipu_trainer(max_epochs=3, plugins=precision()).fit(resumed, loader(), loader(), ckpt_path="saved/0.ckpt")

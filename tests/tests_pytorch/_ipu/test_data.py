@@ -23,10 +23,10 @@ from tests_pytorch.helpers.ipu import (
     compiles,
     cpu_trainer,
     fit_both,
+    fit_with_replicas,
     ipu_trainer,
     loader,
     samples,
-    warnings_about,
 )
 from tests_pytorch.helpers.runif import RunIf
 
@@ -79,19 +79,8 @@ def test_a_hook_may_read_the_loader_that_the_loop_is_reading(hook, look, make_lo
 
 
 def test_drop_last_in_evaluation_drops_what_the_cpu_drops():
-    assert len(torch.cat(ipu_trainer(4).predict(Regressor(), loader(23, 4, drop_last=True)))) == 20
-
-
-@pytest.mark.parametrize(("r", "dropped"), [(1, 7), (8, 39)])
-def test_training_says_once_what_it_drops(r, dropped):
-    expected, actual = Regressor(), Regressor()
-    cpu_trainer(max_epochs=2).fit(expected, loader(103, 8 * r, drop_last=True))
-    with warnings_about("drops") as messages:
-        ipu_trainer(r, max_epochs=2).fit(actual, loader(103, 8))
-        ipu_trainer(r).fit(Regressor(), loader(103, 8, drop_last=True))
-    assert len(messages) == 1
-    assert f"drops {dropped} samples" in messages[0]
-    assert_same_weights(actual, expected)
+    arguments = Validated(), loader(23, 4, drop_last=True), None, False
+    assert ipu_trainer(4).validate(*arguments)[0] == pytest.approx(cpu_trainer().validate(*arguments)[0])
 
 
 class Stream(IterableDataset):
@@ -114,13 +103,6 @@ class Batches:
 
     def __iter__(self):
         return iter(self.batches)
-
-
-@pytest.mark.parametrize(
-    "data", [loader(30), loader(30, drop_last=True), DataLoader(Stream(30), 4), DataLoader(SizedStream(30), 4)]
-)
-def test_a_data_set_too_small_for_one_step_is_explained(data):
-    assert_refused(Regressor(), "4·4·2 = 32 > 30", data, devices=2, device_iterations=4)
 
 
 class Subclass(DataLoader):
@@ -152,14 +134,10 @@ def test_any_loader_trains_and_validates(kind, g):
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_an_incomplete_last_step_is_dropped_and_the_epoch_still_ends(kind):
-    expected, actual = Regressor(), Validated()
-    cpu_trainer().fit(expected, loader(30, 8, drop_last=True))
-    trainer = ipu_trainer(2)
-    with pytest.warns(UserWarning, match="drops 6 samples"):
-        trainer.fit(actual, LOADERS[kind](30), loader())
-    assert_same_weights(actual, expected)
-    assert "val_loss" in trainer.callback_metrics
+@pytest.mark.parametrize("count", [3, 30])
+def test_every_sample_of_any_loader_is_trained(kind, count):
+    _, ipu = fit_with_replicas(Validated, 2, 3, lambda: LOADERS[kind](count), val=loader, max_epochs=2)
+    assert "val_loss" in ipu.callback_metrics
 
 
 def test_a_stock_loader_becomes_a_poptorch_loader(poptorch):
@@ -192,7 +170,7 @@ def test_each_index_comes_once_an_epoch_from_the_users_own_loader(poptorch):
 
     model, trainer = Model(), ipu_trainer(4)
     trainer.fit(model)
-    assert trainer.train_dataloader is model.loader
+    assert trainer.train_dataloader.dataset is model.loader.dataset
     assert sorted(torch.cat(model.seen).tolist()) == list(range(64))
 
 
@@ -205,24 +183,18 @@ def test_each_replica_sees_one_intact_bucket(poptorch, own_loader):
     assert [batch.tolist() for batch in model.seen] == buckets
 
 
-def test_short_buckets():
-    model, one_short = Recorder(), [[0, 1], [2], [3, 4]]
-    with pytest.warns(UserWarning, match="drops 1 samples"):
-        ipu_trainer(2).fit(model, DataLoader(torch.arange(8.0), batch_sampler=one_short))
-    assert [batch.tolist() for batch in model.seen] == [[0, 1], [3, 4]]
-
-    def uneven():
-        return DataLoader(samples(), batch_sampler=[*one_short, [5], [6, 7, 8]])
-
-    assert_refused(Regressor(), r"different sizes \(\[1, 2, 3\]\)", uneven(), devices=2)
-    fit_both(lambda: Regressor(adam), uneven, max_epochs=2)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_buckets_of_any_size(replicas):
+    uneven = lambda: DataLoader(samples(), batch_sampler=[[0, 1], [2], [3, 4], [5], [6, 7, 8]])
+    fit_with_replicas(lambda: Regressor(adam), replicas, 1, uneven, max_epochs=2)
 
 
-def test_a_poptorch_loader_with_other_options_is_refused(poptorch):
-    options = poptorch.Options()
-    options.Training.gradientAccumulation(4)
-    data = poptorch.DataLoader(poptorch.Options(), samples(), 4)
-    assert_refused(Regressor(), "= 1 micro-batches, but .* = 4", data, strategy=IPUStrategy(training_opts=options))
+def test_a_poptorch_loader_with_other_options_gives_its_micro_batches(poptorch):
+    expected, actual = Regressor(), Regressor()
+    cpu_trainer(accumulate_grad_batches=4).fit(expected, loader())
+    data = poptorch.DataLoader(poptorch.Options().deviceIterations(2), samples(), 4)
+    ipu_trainer(accumulate_grad_batches=4).fit(actual, data)
+    assert_same_weights(actual, expected)
 
 
 def test_a_poptorch_loader_in_evaluation(poptorch):
@@ -243,7 +215,7 @@ def test_a_poptorch_loader_in_evaluation(poptorch):
 @pytest.mark.parametrize("data", [samples(30), Stream(24)])
 def test_a_poptorch_loader_that_is_short_or_unsized_trains(poptorch, data):
     expected, actual, trainer = Regressor(), Regressor(), ipu_trainer(2)
-    cpu_trainer().fit(expected, DataLoader(data, 8, drop_last=True))
+    cpu_trainer(accumulate_grad_batches=2).fit(expected, DataLoader(data, 4))
     trainer.fit(actual, poptorch.DataLoader(trainer.strategy.training_opts, data, 4, drop_last=False))
     assert_same_weights(actual, expected)
 
@@ -308,7 +280,7 @@ def test_samples_of_different_shapes_are_predicted_one_by_one():
             return batch.sum()
 
     data = DataLoader([torch.ones(length) for length in (2, 3, 3, 2, 5)])
-    assert torch.cat(ipu_trainer(4).predict(Model(), data)).tolist() == [2, 3, 3, 2, 5]
+    assert torch.stack(ipu_trainer(4).predict(Model(), data)).tolist() == [2, 3, 3, 2, 5]
 
 
 Pair = collections.namedtuple("Pair", ["inputs", "targets"])
@@ -395,43 +367,29 @@ def test_strings_may_change_and_come_back(r):
     torch.testing.assert_close(torch.cat([each["class"] for each in predictions]), expected)
 
 
-def test_a_string_that_the_step_uses_picks_the_program():
-    class Model(Regressor):
-        def predict_step(self, batch, batch_idx):
-            return batch[1] * {"double": 2, "negate": -1}[batch[0][0]]
-
-        def training_step(self, batch, batch_idx):
-            return self.net[0].bias.sum() * self.predict_step(batch, batch_idx).sum()
-
-    data = DataLoader([(name, torch.ones(())) for name in ("double", "negate", "negate", "double")])
-    trainer = ipu_trainer(4)
-    assert torch.cat(trainer.predict(Model(), data)).tolist() == [2, -1, -1, 2]
-    assert len(compiles(trainer)) == 2
-    assert_refused(Model(), "other strings", data, devices=2)
-
-
-def test_paths_and_arrays_pass_through_but_cannot_be_used():
+def test_strings_paths_and_arrays_can_be_used():
     class Model(Slope):
-        def predict_step(self, batch, batch_idx):
-            return batch[0] * 2, batch[1], batch[2]
-
         def training_step(self, batch, batch_idx):
-            return self.weight * batch[2].sum()
+            inputs, paths, array = batch
+            return self.weight * inputs.sum() * {"0": 2, "2": -1}[paths[0].name] * array.sum()
 
     def collate(items):
         return torch.stack(items), [pathlib.Path(str(int(item))) for item in items], np.ones(len(items))
 
-    data = DataLoader(torch.arange(4.0), 2, collate_fn=collate)
-    ((doubled, paths, _),) = ipu_trainer(2).predict(Model(), data)
-    assert (doubled.tolist(), [path.name for path in paths]) == ([0, 2, 4, 6], ["0", "1", "2", "3"])
-    assert_refused(Model(), "uses a `ndarray` from the batch", data)
+    model = Model()
+    ipu_trainer(2).fit(model, DataLoader(torch.arange(4.0), 2, collate_fn=collate))
+    assert model.weight.item() == -(1 * 2 * 2 - 5 * 2) / 2
+
+
+class Scaling(Slope):
+    def training_step(self, batch, batch_idx):
+        return (self.weight * batch).mean()
 
 
 def test_shapes_that_keep_changing_hit_the_cap():
-    data = DataLoader([torch.ones(length) for length in range(1, 20)])
-    with pytest.raises(MisconfigurationException, match=r"compiled 3 times.*shape \(1, 4\) in place of.*Pad the data"):
-        ipu_trainer(strategy=IPUStrategy(max_compiles=3)).fit(Slope(), data)
-    assert_refused(Slope(), r"in number 1 the batch has a float32 tensor of shape \(1, 2\)", data, devices=2)
+    data = (torch.ones(1, length) for length in range(1, 20))
+    with pytest.raises(MisconfigurationException, match=r"compiled 3 times.*shape \(1, 4\) in place of.*PaddedLoader"):
+        ipu_trainer(strategy=IPUStrategy(max_compiles=3)).fit(Scaling(), data)
 
 
 def test_a_tensor_that_cannot_be_cut_is_refused(poptorch):
@@ -441,8 +399,9 @@ def test_a_tensor_that_cannot_be_cut_is_refused(poptorch):
 
 
 def test_values_that_the_device_cannot_hold_are_refused():
-    assert_refused(Slope(), "70000, which would overflow", DataLoader(torch.tensor([7e4])), ValueError, precision=16)
-    assert_refused(Slope(), f"integer {2**40}, which would wrap", DataLoader(torch.tensor([2**40])), ValueError)
+    large = DataLoader([(torch.full([4], 7e4), torch.ones(2))])
+    assert_refused(Regressor(), "70000, which would overflow", large, ValueError, precision=16)
+    assert_refused(Scaling(), f"integer {2**40}, which would wrap", DataLoader(torch.tensor([2**40])), ValueError)
 
 
 @pytest.mark.parametrize("base", [DataLoader, Batches])
@@ -492,19 +451,3 @@ def test_predictions_with_an_item_for_each_sample_are_chained():
         return sum(trainer.predict(Model(), loader(14, 3)), [])
 
     torch.testing.assert_close(predictions(ipu_trainer(2)), predictions(cpu_trainer()))
-
-
-def test_what_a_step_of_several_batches_changes_gets_a_warning():
-    class Model(Validated):
-        def predict_step(self, batch, batch_idx):
-            return self(batch[0]).t()
-
-        def on_train_start(self):
-            self.updates = 8 // self.trainer.accumulate_grad_batches
-
-    with pytest.warns(UserWarning, match="first dimension is not the batch's"):
-        ipu_trainer(2).predict(Model(), loader(12, 3))
-    with pytest.warns(UserWarning, match="`limit_val_batches=0.3` takes 2 of 10 batches in place of 3"):
-        ipu_trainer(2, limit_val_batches=0.3).validate(Model(), loader(40))
-    with pytest.warns(UserWarning, match="`trainer.accumulate_grad_batches` reads 1"):
-        ipu_trainer(accumulate_grad_batches=2).fit(Model(), loader(), loader())

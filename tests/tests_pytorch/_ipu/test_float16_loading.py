@@ -44,7 +44,7 @@ def loader(rows, **kwargs):
 
 
 def half_trainer(**kwargs):
-    return ipu_trainer(device_iterations=ITERATIONS, precision="16-mixed", **kwargs)
+    return ipu_trainer(device_iterations=ITERATIONS, precision="16-true", **kwargs)
 
 
 def predicted(rows, **kwargs):
@@ -79,7 +79,8 @@ def test_training_gets_the_halved_samples(workers):
 def test_an_unusual_sample_is_cast_like_the_rest(change):
     rows = signals()
     rows[5] = change(rows[5])
-    expected = torch.stack(rows).half().detach()
+    expected = torch.cat([torch.stack(rows[at : at + BATCH_SIZE]) for at in range(0, len(rows), BATCH_SIZE)])
+    expected = expected.half().detach()
     torch.testing.assert_close(predicted(rows), expected, atol=0, rtol=0, equal_nan=True)
 
 
@@ -102,7 +103,7 @@ def test_micro_batches_may_differ_in_shape(width):
     rows = list(torch.randn(2 * PER_STEP, 30_000))
     rows[-BATCH_SIZE:] = [row[:width] for row in rows[-BATCH_SIZE:]]
     last = half_trainer().predict(Echo(), loader(rows))[-1]
-    assert torch.equal(torch.cat([part.flatten() for part in last]), torch.cat(rows[PER_STEP:]).half())
+    assert torch.equal(last, torch.stack(rows[-BATCH_SIZE:]).half())
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,7 @@ def test_whatever_comes_before_the_cast_sees_float32(owner, hook):
 
     classes = {each: each for each in (Echo, IPUStrategy, IPUPrecision)}
     classes[owner] = type("Noting", (owner,), {hook: note})
-    strategy = classes[IPUStrategy](device_iterations=ITERATIONS, precision_plugin=classes[IPUPrecision](16))
+    strategy = classes[IPUStrategy](device_iterations=ITERATIONS, precision_plugin=classes[IPUPrecision]("16-true"))
     ipu_trainer(strategy=strategy).fit(classes[Echo](), loader(signals()))
     assert len(seen) >= STEPS
     assert set(seen) == {torch.float}
@@ -138,4 +139,4 @@ def test_the_loaders_can_be_copied_during_a_fit():
     copies = []
     hooks = Hooks(on_train_batch_end=lambda module, *_: copies.append(copy.deepcopy(module.trainer.train_dataloader)))
     half_trainer(callbacks=hooks, max_steps=1).fit(Paired(), {"first": loader(signals()), "second": loader(signals())})
-    assert len(list(copies[0])) == STEPS
+    assert len(list(copies[0]["first"])) == STEPS * ITERATIONS

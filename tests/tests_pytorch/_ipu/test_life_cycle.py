@@ -61,7 +61,7 @@ class Failing(Validated):
 
     def validation_step(self, batch, batch_idx):
         if self.ending == "failed compile":
-            self.loss(batch).item()
+            self.log("x", nn.functional.dropout(torch.linalg.matrix_exp(self.net[0].weight[:4])).sum())
 
 
 @pytest.mark.parametrize("ending", ["the end", "failed compile", ZeroDivisionError, KeyboardInterrupt])

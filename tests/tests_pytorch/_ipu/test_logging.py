@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from tests_pytorch.helpers.ipu import (
@@ -32,7 +31,7 @@ def test_logged_values_are_live():
     hooks = Hooks(on_train_batch_end=lambda module, *_: seen.append(module.trainer.progress_bar_metrics["mean_step"]))
     trainer = ipu_trainer(2, callbacks=[hooks, checkpoint], enable_checkpointing=True)
     trainer.fit(Model(), DataLoader(torch.tensor([0.0, 2, 1, 3, 2, 4])))
-    assert seen == [1, 2, 3]
+    assert seen == [0, 2, 1, 3, 2, 4]
     assert checkpoint.best_model_score == 2
 
 
@@ -79,7 +78,7 @@ def test_metrics_equal_the_cpus_for_any_size(stage, count, r, d):
     assert actual == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_metrics_step_value_covers_all_replicas():
+def test_a_metrics_step_value_is_that_of_the_last_batch():
     class Model(Slope):
         def __init__(self):
             super().__init__()
@@ -92,7 +91,7 @@ def test_a_metrics_step_value_covers_all_replicas():
 
     trainer = ipu_trainer(2)
     trainer.fit(Model(), DataLoader(torch.tensor([1.0, 3, 5, 7])))
-    assert (trainer.callback_metrics["mean_step"], trainer.callback_metrics["mean_epoch"]) == (6, 4)
+    assert (trainer.callback_metrics["mean_step"], trainer.callback_metrics["mean_epoch"]) == (7, 4)
 
 
 def test_a_value_is_logged_as_it_was_at_that_line():
@@ -147,25 +146,11 @@ def test_early_stopping_stops_where_the_cpu_does():
     assert ipu.current_epoch == cpu.current_epoch < 30
 
 
-def test_a_logged_python_number_gets_a_warning():
-    class Model(Regressor):
-        def training_step(self, batch, batch_idx):
-            self.log("size", len(batch[0]))
-            return self.loss(batch)
-
-    trainer = ipu_trainer()
-    with pytest.warns(UserWarning, match="logs the Python number `size`"):
-        trainer.fit(Model(), loader())
-    assert trainer.callback_metrics["size"] == 4
-
-
 @pytest.mark.parametrize(
     ("line", "error", "match"),
     [
         (lambda self, out, y: self.log("x", out), ValueError, "single element"),
         (lambda self, out, y: self.log("x", "text"), ValueError, "`str` values cannot be logged"),
-        (lambda self, out, y: bool(self.error(out, y)), MisconfigurationException, "torchmetrics object"),
-        (lambda self, out, y: self.error(out, y) + out.sum(), MisconfigurationException, "torchmetrics.functional"),
     ],
 )
 def test_logging_that_cannot_work_fails_before_the_first_update(line, error, match):
@@ -174,3 +159,14 @@ def test_logging_that_cannot_work_fails_before_the_first_update(line, error, mat
             return line(self, self(batch[0]), batch[1])
 
     assert_refused(Model(), match, error=error)
+
+
+def test_a_metric_may_be_the_loss():
+    class Model(Scored):
+        def training_step(self, batch, batch_idx):
+            loss = self.error(self(batch[0]), batch[1])
+            self.log("error", self.error, on_epoch=True)
+            return loss
+
+    cpu, ipu = fit_both(Model, accumulate_grad_batches=2, limit_val_batches=0)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)

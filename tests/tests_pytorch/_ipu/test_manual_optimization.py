@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from pytorch_lightning import LightningModule
 from torch import nn
 
 from tests_pytorch.helpers.ipu import (
@@ -25,7 +26,6 @@ def manual(body, optimizer=adam):
         def __init__(self):
             super().__init__()
             self.automatic_optimization = False
-            self.calls = 0
 
         def training_step(self, batch, batch_idx):
             return body(self, self.optimizers(), batch, batch_idx)
@@ -89,15 +89,10 @@ def test_replicas_equal_the_joined_batch():
     assert_same_weights(actual, expected)
 
 
-def count(self, optimizer, loss, batch_idx):
-    self.calls += 1
-
-
 ACTIONS = {
     "zero": lambda self, optimizer, loss, batch_idx: optimizer.zero_grad(),
-    "backward": lambda self, optimizer, loss, batch_idx: self.manual_backward(loss),
+    "backward": lambda self, optimizer, loss, batch_idx: self.manual_backward(self.loss(self.batch)),
     "partial": lambda self, optimizer, loss, batch_idx: self.manual_backward(loss, inputs=[self.net[0].weight]),
-    "vector": lambda self, optimizer, loss, batch_idx: self.manual_backward(loss.expand(2)),
     "bare": lambda self, optimizer, loss, batch_idx: loss.backward(),
     "step": lambda self, optimizer, loss, batch_idx: optimizer.step(),
     "sometimes": lambda self, optimizer, loss, batch_idx: batch_idx % 2 and optimizer.step(),
@@ -105,33 +100,92 @@ ACTIONS = {
     "clip_bare": lambda self, optimizer, loss, batch_idx: nn.utils.clip_grad_norm_(self.parameters(), 1.0),
     "schedule": lambda self, optimizer, loss, batch_idx: self.lr_schedulers().step(),
     "use": lambda self, optimizer, loss, batch_idx: self.log("norm", self.net[0].weight.norm()),
-    "count": count,
 }
 
 
-@pytest.mark.parametrize(
-    ("actions", "match"),
-    [
-        ("zero backward", "did not call `optimizer.step\\(\\)`"),
-        ("zero backward sometimes", "cannot be compiled"),
-        ("count zero backward step", "changes `self.calls`, which may decide whether it steps"),
-        ("backward step", "never calls `optimizer.zero_grad\\(\\)`"),
-        ("zero bare step", "calls `backward\\(\\)` itself"),
-        ("backward zero step", "no `self.manual_backward` before it"),
-        ("zero backward step step", "twice"),
-        ("zero backward step backward", "after clipping or `optimizer.step\\(\\)`"),
-        ("zero backward step use", "uses a weight after"),
-        ("zero backward schedule step", "`scheduler.step\\(\\)` before"),
-        ("zero backward clip_value step", "only by norm"),
-        ("zero backward clip_bare step", "uses a gradient"),
-        ("zero partial step", "`inputs` or `create_graph`"),
-        ("zero vector step", "needs a single value"),
-    ],
-)
-def test_what_one_program_cannot_express_is_refused(actions, match):
+def scripted(actions):
     def body(self, optimizer, batch, batch_idx):
-        loss = self.loss(batch)
+        self.batch, loss = batch, self.loss(batch)
         for action in actions.split():
             ACTIONS[action](self, optimizer, loss, batch_idx)
 
-    assert_refused(manual(body)(), match)
+    return manual(body)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(
+    "actions",
+    [
+        "zero backward",
+        "zero backward sometimes",
+        "backward sometimes",
+        "backward step",
+        "zero bare step",
+        "backward zero step",
+        "zero backward step step",
+        "zero backward step backward",
+        "zero backward step zero backward step",
+        "zero backward step use",
+        "zero backward schedule step",
+        "zero backward clip_value step",
+        "zero backward clip_bare step",
+        "zero partial step",
+    ],
+)
+def test_any_order_of_calls_equals_the_cpu(actions):
+    cpu, ipu = fit_both(scripted(actions), max_epochs=2)
+    assert ipu.global_step == cpu.global_step
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+    assert len(compiles(ipu)) <= 3
+
+
+class Gan(LightningModule):
+    def __init__(self, critic_steps=1, penalty=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.automatic_optimization, self.critic_steps, self.penalty = False, critic_steps, penalty
+        self.generator = nn.Sequential(nn.Linear(2, 8), nn.LeakyReLU(0.2), nn.Linear(8, 4))
+        self.critic = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 1))
+
+    def training_step(self, batch, batch_idx):
+        (real, noise), (for_generator, for_critic) = batch, self.optimizers()
+        fake = self.generator(noise)
+        with for_critic.toggle_model():
+            loss = F.softplus(self.critic(fake.detach())).mean() + F.softplus(-self.critic(real)).mean()
+            if self.penalty:
+                between = ((real + fake.detach()) / 2).requires_grad_()
+                (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
+                loss = loss + self.penalty * (slope.norm(dim=1) - 1).square().mean()
+            for_critic.zero_grad()
+            self.manual_backward(loss)
+            for_critic.step()
+        if batch_idx % self.critic_steps == 0:
+            loss = F.softplus(-self.critic(fake)).mean()
+            for_generator.zero_grad()
+            self.manual_backward(loss)
+            for_generator.step()
+            self.log("generator", loss, on_step=False, on_epoch=True)
+
+    def configure_optimizers(self):
+        return adam(self.generator.parameters()), torch.optim.RMSprop(self.critic.parameters(), 0.003, eps=1e-3)
+
+
+@pytest.mark.parametrize(("critic_steps", "penalty"), [(1, 0), (3, 0), (1, 10)])
+def test_a_gan_equals_the_cpu(critic_steps, penalty):
+    cpu, ipu = fit_both(lambda: Gan(critic_steps, penalty), max_epochs=2, atol=1e-4)
+    assert ipu.global_step == cpu.global_step
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+def test_replicas_that_take_different_paths_are_refused():
+    assert_refused(Gan(critic_steps=2), "does not do the same for their batches", devices=2)
+
+
+def test_a_gan_resumes_on_either_device():
+    expected = Gan()
+    cpu_trainer(max_epochs=3).fit(expected, loader())
+    for epochs, make_trainer in enumerate((ipu_trainer, cpu_trainer, ipu_trainer), start=1):
+        actual, trainer = Gan(), make_trainer(max_epochs=epochs)
+        trainer.fit(actual, loader(), ckpt_path="last.ckpt" if epochs > 1 else None)
+        trainer.save_checkpoint("last.ckpt")
+    assert_same_weights(actual, expected, atol=1e-4)

@@ -121,32 +121,9 @@ def test_clipping_equals_torch(optimizer, g, r):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "flags", "match"),
-    [
-        (OPTIMIZERS["momentum"], {}, "velocity"),
-        (OPTIMIZERS["adam"], {}, "weight decay"),
-        (OPTIMIZERS["rmsprop"], {}, "RMSprop has no clipping"),
-        (sgd, {"plugins": IPUPrecision(16, loss_scaling=8)}, "loss scaling"),
-        (adam, {"gradient_clip_algorithm": "value"}, "only by norm"),
-    ],
-)
-def test_clipping_that_would_differ_is_refused(optimizer, flags, match):
-    assert_refused(Regressor(optimizer), match, gradient_clip_val=1.0, **flags)
-
-
-class SignSGD(torch.optim.SGD):
-    def step(self, closure=None):
-        raise AssertionError
-
-
-@pytest.mark.parametrize(
     ("optimizer", "match"),
     [
-        (torch.optim.Adagrad, "`Adagrad` cannot run"),
-        (partial(SignSGD, lr=0.1), "`SignSGD` cannot run"),
-        (partial(torch.optim.Adam, amsgrad=True), "amsgrad"),
-        (partial(torch.optim.SGD, lr=0.1, maximize=True), "maximize"),
-        (lambda ps: torch.optim.RMSprop([{"params": p, "centered": p.dim() == 1} for p in ps]), "`centered`"),
+        (torch.optim.LBFGS, "`LBFGS` cannot run"),
         (lambda _: sgd([torch.zeros(3, requires_grad=True)]), r"shape \(3,\) that is no parameter"),
         (lambda ps: sgd([p.requires_grad_(False) for p in ps]), "nothing to train"),
     ],
@@ -172,11 +149,96 @@ def test_contradicting_or_ignored_poptorch_settings_are_refused(poptorch):
     assert_refused(model(loss_scaling=2.0), "contradicts the optimizer's 2.0", plugins=IPUPrecision(16, 4.0))
 
 
-def test_dampening_with_device_iterations_is_refused():
-    assert_refused(Regressor(OPTIMIZERS["dampened"]), "dampening", device_iterations=2)
+EVERY = {
+    name: kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and name not in ("Optimizer", "LBFGS", "SparseAdam")
+}
 
 
-def test_several_optimizers_are_refused():
-    model = Regressor(lambda parameters: [sgd([parameter]) for parameter in parameters])
-    model.automatic_optimization = False
-    assert_refused(model, r"IPUs currently only support one optimizer\. .*parameter group")
+@pytest.mark.parametrize("name", EVERY)
+def test_every_optimizer_of_torchs_equals_the_cpu(name):
+    class Model(Validated):
+        def configure_optimizers(self):
+            weights = [each for each in self.parameters() if name != "Muon" or each.dim() == 2]
+            optimizer = EVERY[name](weights, lr=0.02)
+            return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "interval": "step"}]
+
+    is_rough = name == "Muon"  # the CPU works out its direction in bfloat16
+    cpu, ipu = fit_both(Model, val=loader, max_epochs=2, atol=5e-3 if is_rough else 3e-5)
+    assert compiles(ipu).count("train") <= 2
+    torch.testing.assert_close(state_of(ipu), state_of(cpu), atol=1e-2 if is_rough else 1e-3, rtol=1e-3)
+
+
+class Lion(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    def step(self, closure=None):
+        loss = closure()
+        for group in self.param_groups:
+            for weight in group["params"]:
+                average = self.state[weight].get("average", 0)
+                weight.data -= group["lr"] * torch.tanh(0.9 * average + weight.grad.data)
+                self.state[weight]["average"] = 0.9 * average + 0.1 * weight.grad
+        return loss
+
+
+class Sam(torch.optim.SGD):
+    """It takes the gradient a second time, a little way uphill."""
+
+    @torch.no_grad()
+    def step(self, closure):
+        closure()
+        weights = self.param_groups[0]["params"]
+        norm = torch.stack([each.grad.norm() for each in weights]).norm()
+        moves = [each.grad * 0.05 / norm for each in weights]
+        torch._foreach_add_(weights, moves)
+        closure()
+        torch._foreach_sub_(weights, moves)
+        return super().step()
+
+
+class Lars(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure):
+        closure()
+        for weight in self.param_groups[0]["params"]:
+            if weight.norm() != 0 and weight.grad.norm() != 0:
+                weight.grad.mul_(weight.norm() / weight.grad.norm())
+        return super().step()
+
+
+def with_step_hook(parameters):
+    optimizer = adam(parameters)
+    optimizer.register_step_post_hook(lambda *_: optimizer.param_groups[0]["params"][0].data.clamp_(-0.3, 0.3))
+    return optimizer
+
+
+BEYOND_POPART = {
+    "own": (Lion, {}),
+    "two passes": (partial(Sam, lr=0.1, momentum=0.5), {}),
+    "reads norms": (partial(Lars, lr=0.02), {}),
+    "amsgrad": (partial(torch.optim.Adam, amsgrad=True, foreach=True), {}),
+    "maximize": (partial(torch.optim.SGD, lr=0.01, maximize=True), {}),
+    "step hook": (with_step_hook, {}),
+    "momentum clipped": (OPTIMIZERS["momentum"], {"gradient_clip_val": 0.2}),
+    "decay clipped": (OPTIMIZERS["adam"], {"gradient_clip_val": 0.2}),
+    "rmsprop clipped": (OPTIMIZERS["centered"], {"gradient_clip_val": 0.2}),
+    "by value": (OPTIMIZERS["adamw"], {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_POPART)
+def test_an_update_that_popart_lacks_equals_the_cpu(name):
+    optimizer, flags = BEYOND_POPART[name]
+    _, ipu = fit_both(lambda: Validated(optimizer), val=loader, max_epochs=2, atol=1e-4, **flags)
+    assert compiles(ipu).count("train") <= 2
+
+
+def test_dampening_with_device_iterations():
+    fit_both(lambda: Regressor(OPTIMIZERS["dampened"]), ipu={"device_iterations": 2})
+
+
+def test_plain_sgd_is_clipped_right_under_a_loss_scale():
+    fit_both(Regressor, gradient_clip_val=0.2, ipu={"plugins": IPUPrecision(16, loss_scaling=8)}, atol=2e-3)

@@ -38,7 +38,7 @@ def test_the_users_options_need_no_trainer_flags(poptorch):
     strategy = IPUStrategy(training_opts=training, inference_opts=inference)
     hooks = Hooks(on_train_batch_start=note, on_validation_batch_start=note)
     ipu_trainer(strategy=strategy, callbacks=hooks).fit(Validated(), loader(), loader())
-    assert seen == {(4, 16), (2, 8)}
+    assert seen == {(4, 4), (2, 4)}
     assert (strategy.training_opts, strategy.inference_opts) == (training, inference)
 
 

@@ -1,7 +1,8 @@
-"""The device's numbers are not the CPU's, but they repeat where the CPU's do, and nowhere else."""
+"""The device's dropout masks are not the CPU's, but they repeat where the CPU's do, and nowhere else."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests_pytorch.helpers.ipu import Hooks, Regressor, Validated, cpu_trainer, ipu_trainer, loader
 from tests_pytorch.helpers.runif import RunIf
@@ -15,7 +16,7 @@ class Draws(Regressor):
         self.drawn = []
 
     def noise(self, batch):
-        return torch.rand(3, device=self.device) + 0 * batch[0].sum()
+        return F.dropout1d(self.net[0].weight.detach().view(1, 32, 1) * 0 + 1, 0.5).flatten()
 
     def training_step(self, batch, batch_idx):
         return {"loss": self.loss(batch) * (2 if self.current_epoch else 1), "noise": self.noise(batch)}
@@ -119,7 +120,7 @@ def test_a_resumed_run_draws_what_the_whole_run_does(hooks):
 def test_a_checkpoint_with_the_devices_own_state_goes_on_from_it(poptorch):
     class Plain(torch.nn.Module):
         def forward(self, inputs):
-            return torch.rand(3) + 0 * inputs.sum()
+            return (torch.rand(32) >= 0.5) * 2.0 + 0 * inputs.sum()
 
     executor = poptorch.inferenceModel(Plain(), poptorch.Options().randomSeed(5))
     executor(torch.ones(1))

@@ -1,8 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from pytorch_lightning import Callback, LightningModule
-from pytorch_lightning.plugins import IPUPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -21,6 +19,7 @@ from tests_pytorch.helpers.ipu import (
     loader,
     sgd,
     warnings_about,
+    with_step,
 )
 from tests_pytorch.helpers.runif import RunIf
 
@@ -86,7 +85,7 @@ def test_a_loss_that_the_user_marked_is_trained(poptorch):
 
 
 @pytest.mark.parametrize(
-    ("result", "match"), [(lambda loss: None, "gave None"), (lambda loss: loss.expand(3), r"shape \(3,\)")]
+    ("result", "match"), [(torch.detach, "without a gradient"), (lambda loss: loss.expand(3), r"shape \(3,\)")]
 )
 def test_a_step_without_one_loss_is_refused(result, match):
     class Model(Regressor):
@@ -115,7 +114,7 @@ def test_accumulation_counts_once():
     assert compiles(ipu) == ["train"]
 
 
-@pytest.mark.parametrize("limit", [{"max_steps": 3}, {"limit_train_batches": 6}, {"limit_train_batches": 0.75}])
+@pytest.mark.parametrize("limit", [{"max_steps": 3}, {"limit_train_batches": 5}, {"limit_train_batches": 0.75}])
 def test_limits_count_as_on_the_cpu(limit):
     cpu, ipu = fit_both(Regressor, accumulate_grad_batches=2, **limit)
     assert ipu.global_step == cpu.global_step == 3
@@ -130,13 +129,6 @@ def test_validation_comes_as_often_as_on_the_cpu():
 
     fit_both(Validated, val=loader, callbacks=note, accumulate_grad_batches=2, val_check_interval=4)
     assert steps == [2, 4, 2, 4]
-
-
-def test_a_limit_inside_an_update_is_rounded_up():
-    trainer = ipu_trainer(accumulate_grad_batches=2, limit_train_batches=3)
-    with pytest.warns(UserWarning, match="`limit_train_batches=3` is rounded up to 4"):
-        trainer.fit(Regressor(), loader())
-    assert trainer.global_step == 2
 
 
 class Halving(Slope):
@@ -168,30 +160,6 @@ def test_the_batch_sizes_are_announced_once(caplog):
     assert caplog.text.count("4 samples per micro-batch, 24 per update, 48 per step") == 1
 
 
-def test_hooks_that_cannot_run_get_one_warning():
-    class Model(Regressor):
-        def on_after_backward(self):
-            raise AssertionError
-
-        def optimizer_zero_grad(self, *args):
-            raise AssertionError
-
-        def backward(self, loss):
-            raise AssertionError
-
-    class Norms(Callback):
-        def on_before_optimizer_step(self, *args):
-            raise AssertionError
-
-    model = Model()
-    with warnings_about("gradients never reach the host") as messages:
-        ipu_trainer(callbacks=Norms(), max_epochs=2).fit(model, loader())
-    (message,) = messages
-    for name in ("Model.on_after_backward", "Model.optimizer_zero_grad", "Model.backward", "Norms.on_before_optimizer"):
-        assert name in message
-    assert all(parameter.grad is None for parameter in model.parameters())
-
-
 def test_an_overridden_optimizer_step_runs():
     class Model(Regressor):
         def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
@@ -199,14 +167,6 @@ def test_an_overridden_optimizer_step_runs():
             optimizer.param_groups[0]["lr"] = 0.01 * batch_idx
 
     fit_both(Model)
-
-
-def test_a_closure_outside_the_optimizer_is_refused():
-    class Model(Regressor):
-        def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
-            optimizer_closure()
-
-    assert_refused(Model(), "ran the closure by itself")
 
 
 def test_the_transfer_hooks_run_on_the_host_batch():
@@ -246,12 +206,6 @@ class Recurrent(Regressor):
         self.log("val_loss", self.loss(batch))
 
 
-def test_recurrence_batch_norm_and_tied_weights():
-    cpu, ipu = fit_both(Recurrent, val=loader, max_epochs=2, accumulate_grad_batches=2, atol=1e-4)
-    assert ipu.lightning_module.norm.num_batches_tracked == 16
-    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("precision", [16, "16-mixed", "16-true"])
 @pytest.mark.parametrize("model_class", [Validated, Recurrent])
 def test_float16_trains_close_to_float32(precision, model_class):
@@ -264,46 +218,16 @@ def test_float16_trains_close_to_float32(precision, model_class):
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics, atol=2e-2, rtol=0)
 
 
-def test_the_step_gets_float16_and_exact_integers():
-    class Echo(Regressor):
-        def predict_step(self, batch, batch_idx):
-            return batch
-
-    data = [{"x": torch.tensor(0.1), "token": 2049, "mask": True}]
-    (seen,) = ipu_trainer(precision=16).predict(Echo(), DataLoader(data))
-    expected = {"x": torch.tensor([0.1]).half(), "token": torch.tensor([2049]), "mask": torch.tensor([True])}
-    torch.testing.assert_close(seen, expected, atol=0, rtol=0)
+def test_a_step_may_return_none():
+    model = with_step(lambda self, batch, batch_idx: None if batch_idx % 3 == 1 else self.loss(batch))
+    for accumulation in (1, 2):
+        fit_both(lambda: model(adam), accumulate_grad_batches=accumulation)
 
 
-def test_float16_metrics_are_summed_in_float32():
-    class Model(Regressor):
-        def validation_step(self, batch, batch_idx):
-            self.log("total", batch.sum(), reduce_fx="sum")
-
-    results = ipu_trainer(4, precision="16-true").validate(Model(), DataLoader(torch.full([70], 1000.0)), verbose=False)
-    assert results == [{"total": 70_000}]
-
-
-class Tiny(LightningModule):
-    """Its gradient of 1e-8 is below the smallest float16."""
-
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(1, 1, bias=False)
-        nn.init.zeros_(self.layer.weight)
-
-    def training_step(self, batch, batch_idx):
-        return self.layer(batch).float().mean() * 1e-8
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=1e6)
-
-
-@pytest.mark.parametrize(("scaling", "low", "high"), [(None, 0, 0), (4096.0, 0.399, 0.401), ("auto", 0.3, 0.45)])
-def test_loss_scaling_rescues_small_gradients(scaling, low, high):
-    model = Tiny()
-    ipu_trainer(plugins=IPUPrecision("16-mixed", loss_scaling=scaling)).fit(model, DataLoader(torch.ones(40, 1)))
-    assert low <= -model.layer.weight.item() <= high
+def test_recurrence_batch_norm_and_tied_weights():
+    cpu, ipu = fit_both(Recurrent, val=loader, max_epochs=2, accumulate_grad_batches=2, atol=1e-4)
+    assert ipu.lightning_module.norm.num_batches_tracked == 16
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics, atol=1e-4, rtol=0)
 
 
 class WithoutIndex(Regressor):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import HealthCheck, Phase, settings
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.strategies import IPUStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -22,6 +23,12 @@ QUIET = {
     "num_sanity_val_steps": 0,
     "max_epochs": 1,
 }
+
+
+def seeded(examples):
+    """Settings for a property whose examples are whole fits, and too slow to shrink."""
+    checks = {"suppress_health_check": list(HealthCheck), "deadline": None}
+    return settings(max_examples=examples, derandomize=True, database=None, phases=[Phase.generate], **checks)
 
 
 def samples(count=32, seed=1):
@@ -72,6 +79,14 @@ class Validated(Regressor):
         self.log("test_loss", self.loss(batch))
 
 
+def with_step(step, base=Regressor):
+    class Model(base):
+        def training_step(self, batch, batch_idx):
+            return step(self, batch, batch_idx)
+
+    return Model
+
+
 class Slope(LightningModule):
     """The gradient of its one weight is the mean of the batch."""
 
@@ -115,7 +130,7 @@ def fit_both(make_model, make_data=loader, *, callbacks=list, val=None, ipu=None
     """Fits on the CPU and on the IPU from one seed, and compares the weights. Returns the two Trainers."""
     trainers = [
         cpu_trainer(callbacks=callbacks(), **kwargs),
-        ipu_trainer(callbacks=callbacks(), **kwargs, **(ipu or {})),
+        ipu_trainer(callbacks=callbacks(), **{**kwargs, **(ipu or {})}),
     ]
     for trainer in trainers:
         model = make_model()
@@ -123,6 +138,12 @@ def fit_both(make_model, make_data=loader, *, callbacks=list, val=None, ipu=None
         trainer.fit(model, make_data(), val and val())
     assert_same_weights(trainers[1].lightning_module, trainers[0].lightning_module, atol)
     return trainers
+
+
+def fit_with_replicas(make_model, replicas, accumulation=1, make_data=loader, *, ipu=None, **kwargs):
+    """Like ``fit_both``. On the CPU, accumulation takes the place of the replicas."""
+    flags = {"devices": replicas, "accumulate_grad_batches": accumulation, **(ipu or {})}
+    return fit_both(make_model, make_data, accumulate_grad_batches=replicas * accumulation, ipu=flags, **kwargs)
 
 
 def assert_refused(model, match, data=None, error=MisconfigurationException, **kwargs):

@@ -5,14 +5,7 @@ import enum
 from types import ModuleType, SimpleNamespace
 
 import torch
-from torch.overrides import TorchFunctionMode
-
-
-class _OnIpu(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func == torch.Tensor.device.__get__:
-            return torch.device("ipu", 0)
-        return func(*args, **(kwargs or {}))
+from pytorch_lightning._ipu.tape.widening import Widening
 
 
 class _Options:
@@ -21,7 +14,8 @@ class _Options:
         self.auto_round_num_ipus, self.connection_type, self.anchored_tensors = False, 0, {}
         self.Distributed = SimpleNamespace(numProcesses=1, processId=0)
         self.Training = _TrainingOptions()
-        self.settings = {}
+        self.TensorLocations, self._Popart = SimpleNamespace(exists=self.exists), SimpleNamespace(options={})
+        self.broadcast_buffers, self.settings = True, {}
 
     def replicationFactor(self, value):
         self.replication_factor = value
@@ -48,7 +42,7 @@ class _Options:
 
 
 class _TrainingOptions:
-    gradient_accumulation = 1
+    gradient_accumulation = accumulation_and_replication_reduction_type = 1
 
     def gradientAccumulation(self, value):
         self.gradient_accumulation = value
@@ -61,6 +55,9 @@ class _DataLoader(torch.utils.data.DataLoader):
 
 
 class _SGD(torch.optim.SGD):
+    def __init__(self, *args, loss_scaling=1.0, **kwargs):
+        super().__init__(*args, **kwargs)
+
     def state_dict(self):
         return {"ipu_state": {}}
 
@@ -72,6 +69,16 @@ class _Block:
 
     def __exit__(self, *exception):
         pass
+
+
+class _Callable:
+    def __call__(self, *args):
+        pass
+
+
+def _begin_block(module):
+    module.register_forward_pre_hook(type("Hook", (_Callable,), {})())
+    return module
 
 
 class _Executor:
@@ -86,8 +93,8 @@ class _Executor:
     def compile(self, *inputs):
         self._note("compile")
         micro_batch = [tensor[: len(tensor) // self._slots] for tensor in inputs]
-        with _OnIpu():
-            outputs = self._model(*[each.float() if each.is_floating_point() else each for each in micro_batch])
+        with Widening():  # an older torch has no float16 product on the CPU
+            outputs = self._model(*micro_batch)
         self._outputs = [torch.zeros(self._slots * each.numel(), dtype=each.dtype) for each in outputs]
         self._is_attached = True
 
@@ -120,7 +127,13 @@ def mock_poptorch(ipus=16):
     vars(module).update(
         calls=calls,
         losses=losses,
+        BeginBlock=_begin_block,
         Block=_Block,
+        CPU=type("CPU", (_Callable,), {}),
+        LegacyBeginBlockFn=type("LegacyBeginBlockFn", (_Callable,), {}),
+        ReductionType=enum.IntEnum("ReductionType", {"Sum": 0, "Mean": 1}),
+        for_loop=lambda *args: None,
+        isRunningOnIpu=lambda: False,
         ConnectionType=enum.IntEnum("ConnectionType", {"Always": 0, "Never": 2}),
         DataLoader=_DataLoader,
         Error=type("Error", (Exception,), {}),

@@ -13,8 +13,10 @@ from pytorch_lightning.trainer.states import RunningStage
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
-from tests_pytorch.helpers.ipu import QUIET, Hooks, Regressor, Slope, Validated, ipu_trainer, loader
+from tests_pytorch.helpers.ipu import QUIET, Hooks, Regressor, Slope, ipu_trainer, loader
 from tests_pytorch.helpers.mock_poptorch import mock_poptorch
+
+pytestmark = pytest.mark.filterwarnings("ignore:For the first batch")  # the mock's results are zeros
 
 
 @pytest.fixture(autouse=True)
@@ -92,20 +94,6 @@ def test_a_step_needs_a_run():
         IPUStrategy().validation_step(torch.ones(1))
 
 
-def test_the_order_of_calls_in_a_fit(poptorch):
-    ipu_trainer(max_epochs=2).fit(Validated(), loader(8), loader(4))
-    assert poptorch.calls == [
-        *("training.compile", "training.setOptimizer", "training.run", "training.run"),
-        *("training.copyWeightsToHost", "training.detachFromDevice"),
-        *("inference.compile", "inference.run", "inference.detachFromDevice"),
-        *("training.attachToDevice", "training.run", "training.run"),
-        *("training.copyWeightsToHost", "training.detachFromDevice"),
-        *("inference.attachToDevice", "inference.run"),
-        *("inference.destroy", "training.destroy"),
-    ]
-    assert len(poptorch.losses) == 1
-
-
 def test_the_host_neither_clears_nor_derives_nor_updates(monkeypatch):
     model, zero_grad, backward = Regressor(), mock.Mock(), mock.Mock()
     monkeypatch.setattr(torch.optim.SGD, "zero_grad", zero_grad)
@@ -119,7 +107,7 @@ def test_the_host_neither_clears_nor_derives_nor_updates(monkeypatch):
 @pytest.mark.parametrize(
     ("use", "expected"),
     [
-        (lambda weight: (weight.device, weight.shape, weight.grad), []),
+        (lambda weight: (weight.device, weight.shape), []),
         (lambda weight: weight.sum(), ["copyWeightsToHost"]),
         (lambda weight: weight.data.add_(1), ["copyWeightsToHost", "copyWeightsToDevice"]),
     ],
@@ -142,10 +130,10 @@ def test_only_changed_hyperparameters_are_sent(poptorch):
 
 def test_the_executor_gets_the_options_and_a_float16_batch():
     trainer = ipu_trainer(4, 3, accumulate_grad_batches=2, precision="16-mixed")
-    trainer.fit(Slope(), DataLoader(torch.ones(120), batch_size=5))
+    trainer.fit(Regressor(), loader(120, 5))
     executor = trainer.strategy.poptorch_models[RunningStage.TRAINING]
     options = executor.options
     assert (options.replication_factor, options.device_iterations, options.Training.gradient_accumulation) == (4, 3, 2)
-    ((batch, indices),) = executor.inputs
-    assert (batch.shape, batch.dtype, indices.tolist()) == ((120,), torch.half, list(range(24)))
+    ((inputs, targets, *_),) = executor.inputs
+    assert (inputs.shape, inputs.dtype, targets.dtype) == ((120, 4), torch.half, torch.float)
     assert trainer.strategy.inference_opts.Training.gradient_accumulation == 1

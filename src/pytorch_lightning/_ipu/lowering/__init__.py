@@ -1,1 +1,1 @@
-"""From a step's torch calls to forms that PopTorch gets right."""
+"""From a graph to forms that PopTorch gets right."""

@@ -1,50 +1,313 @@
-"""Square brackets."""
+"""Joining, picking and scattering. PopTorch broadcasts no index, wraps no negative one, and never accumulates."""
 
-from typing import Any, List, Optional, Tuple
+import math
+from functools import partial, reduce
+from typing import Any, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
-
-def _is_basic(item: Any) -> bool:
-    return item is None or item is Ellipsis or isinstance(item, slice) or (
-        hasattr(item, "__index__") and not hasattr(item, "__len__")
-    )  # fmt: skip
-
-
-def _items(index: Any) -> Tuple[Any, ...]:
-    is_nested = isinstance(index, list) and any(isinstance(each, (list, tuple, slice, Tensor)) for each in index)
-    return tuple(index) if isinstance(index, tuple) or is_nested else (index,)
+from ..base.calls import tensors_in
+from .builder import REWRITES, current, emit, has_gradient, is_constant, rewrite
+from .pointwise import as_tensor, broadcast, cast, copy_of
+from .reductions import axis
+from .terms import Unsupported
 
 
-def is_basic(index: Any) -> bool:
-    """Whether the result is a view."""
-    return all(map(_is_basic, _items(index)))
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_floating_point() or tensor.dtype == torch.int else cast(tensor, torch.long)
 
 
-def get(tensor: Tensor, index: Any) -> Tensor:
-    """PopTorch has no handler for the alias that an index gives if it selects everything."""
-    items = _items(index)
-    if all(item is Ellipsis or (isinstance(item, slice) and not isinstance(item.start, Tensor)) for item in items):
-        is_whole = torch.empty(tensor.shape, device="meta")[items].shape == tensor.shape
-        if is_whole:
-            return tensor.view(tensor.shape)
-    return tensor[index]
+def along(vector: Tensor, dim: int, like: Tensor) -> Tensor:
+    """Shapes it so that it broadcasts along ``dim``."""
+    return vector.reshape([-1 if each == axis(like, dim) else 1 for each in range(like.dim())])
 
 
-def split(index: Any) -> Tuple[Tuple[Any, ...], Optional[Tuple[Any, ...]]]:
-    """``x[index]`` as ``x[first][second]``: first all that makes a view, then the index tensors, if there are any."""
-    items = _items(index)
-    if is_basic(items):
-        return items, None
-    first: List[Any] = []
-    second: List[Any] = []
-    for item in items:
-        if _is_basic(item):
-            first.append(item)
-            second += [item] if item is Ellipsis else [slice(None)] if item is None or isinstance(item, slice) else []
-        else:
-            is_mask = isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
-            first += [slice(None)] * (item.dim() if is_mask else 1)
-            second.append(item)
-    return tuple(first), tuple(second)
+@rewrite("cat")
+def _cat(tensors: List[Tensor], dim: int = 0) -> Tensor:
+    dtype = reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+    parts = [cast(tensor, dtype) for tensor in tensors if tensor.numel()]
+    builder = current()
+    return builder.tensor(builder.terms.cat(list(map(builder.term, parts)), axis(parts[0], dim)))
+
+
+@rewrite("stack")
+def _stack(tensors: List[Tensor], dim: int = 0) -> Tensor:
+    return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+@rewrite("flip")
+def _flip(tensor: Tensor, dims: List[int]) -> Tensor:
+    dims = [axis(tensor, dim) for dim in dims if tensor.dim() and tensor.shape[dim] > 1]
+    return emit("flip", [tensor, dims], tensor.shape, tensor.dtype) if dims else copy_of(tensor)
+
+
+@rewrite("roll")
+def _roll(tensor: Tensor, shifts: List[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return _roll(tensor.reshape(-1), shifts, [0]).reshape(tensor.shape)
+    for shift, dim in zip(shifts, dims):
+        shift %= tensor.shape[dim]
+        tensor = _cat(list(tensor.split([tensor.shape[dim] - shift, shift], dim))[::-1], dim)
+    return tensor
+
+
+@rewrite("repeat")
+def _repeat(tensor: Tensor, repeats: List[int]) -> Tensor:
+    shape = [*[1] * (len(repeats) - tensor.dim()), *tensor.shape]
+    spread = tensor.reshape([each for size in shape for each in (1, size)])
+    spread = spread.expand([each for pair in zip(repeats, shape) for each in pair])
+    return copy_of(spread.reshape([count * size for count, size in zip(repeats, shape)]))
+
+
+@rewrite("constant_pad_nd")
+def _pad(tensor: Tensor, widths: List[int], value: Any = 0) -> Tensor:
+    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2]), start=1):
+        start = max(-before, 0)
+        tensor = tensor.narrow(-back, start, tensor.shape[-back] - start - max(-after, 0))
+    widths, shape = [max(width, 0) for width in widths], list(tensor.shape)
+    for position, width in enumerate(widths):
+        shape[-1 - position // 2] += width
+    if not tensor.numel():
+        return torch.full(shape, value, dtype=tensor.dtype)
+    if not any(widths):
+        return copy_of(tensor)
+    wide = _wide(tensor)
+    return cast(
+        emit("pad", [wide, widths, float(value) if wide.is_floating_point() else int(value)], shape, wide.dtype),
+        tensor.dtype,
+    )
+
+
+def _triangle(name: str, tensor: Tensor, diagonal: int = 0) -> Tensor:
+    mask = getattr(torch.ones(tensor.shape[-2:], dtype=torch.bool), name)(diagonal)
+    return torch.where(mask, tensor, as_tensor(0, tensor.dtype))
+
+
+def _copy_of_view(view: str, *args: Any) -> Tensor:
+    return copy_of(getattr(torch.ops.aten, view)(*args))
+
+
+def _into_view(view: str, tensor: Tensor, source: Tensor, *args: Any) -> Tensor:
+    tensor = copy_of(tensor)
+    getattr(torch.ops.aten, view)(tensor, *args).copy_(source)
+    return tensor
+
+
+REWRITES.update(
+    tril=partial(_triangle, "tril"),
+    triu=partial(_triangle, "triu"),
+    **{f"{view}_scatter": partial(_into_view, view) for view in ("diagonal", "select", "slice")},
+    **{f"{view}_copy": partial(_copy_of_view, view) for view in ("diagonal", "narrow", "unfold")},
+)
+
+
+@rewrite("index_select")
+def _index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    if not tensor.dim():
+        return copy_of(tensor)
+    dim, wide = axis(tensor, dim), _wide(tensor)
+    shape = [index.numel() if each == dim else size for each, size in enumerate(tensor.shape)]
+    return cast(emit("index_select", [wide, dim, index.reshape(-1)], shape, wide.dtype), tensor.dtype)
+
+
+@rewrite("embedding")
+def _embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Tensor:
+    rows = _index_select(weight, 0, indices).reshape(*indices.shape, *weight.shape[1:])
+    if by_frequency and has_gradient(weight):
+        counts = (indices.reshape(-1, 1) == indices.reshape(-1)).sum(1).reshape(*indices.shape, 1)
+        rows = rows.detach() + (rows - rows.detach()) / counts
+    return torch.where((indices == padding_idx).unsqueeze(-1), rows.detach(), rows) if padding_idx >= 0 else rows
+
+
+@rewrite("embedding_bag")
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    sample_weights: Optional[Tensor] = None,
+    has_last_offset: bool = False,
+    padding_idx: Optional[int] = None,
+) -> Tuple[Tensor, ...]:
+    rows = _embedding(weight, indices, by_frequency=by_frequency)
+    rows = rows if sample_weights is None else rows * sample_weights.unsqueeze(1)
+    count = len(offsets) - has_last_offset
+    bags = (torch.arange(len(indices)).unsqueeze(1) >= offsets[1:]).sum(1)
+    if padding_idx is not None:
+        bags = torch.where(indices == padding_idx % len(weight), count, bags)  # one more bag takes what is left out
+    empty = torch.zeros(count + 1, weight.shape[1], dtype=weight.dtype)
+    bagged = _scatter_reduce(empty, 0, bags.unsqueeze(1).expand_as(rows), rows, ("sum", "mean", "amax")[mode], False)
+    return bagged[:count], *[torch.empty(0)] * 3
+
+
+def _cropped(tensor: Tensor, index: Tensor, free: Optional[int]) -> Tensor:
+    return tensor[tuple(slice(None if dim == free else size) for dim, size in enumerate(index.shape))]
+
+
+@rewrite("gather")
+def _gather(tensor: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    if not (tensor.dim() and index.dim()):
+        return _gather(tensor.reshape(-1), 0, index.reshape(-1)).reshape(index.shape)
+    dim = axis(tensor, dim)
+    wide = _cropped(_wide(tensor), index, dim)
+    return cast(emit("gather", [wide, dim, index], index.shape, wide.dtype), tensor.dtype)
+
+
+def _scattered(name: str, tensor: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    if not index.numel():
+        return copy_of(tensor)
+    source = as_tensor(source, tensor.dtype)
+    if not (tensor.dim() and index.dim()):
+        return _scattered(name, tensor.reshape(-1), 0, index.reshape(-1), source.reshape(-1)).reshape(tensor.shape)
+    source = _cropped(source, index, None) if source.dim() else source.expand(index.shape)
+    dim, result = axis(tensor, dim), copy_of(tensor)
+    part = _cropped(result, index, dim)
+    part.copy_(emit(name, [_wide(part), dim, index, _wide(source)], part.shape, _wide(part).dtype))
+    return result
+
+
+@rewrite("scatter")
+def _scatter(tensor: Tensor, dim: int, index: Tensor, source: Any, reduce: Optional[str] = None) -> Tensor:
+    if reduce == "multiply":
+        raise Unsupported("An IPU cannot scatter a product. Scatter the sum of the logarithms.")
+    return _scattered("scatter_add" if reduce else "scatter", tensor, dim, index, source)
+
+
+@rewrite("scatter_reduce")
+def _scatter_reduce(
+    tensor: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    if reduce == "prod":
+        return _scatter(tensor, dim, index, source, "multiply")
+    if reduce == "amin":
+        return -_scatter_reduce(-tensor, dim, index, -source, "amax", include_self)
+    add = partial(_scattered, "scatter_add", dim=dim, index=index)
+    source = _cropped(source, index, None) if source.dim() else source
+    counts = add(torch.zeros_like(tensor), source=1)
+    is_own = torch.ones_like(tensor, dtype=torch.bool) if include_self else counts == 0
+    if reduce != "amax":
+        total = add(torch.where(is_own, tensor, 0).to(tensor.dtype), source=source)
+        rounding = None if tensor.is_floating_point() else "floor"
+        return total if reduce == "sum" else total.div(counts + is_own, rounding_mode=rounding)
+    lowest = -math.inf if tensor.is_floating_point() else 1 - 2**31
+    best = _scattered("scatter_max", torch.where(is_own, tensor.detach(), lowest), dim, index, source.detach())
+    if not has_gradient(tensor, source):
+        return best
+    is_own, is_best = is_own & (tensor == best) & ~best.isinf(), source == best.gather(dim, index)
+    ties = add(is_own.to(tensor.dtype), source=is_best).clamp(min=1)
+    share = add(torch.where(is_own, tensor, 0), source=torch.where(is_best, source, 0)) / ties
+    return best + (share - share.detach())
+
+
+def _spread(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    """An index of whole slices, as one of elements."""
+    shape = [index.numel() if each == axis(tensor, dim) else size for each, size in enumerate(tensor.shape)]
+    return along(index, dim, tensor).expand(shape) if tensor.dim() else index
+
+
+def _index_fill(tensor: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    if not tensor.dim():
+        return as_tensor(value, tensor.dtype)
+    is_named = (_wrapped(index, tensor.shape[dim]).reshape(-1, 1) == torch.arange(tensor.shape[dim])).any(0)
+    return tensor.masked_fill(along(is_named, dim, tensor), value)
+
+
+REWRITES.update(
+    scatter_add=partial(_scattered, "scatter_add"),
+    index_add=lambda tensor, dim, index, source, alpha=1: _scattered(
+        "scatter_add", tensor, dim, _spread(tensor, dim, index), source if alpha == 1 else source * alpha
+    ),
+    index_copy=lambda tensor, dim, index, source: _scatter(tensor, dim, _spread(tensor, dim, index), source),
+    index_fill=_index_fill,
+    index_reduce=lambda tensor, dim, index, *args, **kwargs: _scatter_reduce(
+        tensor, dim, _spread(tensor, dim, index), *args, **kwargs
+    ),
+    take=lambda tensor, index: tensor.reshape(-1)[index],
+    put=lambda tensor, index, source, accumulate=False: _index_put(
+        tensor.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate
+    ).reshape(tensor.shape),
+)
+
+
+def _wrapped(index: Tensor, size: int) -> Tensor:
+    return torch.where(index < 0, index + size, index)
+
+
+class _Selection:
+    """Index tensors, as one index into a tensor whose indexed dimensions are joined at the front."""
+
+    def __init__(self, tensor: Tensor, given: List[Optional[Tensor]]) -> None:
+        indices: List[Optional[Tensor]] = []
+        for index in given:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if is_mask and not is_constant(index):
+                raise Unsupported("The shape of a masked tensor depends on the data. Use `torch.where`.")
+            indices += index.nonzero(as_tuple=True) if index is not None and is_mask else [index]
+        dims = [dim for dim, index in enumerate(indices) if index is not None]
+        self.order = [*dims, *(dim for dim in range(tensor.dim()) if dim not in dims)]
+        self.moved = tensor.permute(self.order)
+        self.rest = self.moved.shape[len(dims) :]
+        self.rows = self.moved.reshape(self.moved.shape[: len(dims)].numel(), *self.rest)
+        self.index = torch.zeros((), dtype=torch.long)
+        for dim, index in zip(dims, tensors_in(indices)):
+            self.index = self.index * tensor.shape[dim] + _wrapped(cast(index, torch.long), tensor.shape[dim])
+        front = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+        own = list(range(self.index.dim()))
+        self.placing = own, [front + dim for dim in own]  #: where torch puts the dimensions of the index
+
+
+@rewrite("index _unsafe_index")
+def _index(tensor: Tensor, indices: List[Optional[Tensor]]) -> Tensor:
+    selection = _Selection(tensor, indices)
+    rows = _index_select(selection.rows, 0, selection.index).reshape((*selection.index.shape, *selection.rest))
+    return rows.movedim(*selection.placing)
+
+
+@rewrite("index_put _unsafe_index_put")
+def _index_put(tensor: Tensor, indices: List[Optional[Tensor]], values: Tensor, accumulate: bool = False) -> Tensor:
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and mask.dtype == torch.bool and values.numel() == 1:
+        mask, values = mask.reshape(*mask.shape, *[1] * (tensor.dim() - mask.dim())), values.reshape(())
+        return torch.where(mask, tensor + values if accumulate else cast(values, tensor.dtype), tensor)
+    selection = _Selection(tensor, indices)
+    shape = torch.empty((*selection.index.shape, *selection.rest)).movedim(*selection.placing).shape
+    values = values.reshape(values.shape[max(values.dim() - len(shape), 0) :]).expand(shape)
+    values = values.movedim(*selection.placing[::-1]).reshape(selection.index.numel(), *selection.rest)
+    index = _spread(selection.rows, 0, selection.index.reshape(-1))
+    rows = _scattered("scatter_add" if accumulate else "scatter", selection.rows, 0, index, values)
+    return rows.reshape(selection.moved.shape).movedim(list(range(tensor.dim())), selection.order)
+
+
+@rewrite("_index_put_impl_")
+def _index_put_in_place(tensor: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *_: Any) -> Tensor:
+    return tensor.copy_(_index_put(tensor, indices, values, accumulate))
+
+
+@rewrite("masked_scatter")
+def _masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    mask = mask.expand(broadcast(tensor, mask))
+    index = (mask.reshape(-1).cumsum(0) - 1).clamp(0, source.numel() - 1)
+    return torch.where(mask, source.reshape(-1)[index].reshape(mask.shape), tensor)
+
+
+@rewrite("searchsorted")
+def _searchsorted(
+    edges: Tensor, values: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Tensor:
+    values = (values if isinstance(values, Tensor) else torch.tensor(values)).unsqueeze(-1)
+    edges = edges if edges.dim() == 1 else edges.unsqueeze(-2)
+    return (
+        (edges <= values if right or side == "right" else edges < values)
+        .sum(-1)
+        .to(torch.int if out_int32 else torch.long)
+    )
+
+
+@rewrite("bucketize")
+def _bucketize(values: Any, edges: Tensor, **settings: Any) -> Tensor:
+    return _searchsorted(edges, values, **settings)

@@ -1,36 +1,107 @@
-"""The cross entropies that PopTorch cannot lower, in operators that it can."""
+"""Losses, spelled out. To PopTorch each of its own is a rival for what is trained, and several give NaN at the ends."""
 
-from typing import Callable
+from typing import Any, List, Optional, Tuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .calls import Arguments, Keywords, bound
+from .builder import REWRITES, emit, rewrite
+
+_NONE, _MEAN, _SUM = range(3)
 
 
-def spelled_out(func: Callable, args: Arguments, kwargs: Keywords) -> Tensor:
-    """For ``F.cross_entropy`` and ``F.nll_loss``, if they have class weights or label smoothing."""
-    if func not in (F.cross_entropy, F.nll_loss):
-        return func(*args, **kwargs)
-    given = bound(func, args, kwargs)
-    scores, target, weight, smoothing = given["input"], given["target"], given["weight"], given.get("label_smoothing")
-    uses_legacy_reduction = given["size_average"] is not None or given["reduce"] is not None
-    if (weight is None and not smoothing) or target.is_floating_point() or uses_legacy_reduction:
-        return func(*args, **kwargs)
+def reduced(losses: Tensor, reduction: int, weight: Optional[Tensor] = None) -> Tensor:
+    losses = losses if weight is None else losses * weight
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
 
-    scores = scores.transpose(0, 1) if scores.dim() > 1 else scores  # the classes come first from here on
-    log_probabilities = scores.log_softmax(0) if func is F.cross_entropy else scores
-    is_counted = target != given["ignore_index"]
-    labels = torch.where(is_counted, target, torch.zeros_like(target))
-    shares = is_counted.to(scores.dtype)
-    if weight is not None:
-        log_probabilities = log_probabilities * weight.view(-1, *[1] * target.dim())
-        shares = shares * weight.index_select(0, labels.reshape(-1)).view(target.shape)
-    losses = -log_probabilities.gather(0, labels.unsqueeze(0)).squeeze(0)
-    if smoothing:
-        losses = (1 - smoothing) * losses - smoothing * log_probabilities.mean(0)
-    losses = torch.where(is_counted, losses, torch.zeros_like(losses))
-    if given["reduction"] == "none":
-        return losses
-    return losses.sum() / shares.sum() if given["reduction"] == "mean" else losses.sum()
+
+@rewrite("nll_loss_forward nll_loss2d_forward")
+def _nll_loss(
+    scores: Tensor, target: Tensor, weight: Optional[Tensor], reduction: int, ignored: int
+) -> Tuple[Tensor, Tensor]:
+    dim, is_counted = min(1, scores.dim() - 1), target != ignored
+    labels = torch.where(is_counted, target.long(), 0)
+    losses = -scores.gather(dim, labels.unsqueeze(dim) if labels.dim() < scores.dim() else labels).reshape(target.shape)
+    shares = (
+        is_counted.to(scores.dtype)
+        if weight is None
+        else weight.take(labels.reshape(-1)).reshape(labels.shape) * is_counted
+    )
+    losses, total = torch.where(is_counted, losses if weight is None else losses * shares, 0), shares.sum()
+    if reduction != _MEAN:
+        return reduced(losses, reduction), total
+    # With no target at all, torch gives NaN and the gradient zero.
+    return losses.sum() / torch.where(total == 0, 1, total) + torch.where(total == 0, torch.nan, 0).to(
+        total.dtype
+    ), total
+
+
+@rewrite("binary_cross_entropy")
+def _binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Optional[Tensor] = None, reduction: int = _MEAN
+) -> Tensor:
+    """torch bounds the logarithms in the value, and the denominator in the gradient."""
+    fixed = input.detach()
+    losses = (target - 1) * (-fixed).log1p().clamp(min=-100) - target * fixed.log().clamp(min=-100)
+    slope = (fixed - target.detach()) / (fixed * (1 - fixed)).clamp(min=1e-12)
+    return reduced(losses + (input - fixed) * slope, reduction, weight)
+
+
+@rewrite("binary_cross_entropy_with_logits")
+def _with_logits(
+    input: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, reduction: int = _MEAN
+) -> Tensor:
+    positive = F.logsigmoid(input) if pos_weight is None else F.logsigmoid(input) * ((pos_weight - 1) * target + 1)
+    return reduced((1 - target) * input - positive, reduction, weight)
+
+
+def smooth_l1_loss(input: Tensor, target: Tensor, reduction: int = _MEAN, beta: Any = 1.0) -> Tensor:
+    distance = (input - target).abs()
+    if not isinstance(beta, Tensor) and beta == 0:
+        return reduced(distance, reduction)
+    return reduced(torch.where(distance < beta, distance * distance / (2 * beta), distance - beta / 2), reduction)
+
+
+@rewrite("ctc_loss")
+def _ctc_loss(
+    scores: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: int = _MEAN,
+    finite: bool = False,
+) -> Tensor:
+    lengths: List[Tensor] = [torch.as_tensor(each).reshape(-1) for each in (input_lengths, target_lengths)]
+    if scores.dim() == 2:
+        return _ctc_loss(scores.unsqueeze(1), targets.reshape(1, -1), *lengths, blank, reduction, finite).reshape(())
+    if targets.dim() == 1:  # all in one row
+        places = (lengths[1].cumsum(0) - lengths[1]).unsqueeze(1) + torch.arange(min(len(targets), len(scores)))
+        targets = targets[places.clamp(max=len(targets) - 1)]
+    if reduction != _NONE:
+        return emit("ctc_loss", [scores, targets, lengths, blank, reduction == _MEAN, finite], (), scores.dtype)
+    samples = zip(scores.split(1, 1), targets.split(1), *(each.split(1) for each in lengths))
+    return torch.stack([_ctc_loss(*sample, blank, _SUM, finite) for sample in samples])
+
+
+@rewrite("multi_margin_loss")
+def _multi_margin_loss(
+    input: Tensor, target: Tensor, p: int = 1, margin: Any = 1, weight: Any = None, reduction: int = _MEAN
+) -> Tensor:
+    rows, labels = input.reshape(target.numel(), -1), target.reshape(-1, 1)
+    margins = torch.where(
+        labels == torch.arange(rows.shape[1]), 0, (margin - rows.gather(1, labels) + rows).relu()
+    ).pow(p)
+    losses = margins.mean(1) if weight is None else margins.mean(1) * weight.reshape(-1)[labels[:, 0]]
+    return reduced(losses.reshape(target.shape), reduction)
+
+
+REWRITES.update(
+    huber_loss=lambda input, target, reduction=_MEAN, delta=1.0: (
+        smooth_l1_loss(input, target, reduction, delta) * delta
+    ),
+    mse_loss=lambda input, target, reduction=_MEAN: reduced((input - target).square(), reduction),
+    smooth_l1_loss=smooth_l1_loss,
+    soft_margin_loss=lambda input, target, reduction=_MEAN: reduced(-F.logsigmoid(input * target), reduction),
+)

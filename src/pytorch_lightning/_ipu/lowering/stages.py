@@ -1,44 +1,92 @@
-"""Keeps each weight on one IPU of a pipeline, which can copy activations but no weights."""
+"""Orders terms by their blocks, and keeps each weight on one IPU: a pipeline can copy activations but no weights."""
 
-from typing import Callable, Dict, Hashable, NamedTuple, Set
+from functools import partial
+from itertools import zip_longest
+from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Set, Tuple
 
-from torch import Tensor
+from ...utilities.exceptions import MisconfigurationException
+from ..base.errors import refusal
+from ..base.imports import import_poptorch
+from ..tape.graph import Block
+from .lower import Lowered
+from .terms import Term, needed_for
 
 
-class Sharing(NamedTuple):
-    """What to do about the weights that an earlier trace has found in the wrong places."""
-
-    may_add_stages: bool = True
-    passed_on: frozenset = frozenset()  #: the weights that later stages get as activations
+class Stage(NamedTuple):
+    block: Optional[Block]  #: ``None`` before the first
+    terms: List[Term]
 
 
-class Stages:
-    def __init__(self, sharing: Sharing, place: Callable[[], Hashable], begin_stage: Callable[[int], None]) -> None:
-        """``place`` tells the IPU that is active, or else the block."""
-        self._sharing, self._place, self._begin_stage = sharing, place, begin_stage
+class Store(NamedTuple):
+    """A weight's new value, in one variant of the step."""
+
+    name: str
+    variant: int
+
+
+class Schedule:
+    """The variants of a step go through the stages side by side."""
+
+    def __init__(self, variants: List[Lowered], is_pipelined: bool, may_add_stages: bool) -> None:
+        self._is_pipelined, self._may_add_stages = is_pipelined, may_add_stages
         self._homes: Dict[str, Hashable] = {}
-        self._copies: Dict[str, Tensor] = {}
-        self.astray: Set[str] = set()  #: the weights that have to be passed on, but were not
+        self.passed_on: Set[str] = set()  #: the weights that later stages get as activations
         self.followed: Set[str] = set()  #: those for which a stage was added
+        self.stores: Dict[Term, List[Store]] = {}
+        self.stages: List[Stage] = []
+        for count, variant in enumerate(variants):
+            for name, term in variant.stores.items():
+                self.stores.setdefault(term, []).append(Store(name, count))
+        for stages in zip_longest(*map(self._stages_of, variants)):
+            present = [stage for stage in stages if stage is not None]
+            if len({stage.block and stage.block.identity for stage in present}) > 1:
+                raise MisconfigurationException(
+                    "The micro-batches of one update go through different blocks, but they share one pipeline. Begin"
+                    " the same blocks for every batch."
+                )
+            terms = dict.fromkeys(term for stage in present for term in stage.terms)
+            self.stages.append(Stage(present[0].block, list(terms)))
 
-    def operand(self, name: str, weight: Tensor) -> Tensor:
-        home = self._homes.setdefault(name, self._place())
-        if name in self._sharing.passed_on:
-            if name not in self._copies:
-                self._copies[name] = weight.neg().neg()  # PopART would remove a plain copy
-            return self._copies[name]
-        if home != self._place():
-            if weight.requires_grad and self._sharing.may_add_stages and isinstance(home, int):
-                self._begin_stage(home)
-                self.followed.add(name)
-            else:
-                self.astray.add(name)
-        return weight
+    @property
+    def ipus(self) -> List[Optional[int]]:
+        return [stage.block.ipu for stage in self.stages if stage.block is not None]
 
-    def store(self, name: str, weight: Tensor) -> bool:
-        """After a change to the weight's operand. Tells whether that can reach the weight from here."""
-        if name in self._copies:
-            weight.copy_(self._copies[name])
-        elif self._place() != 0:  # PopTorch detaches what is not trained on IPU 0, unless we hand it an activation
-            self.astray.add(name)
-        return self._homes[name] == self._place()
+    def _stages_of(self, variant: Lowered) -> List[Stage]:
+        roots = [*([] if variant.loss is None else [variant.loss]), *variant.outputs, *variant.stores.values()]
+        placed: List[Tuple[Any, Term]] = [
+            (term.place.blocks, term) for term in needed_for(roots) if term.place is not None
+        ]
+        stages, begun = [Stage(None, [])], 0
+        for blocks, term in sorted(placed, key=lambda pair: len(pair[0])):
+            stages += [Stage(block, []) for block in blocks[begun:]]
+            begun = len(blocks)
+            for weight in term.operands:
+                if weight.op == "weight":
+                    self._note_use(weight, stages)
+            stages[-1].terms.append(term)
+            for name, _ in self.stores.get(term, ()):
+                if self._homes.setdefault(name, self._where(stages)) != self._where(stages):
+                    raise refusal(
+                        f"The step changes `{name}` on another IPU than the one that first uses it, and a pipeline"
+                        " keeps each buffer on one. Use and change it in layers of the same IPU, or give each a buffer"
+                        " of its own.",
+                        term.line,
+                    )
+        return stages
+
+    def _where(self, stages: List[Stage]) -> Hashable:
+        block = stages[-1].block
+        if block is None or not self._is_pipelined:
+            return 0
+        return f"block {len(stages)}" if block.ipu is None else block.ipu
+
+    def _note_use(self, weight: Term, stages: List[Stage]) -> None:
+        (name,) = weight.args
+        home = self._homes.setdefault(name, self._where(stages))
+        if home == self._where(stages) or name in self.passed_on:
+            return
+        if weight.has_gradient and self._may_add_stages and isinstance(home, int):
+            stages.append(Stage(Block(("home", home), home, partial(import_poptorch().Block.start, ipu_id=home)), []))
+            self.followed.add(name)
+        else:
+            self.passed_on.add(name)

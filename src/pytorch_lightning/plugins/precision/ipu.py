@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import Module
 from typing_extensions import override
 
-from ..._ipu.data import trees
-from ..._ipu.data.halving import halved
+from ..._ipu.base import trees
+from ..._ipu.batching.halving import halved
 from .precision import Precision
 
 _PRECISIONS = {"32": "32-true", "32-true": "32-true", "16": "16-mixed", "16-mixed": "16-mixed", "16-true": "16-true"}
@@ -57,8 +57,6 @@ class IPUPrecision(Precision):
 
 
 def _to_float16(leaf: Any) -> Any:
-    if isinstance(leaf, trees.PerMicroBatch):
-        return trees.PerMicroBatch(trees.map_leaves(part, _to_float16) for part in leaf)
     if not isinstance(leaf, Tensor):
         return leaf
     return halved(leaf, "The batch", "Scale the data down, or use `precision='32-true'`")

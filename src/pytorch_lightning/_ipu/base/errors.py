@@ -1,0 +1,56 @@
+"""Errors that name the user's line."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from functools import lru_cache
+from types import FrameType
+from typing import NamedTuple, Optional
+
+from ...utilities.exceptions import MisconfigurationException
+
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_PACKAGES = {
+    "lightning", "lightning_fabric", "lightning_ipu", "lightning_utilities", "poptorch", "poptorch_emulator",
+    "pytorch_lightning", "torch", "torchmetrics",
+}  # fmt: skip
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+    def quoted(self) -> str:
+        return f"\n  at {self}\n    {linecache.getline(self.file, self.number).strip()}"
+
+
+@lru_cache(maxsize=None)
+def _is_users(file: str) -> bool:
+    folder = os.path.dirname(file)
+    if folder.startswith(OWN_FOLDER) or folder == _STANDARD_LIBRARY:
+        return False
+    return _PACKAGES.isdisjoint(folder.split(os.sep)[-5:])
+
+
+def users_frame() -> Optional[FrameType]:
+    """The innermost frame of the user's code, or of a library that we do not build on."""
+    frame: Optional[FrameType] = sys._getframe(1)
+    while frame is not None and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def users_line() -> Optional[Line]:
+    frame = users_frame()
+    return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def refusal(message: str, line: Optional[Line] = None) -> MisconfigurationException:
+    """Names ``line``, or else the user's line that is running."""
+    line = line or users_line()
+    return MisconfigurationException(message + ("" if line is None else line.quoted()))

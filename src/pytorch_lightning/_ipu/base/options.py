@@ -1,0 +1,173 @@
+"""Each stage's ``poptorch.Options``, from the user's options and the Trainer's flags."""
+
+from typing import Any, Dict, NamedTuple, Optional, Tuple
+
+from ...utilities.exceptions import MisconfigurationException
+from .imports import import_poptorch
+
+_MOST_MICRO_BATCHES = 10**7
+
+
+class Geometry(NamedTuple):
+    """How many micro-batches one device call takes."""
+
+    device_iterations: int
+    accumulation: int
+    replicas: int
+    input_groups: int  #: replicas that get inputs of their own
+
+    @classmethod
+    def of(cls, options: Any) -> "Geometry":
+        replicas = options.replication_factor
+        accumulation = options.Training.gradient_accumulation
+        return cls(options.device_iterations, accumulation, replicas, replicas // options.input_group_size)
+
+    @property
+    def per_update(self) -> int:
+        return self.accumulation * self.input_groups
+
+    @property
+    def micro_batches(self) -> int:
+        return self.device_iterations * self.accumulation * self.input_groups
+
+    def __str__(self) -> str:
+        return (
+            f"{self.device_iterations} device iterations · {self.accumulation} accumulation steps ·"
+            f" {self.input_groups} replicas = {self.micro_batches}"
+        )
+
+
+class GivenOptions(NamedTuple):
+    training: Optional[Any]
+    inference: Optional[Any]
+
+
+class Flags(NamedTuple):
+    """What the user said outside the options."""
+
+    device_iterations: int
+    accumulation: int
+    replicas: int
+    rank: int
+    processes: int
+    pipeline_stages: int
+
+
+def _agree(flag: str, flag_value: int, setter: str, option_value: int) -> int:
+    if 1 not in (flag_value, option_value) and flag_value != option_value:
+        raise MisconfigurationException(
+            f"`{flag}={flag_value}` contradicts `{setter}({option_value})` in the options. Set only one of them."
+        )
+    return max(flag_value, option_value)
+
+
+def _new_options(flags: Flags) -> Any:
+    options = import_poptorch().Options()
+    options.replicationFactor(flags.replicas)
+    options.deviceIterations(flags.device_iterations)
+    options.autoRoundNumIPUs(True)
+    return options
+
+
+def _completed(given: Any, flags: Flags, iterations: int, accumulation: int) -> Any:
+    """``given`` itself if it says all this already, or else a copy that does."""
+    joins_processes = flags.processes > 1 and given.Distributed.numProcesses == 1
+    if (iterations, accumulation) == Geometry.of(given)[:2] and not joins_processes:
+        return given
+    options = given.clone()
+    options.deviceIterations(iterations)
+    options.Training.gradientAccumulation(accumulation)
+    if joins_processes:
+        options.Distributed.configureProcessId(flags.rank, flags.processes)
+    return options
+
+
+def _device_iterations(options: Any, flags: Flags) -> int:
+    return _agree("device_iterations", flags.device_iterations, "deviceIterations", options.device_iterations)
+
+
+def _training_options(given: GivenOptions, flags: Flags, default: Any) -> Any:
+    options = default if given.training is None else given.training
+    own_accumulation = options.Training.gradient_accumulation
+    accumulation = _agree("accumulate_grad_batches", flags.accumulation, "gradientAccumulation", own_accumulation)
+    return _completed(options, flags, _device_iterations(options, flags), accumulation)
+
+
+def _inference_options(given: GivenOptions, flags: Flags, default: Any) -> Any:
+    if given.inference is not None:
+        accumulation = given.inference.Training.gradient_accumulation
+        if accumulation != 1:
+            raise MisconfigurationException(
+                f"`inference_opts` has `gradientAccumulation({accumulation})`, but only training accumulates. Give"
+                " inference options of its own, or leave `inference_opts` out."
+            )
+        return _completed(given.inference, flags, given.inference.device_iterations, 1)
+    if given.training is None:
+        options = default
+    else:  # the same IPUs, placement and memory settings
+        options = given.training.clone()
+        options.anchored_tensors.clear()
+        options.Training.setAutomaticLossScaling(False)  # PopART refuses it without gradients
+    return _completed(options, flags, max(_device_iterations(options, flags), flags.pipeline_stages), 1)
+
+
+def for_whole_step(training: Any) -> Any:
+    """An inference program does not accumulate, so each micro-batch of a replica gets an iteration."""
+    options, geometry = training.clone(), Geometry.of(training)
+    options.anchored_tensors.clear()
+    options.Training.setAutomaticLossScaling(False)
+    options.Training.gradientAccumulation(1)
+    options.deviceIterations(geometry.device_iterations * geometry.accumulation)
+    options.broadcastBuffers(False)
+    return options
+
+
+def _check_size(geometry: Geometry) -> None:
+    if geometry.micro_batches > _MOST_MICRO_BATCHES:
+        raise MisconfigurationException(
+            f"One device call would take {geometry} micro-batches, and the limit is {_MOST_MICRO_BATCHES}. Lower"
+            " `device_iterations`, `accumulate_grad_batches` or `devices`, or the same setting in the options."
+        )
+
+
+def check_arguments(given: GivenOptions, **counts: Any) -> None:
+    for name, count in counts.items():
+        if type(count) is not int or count < 1:
+            raise ValueError(f"`IPUStrategy({name}={count!r})` is not valid. Use a positive integer.")
+    for name, options in zip(("training_opts", "inference_opts"), given):
+        if options is None:
+            continue
+        if not isinstance(options, import_poptorch().Options):
+            raise TypeError(f"`IPUStrategy({name}=...)` must be a `poptorch.Options`, not {type(options).__name__}.")
+        if min(Geometry.of(options)) < 1:
+            raise ValueError(f"`{name}` asks for {Geometry.of(options)} micro-batches. Each factor must be positive.")
+
+
+def confine_to_this_process(options: Any) -> None:
+    """Evaluation exchanges nothing between IPUs, and each process may have its own number of steps and compiles."""
+    if options.Distributed.numProcesses > 1:
+        # What `Distributed.disable()` does. PopDist's options refuse the setters.
+        options.Distributed.set(num_distributed_processes=1, distributed_process_id=0)
+
+
+def is_offline(given: GivenOptions) -> bool:
+    return any(each.connection_type == import_poptorch().ConnectionType.Never for each in given if each is not None)
+
+
+class OptionsCache:
+    """Gives out the same object for as long as the flags stay the same."""
+
+    def __init__(self, given: GivenOptions) -> None:
+        self._given = given
+        self._defaults: Dict[Tuple[bool, int], Any] = {}
+        self._built: Dict[Tuple[bool, Flags], Any] = {}
+
+    def get(self, training: bool, flags: Flags) -> Any:
+        if (training, flags) not in self._built:
+            # Kept, since the user may have changed it through the strategy's attribute before the flags were known.
+            default = self._defaults.setdefault((training, flags.replicas), _new_options(flags))
+            build = _training_options if training else _inference_options
+            options = build(self._given, flags, default)
+            _check_size(Geometry.of(options))
+            self._built[training, flags] = options
+        return self._built[training, flags]

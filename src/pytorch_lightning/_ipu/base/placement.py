@@ -1,0 +1,93 @@
+"""Which IPUs a model's blocks use, and whether the options and the machine can run that."""
+
+import re
+from typing import Any, List, Optional
+
+from torch import nn
+
+from ...utilities.exceptions import MisconfigurationException
+from .imports import import_poptorch, largest_ipu_group
+from .options import Geometry
+
+_PIPELINED, _PHASED = 0, 2
+# The one public trace of a `BeginBlock` is what its hook prints.
+_BLOCK_HOOK = re.compile(r"BeginBlock\(user_id=.*, ipu_id=(\d+|None)\)")
+
+Blocks = List[Optional[int]]  #: each block's IPU in order, or ``None`` where only the options tell
+
+
+def ipus_of_hook(hook: Any) -> Blocks:
+    """Empty unless ``hook`` is a ``BeginBlock``'s."""
+    match = _BLOCK_HOOK.fullmatch(repr(hook))
+    return [] if match is None else [None if match[1] == "None" else int(match[1])]
+
+
+def declared_blocks(root: nn.Module) -> Blocks:
+    """A guess before tracing: modules need not run in the order of their definition."""
+    return [ipu for each in root.modules() for hook in each._forward_pre_hooks.values() for ipu in ipus_of_hook(hook)]
+
+
+def _known(blocks: Blocks) -> List[int]:
+    """PopTorch starts on IPU 0, before any block."""
+    return [0] if None in blocks else [0, *(ipu for ipu in blocks if ipu is not None)]
+
+
+def count_stages(blocks: Blocks) -> int:
+    ipus = _known(blocks)
+    return 1 + sum(before != after for before, after in zip(ipus, ipus[1:]))
+
+
+def revisits_an_ipu(blocks: Blocks) -> bool:
+    return _known(blocks) != sorted(_known(blocks))
+
+
+def _execution_mode(options: Any) -> int:
+    probe = options.clone()
+    probe.outputMode(import_poptorch().OutputMode.All)  # `toDict` insists on one
+    return probe.toDict()["execution_mode"]
+
+
+def is_pipelined(options: Any) -> bool:
+    return _execution_mode(options) == _PIPELINED
+
+
+def is_known_and_resident(blocks: Blocks, options: Any) -> bool:
+    """Whether the blocks tell their IPUs, and no phased execution swaps the weights in and out."""
+    return None not in blocks and _execution_mode(options) != _PHASED
+
+
+def check_pipeline(blocks: Blocks, options: Any, training: bool) -> None:
+    stages, geometry = count_stages(blocks), Geometry.of(options)
+    if stages == 1 or not is_pipelined(options):
+        return
+    if training and geometry.accumulation < 2 * stages - 1:
+        raise MisconfigurationException(
+            f"A pipeline of {stages} stages needs at least {2 * stages - 1} accumulation steps to fill, forwards and"
+            f" backwards, but there are {geometry.accumulation}. Set"
+            f" `Trainer(accumulate_grad_batches={2 * stages - 1})` or more."
+        )
+    if not training and geometry.device_iterations < stages:
+        raise MisconfigurationException(
+            f"A pipeline of {stages} stages needs at least {stages} device iterations to fill, but `inference_opts` has"
+            f" {geometry.device_iterations}. Set `deviceIterations({stages})` or more, or leave `inference_opts` out."
+        )
+
+
+def check_ipus(blocks: Blocks, options: Any, needs_hardware: bool) -> None:
+    per_replica, replicas = max(_known(blocks)) + 1, options.replication_factor
+    used = per_replica * replicas
+    reserved = 1 << (used - 1).bit_length()
+    need = f"{replicas} replicas of {per_replica} IPUs each need {used} IPUs"
+    if options.exists("use_model") and options.use_model:
+        return
+    if reserved != used and not options.auto_round_num_ipus:
+        raise MisconfigurationException(
+            f"{need}, and IPUs are reserved in powers of two. Use {reserved // 2} or {reserved}, or set"
+            " `autoRoundNumIPUs(True)` in the options."
+        )
+    if needs_hardware and not import_poptorch().ipuHardwareIsAvailable(reserved):
+        most = largest_ipu_group() or 1
+        remedy = (
+            f"Use at most {most // per_replica} replicas" if most >= per_replica else "Use fewer IPUs for the model"
+        )
+        raise MisconfigurationException(f"{need}, but this machine offers {most}. {remedy}.")

@@ -1,0 +1,1 @@
+"""From loaders to the batches that one process takes."""

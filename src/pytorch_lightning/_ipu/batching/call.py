@@ -1,0 +1,38 @@
+"""From the values of the micro-batches to the inputs of one device call."""
+
+from typing import List
+
+import torch
+from torch import Tensor
+
+from .halving import halved
+
+_INT32_LIMIT = 2**31
+
+
+def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
+    """PopTorch cuts each input along its first dimension."""
+    if dtype == torch.half:
+        parts = [
+            halved(part, "An input of a float16 operator", "Scale it down, or use `precision='32-true'`")
+            for part in parts
+        ]
+    if len(parts) == 1 and parts[0].dim():
+        tensor = parts[0]
+    else:
+        tensor = torch.cat(parts) if parts[0].dim() else torch.stack(parts)
+    if dtype == torch.long:
+        return within_32_bits(tensor).contiguous()
+    return (tensor.float() if dtype in (torch.double, torch.bfloat16) else tensor).contiguous()
+
+
+def within_32_bits(tensor: Tensor) -> Tensor:
+    # For a batch of labels, a list is several times as fast as any reduction.
+    values = tensor.tolist() if tensor.dim() == 1 and len(tensor) <= 256 else list(map(int, tensor.aminmax()))
+    low, high = min(values), max(values)
+    if low < -_INT32_LIMIT or high >= _INT32_LIMIT:
+        raise ValueError(
+            f"The step computes on the IPU with the integer {high if high >= _INT32_LIMIT else low}, which would wrap"
+            " around: an IPU has 32-bit integers. Map such values to smaller ones before they meet a weight."
+        )
+    return tensor

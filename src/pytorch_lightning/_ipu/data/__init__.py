@@ -1,1 +1,0 @@
-"""From the batches of the user's loader to the tensors of one device call."""

@@ -1,0 +1,111 @@
+"""The core: all that a program contains, besides PopTorch's own operations.
+
+Each entry is the call that PopTorch traces. Its handler and PopART's gradient are right for the operands that the
+rewrites give it: one type for all, dimensions counted from the front, and every setting spelled out.
+"""
+
+import operator
+from functools import partial
+from typing import Any, Callable, Dict, List, Optional, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base.imports import import_poptorch
+
+UNARY = [
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "exp", "expm1", "floor",
+    "log", "log1p", "neg", "reciprocal", "relu", "round", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "tan",
+    "tanh",
+]  # fmt: skip
+COMPARISONS = ["eq", "ge", "gt", "le", "lt", "ne"]
+_AS_IN_TORCH = [
+    "amax", "amin", "argmax", "argmin", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "cat", "cumsum",
+    "flip", "fmod", "index_select", "isnan", "log_softmax", "logical_and", "logical_not", "logical_or", "matmul",
+    "maximum", "mean", "minimum", "permute", "pow", "reshape", "softmax", "sum", "where",
+]  # fmt: skip
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """PopART would remove a plain one."""
+    return tensor.neg().neg() if tensor.is_floating_point() else tensor.clone()
+
+
+def _pool(kind: str, tensor: Tensor, kernel: Sequence[int], *settings: Any) -> Tensor:
+    return getattr(F, f"{kind}_pool{len(kernel)}d")(tensor, kernel, *settings)
+
+
+def _sum_of_replicas(tensor: Tensor) -> Tensor:
+    return import_poptorch().custom_op([tensor], "ReplicatedAllReduce", "ai.graphcore", 1, [tensor])[0]
+
+
+def _slice(tensor: Tensor, dim: int, start: int, stop: int, step: int) -> Tensor:
+    return (
+        tensor[(*[slice(None)] * dim, slice(start, stop, step))]
+        if step > 1
+        else tensor.narrow(dim, start, stop - start)
+    )
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    output_padding: Optional[Sequence[int]],
+    groups: int,
+) -> Tensor:
+    """With ``output_padding`` it is transposed, and not dilated."""
+    if output_padding is None:
+        return getattr(F, f"conv{len(stride)}d")(input, weight, bias, stride, padding, dilation, groups)
+    return getattr(F, f"conv_transpose{len(stride)}d")(input, weight, bias, stride, padding, output_padding, groups)
+
+
+def _lstm(input: Tensor, state: List[Tensor], weights: List[Tensor]) -> List[Tensor]:
+    """PopART has a gradient only if all outputs have one. So each gets a share of nothing from the others."""
+    sequence, hidden, cell = torch.lstm(input, state, weights, True, 1, 0.0, True, False, False)
+    nothing = (hidden.reshape(-1)[0] + cell.reshape(-1)[0]) * 0
+    return [sequence + nothing, hidden + nothing, cell + nothing]
+
+
+def _ctc_loss(scores: Tensor, targets: Tensor, lengths: List[Tensor], blank: int, mean: bool, finite: bool) -> Tensor:
+    return F.ctc_loss(scores, targets, lengths[0], lengths[1], blank, "mean" if mean else "sum", finite).reshape(())
+
+
+CORE: Dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name) for name in (*UNARY, *COMPARISONS, *_AS_IN_TORCH)},
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "div_integers": lambda first, second: torch.div(first, second, rounding_mode="trunc"),
+    "gelu": lambda tensor: F.gelu(tensor, approximate="tanh"),  # PopTorch has no other
+    "cast": lambda tensor, dtype: tensor.to(dtype),
+    "detach": lambda tensor: tensor.detach(),
+    "copy": _copy,
+    "same": lambda tensor: tensor,  # marks where a derivative ends
+    "expand": lambda tensor, shape: tensor.expand(shape),
+    "slice": _slice,
+    "pad": lambda tensor, widths, value: F.pad(tensor, widths, value=value),
+    "top_indices": lambda tensor, count, dim, largest: tensor.topk(count, dim, largest)[1],
+    "gather": lambda tensor, dim, index: tensor.gather(dim, index.long()),
+    "scatter": lambda tensor, dim, index, source: tensor.scatter(dim, index.long(), source),
+    "scatter_add": lambda tensor, dim, index, source: tensor.scatter_add(dim, index.long(), source),
+    "scatter_max": lambda tensor, dim, index, source: tensor.scatter_reduce(dim, index.long(), source, "amax"),
+    "convolution": _convolution,
+    "max_pool": partial(_pool, "max"),
+    "avg_pool": partial(_pool, "avg"),
+    "batch_norm": lambda *arguments: F.batch_norm(*arguments),
+    "layer_norm": lambda tensor, weight, bias, eps: F.layer_norm(tensor, weight.shape, weight, bias, eps),
+    "group_norm": lambda tensor, groups, weight, bias, eps: F.group_norm(tensor, groups, weight, bias, eps),
+    "lstm": _lstm,
+    "ctc_loss": _ctc_loss,
+    "dropout": lambda tensor, p: F.dropout(tensor, p, True),
+    "rand": lambda like, shape: torch.rand(shape, device=like.device),
+    "sum_of_replicas": _sum_of_replicas,
+    "item": operator.getitem,  # of an operator with several results
+    "poptorch": lambda call, operands: call(operands),
+}

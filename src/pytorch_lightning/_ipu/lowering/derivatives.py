@@ -1,0 +1,182 @@
+"""The gradient of each operator of the core. PopTorch has no handler for any of torch's backward operators."""
+
+import math
+from functools import partial
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base.calls import Arguments, substitute
+from .builder import current
+from .terms import Term, Unsupported, needed_for
+
+#: Takes the result's gradient, the result, the position of an operand among the tensors, and the operator's arguments.
+Rule = Callable[..., Optional[Tensor]]
+_MARKERS = {
+    "ipu_print_tensor", "nop", "recomputationCheckpoint", "recomputation_checkpoint", "set_available_memory",
+    "set_matmul_serialization", "set_overlap_for_input", "set_overlap_for_output",
+}  # fmt: skip
+_ONLY_POPARTS = (
+    "Only PopART has this gradient, and the step needs torch's own backward pass. Use another operator, or an optimizer"
+    " and hooks that leave the update to PopART."
+)
+_SLOPES: Dict[str, Callable[[Tensor, Tensor], Any]] = {
+    "abs": lambda x, y: x.sign(),
+    "acos": lambda x, y: -(1 - x * x).rsqrt(),
+    "acosh": lambda x, y: (x * x - 1).rsqrt(),
+    "asin": lambda x, y: (1 - x * x).rsqrt(),
+    "asinh": lambda x, y: (x * x + 1).rsqrt(),
+    "atan": lambda x, y: (x * x + 1).reciprocal(),
+    "atanh": lambda x, y: (1 - x * x).reciprocal(),
+    "cos": lambda x, y: -x.sin(),
+    "cosh": lambda x, y: x.sinh(),
+    "erf": lambda x, y: (-x * x).exp() * (2 / math.sqrt(math.pi)),
+    "exp": lambda x, y: y,
+    "expm1": lambda x, y: y + 1,
+    "reciprocal": lambda x, y: -y * y,
+    "rsqrt": lambda x, y: y * y * y * -0.5,
+    "sigmoid": lambda x, y: y * (1 - y),
+    "sin": lambda x, y: x.cos(),
+    "sinh": lambda x, y: x.cosh(),
+    "tan": lambda x, y: 1 + y * y,
+    "tanh": lambda x, y: 1 - y * y,
+}
+
+
+def _along_slope(slope: Callable, gradient: Tensor, result: Tensor, at: int, tensor: Tensor) -> Tensor:
+    return gradient * slope(tensor, result)
+
+
+def _pow(gradient: Tensor, result: Tensor, at: int, base: Tensor, exponent: Tensor) -> Tensor:
+    if at:
+        return gradient * result * base.log()
+    return torch.where(exponent == 0, 0, gradient * exponent * base.pow(exponent - 1))
+
+
+def _cat(gradient: Tensor, result: Tensor, at: int, parts: List[Tensor], dim: int) -> Tensor:
+    return gradient.narrow(dim, sum(part.shape[dim] for part in parts[:at]), parts[at].shape[dim])
+
+
+def _slice(
+    gradient: Tensor, result: Tensor, at: int, tensor: Tensor, dim: int, start: int, stop: int, step: int
+) -> Any:
+    moved = gradient.movedim(dim, -1)
+    if step > 1:
+        moved = F.pad(moved.unsqueeze(-1), (0, step - 1)).flatten(-2)[..., : stop - start]
+        return F.pad(moved, (start, tensor.shape[dim] - stop)).movedim(-1, dim)
+    return F.pad(gradient, [*[0, 0] * (tensor.dim() - 1 - dim), start, tensor.shape[dim] - stop])
+
+
+def _matmul(gradient: Tensor, result: Tensor, at: int, left: Tensor, right: Tensor) -> Tensor:
+    if not at:
+        return gradient @ right.transpose(-1, -2)
+    if right.dim() == 2:  # one product, and no sum over the batch
+        return left.reshape(-1, left.shape[-1]).t() @ gradient.reshape(-1, gradient.shape[-1])
+    return left.transpose(-1, -2) @ gradient
+
+
+def _convolve(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int) -> Tensor:
+    return torch.convolution(input, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
+
+
+def _convolution(gradient: Tensor, result: Tensor, at: int, input: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    _, stride, padding, dilation, output_padding, groups = settings
+    if at == 2:
+        return gradient.sum([0, *range(2, gradient.dim())])
+    if at == 0 and output_padding is not None:
+        return _convolve(gradient, weight, stride, padding, dilation, groups)
+    if at == 0:
+        sizes = zip(input.shape[2:], weight.shape[2:], stride, padding, dilation)
+        left_over = [(size + 2 * pad - gap * (kernel - 1) - 1) % step for size, kernel, step, pad, gap in sizes]
+        return torch.convolution(gradient, weight, None, stride, padding, dilation, True, left_over, groups)
+    # The samples become the channels, and the gradient the kernel.
+    image, kernel = (input, gradient) if output_padding is None else (gradient, input)
+    image = image.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
+    summed = _convolve(image, kernel.transpose(0, 1), dilation, padding, stride, groups).transpose(0, 1)
+    return summed[tuple(map(slice, weight.shape))]
+
+
+def _avg_pool(
+    gradient: Tensor, result: Tensor, at: int, tensor: Tensor, kernel: List[int], stride: List[int]
+) -> Tensor:
+    weight = torch.full((1, 1, *kernel), 1 / math.prod(kernel), dtype=tensor.dtype)
+    planes, ones, zeros = tensor.flatten(0, 1).unsqueeze(1), [1] * len(kernel), [0] * len(kernel)
+    settings = None, stride, zeros, ones, None, 1
+    return _convolution(gradient.flatten(0, 1).unsqueeze(1), result, 0, planes, weight, *settings).reshape(tensor.shape)
+
+
+def _scatter(gradient: Tensor, result: Tensor, at: int, tensor: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    return gradient.gather(dim, index) if at else gradient.scatter(dim, index, 0)
+
+
+_RULES: Dict[str, Rule] = {
+    **{name: partial(_along_slope, slope) for name, slope in _SLOPES.items()},
+    **dict.fromkeys(("add", "copy", "expand", "same"), lambda g, y, at, *_: g),
+    "avg_pool": _avg_pool,
+    "cast": lambda g, y, at, x, dtype: g.to(x.dtype),
+    "cat": _cat,
+    "convolution": _convolution,
+    "cumsum": lambda g, y, at, x, dim: g.flip(dim).cumsum(dim).flip(dim),
+    "div": lambda g, y, at, a, b: -g * y / b if at else g / b,
+    "flip": lambda g, y, at, x, dims: g.flip(dims),
+    "gather": lambda g, y, at, x, dim, index: torch.zeros_like(x).scatter_add(dim, index, g),
+    "index_select": lambda g, y, at, x, dim, index: torch.zeros_like(x).index_add(dim, index, g),
+    "log": lambda g, y, at, x: g / x,
+    "log1p": lambda g, y, at, x: g / (x + 1),
+    "log_softmax": lambda g, y, at, x, dim: g - y.exp() * g.sum(dim, True),
+    "matmul": _matmul,
+    "mean": lambda g, y, at, x, *_: (g / (x.numel() // y.numel())).expand(x.shape),
+    "mul": lambda g, y, at, a, b: g * (a if at else b),
+    "neg": lambda g, y, at, x: -g,
+    "pad": lambda g, y, at, x, widths, value: F.pad(g, [-width for width in widths]),
+    "permute": lambda g, y, at, x, order: g.permute([order.index(dim) for dim in range(len(order))]),
+    "pow": _pow,
+    "relu": lambda g, y, at, x: torch.where(y > 0, g, 0),
+    "reshape": lambda g, y, at, x, shape: g.reshape(x.shape),
+    "scatter": _scatter,
+    "scatter_add": lambda g, y, at, x, dim, index, source: g.gather(dim, index) if at else g,
+    "slice": _slice,
+    "softmax": lambda g, y, at, x, dim: y * (g - (g * y).sum(dim, True)),
+    "sqrt": lambda g, y, at, x: g / (y * 2),
+    "sub": lambda g, y, at, a, b: -g if at else g,
+    "sum": lambda g, y, at, x, *_: g.expand(x.shape),
+    "where": lambda g, y, at, condition, a, b: torch.where(condition if at == 1 else ~condition, g, 0),
+}
+
+
+def derive(seeds: List[Tuple[Any, Tensor]], ends: Sequence[Any], wanted: Sequence[Any]) -> List[Optional[Tensor]]:
+    """The gradients of ``wanted``, from those of some terms. The way back stops at any of ``ends``."""
+    builder, stops = current(), set(ends)
+    seeds = [(term, gradient) for term, gradient in seeds if isinstance(term, Term)]
+    terms = needed_for((term for term, _ in seeds), lambda term: term in stops or not term.has_gradient)
+    leading = set(wanted)
+    leading.update(term for term in terms if not leading.isdisjoint(term.operands))
+    gradients: Dict[Term, Tensor] = {}
+
+    def add(term: Term, gradient: Tensor) -> None:
+        gradient = gradient.sum_to_size(term.shape).to(term.dtype)
+        gradients[term] = gradients[term] + gradient if term in gradients else gradient
+
+    for term, gradient in seeds:
+        add(term, gradient)
+    for term in reversed(terms):
+        if term not in gradients or term not in leading:
+            continue
+        if term.op not in _RULES:
+            raise Unsupported(_ONLY_POPARTS)
+        arguments = substitute(term.args, Term, builder.tensor)
+        for at, operand in enumerate(term.operands):
+            if operand in leading:
+                add(operand, _RULES[term.op](gradients[term], builder.tensor(term), at, *arguments))  # type: ignore
+    return [gradients.get(term) for term in wanted]
+
+
+def in_plain_operators(name: str, args: Arguments) -> Any:
+    """One of PopTorch's operations, in a form that we can derive. Its hint to the compiler is lost."""
+    if name in _MARKERS:
+        return substitute(args[0] if len(args) == 1 or name != "recomputationCheckpoint" else args, Tensor, torch.clone)
+    if name == "serializedMatMul":
+        return args[0] @ args[1]
+    raise Unsupported(_ONLY_POPARTS)

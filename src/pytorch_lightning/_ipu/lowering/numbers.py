@@ -1,0 +1,88 @@
+"""Calls whose Python numbers have become inputs of the device, and so arrive as tensors."""
+
+from functools import partial
+from typing import Any, Callable, Dict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base.calls import Arguments, Keywords, bound
+from . import activations, layers, losses
+from .builder import REWRITES
+
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def _with_factor(name: str, input: Tensor, other: Any, alpha: Any = 1) -> Tensor:
+    return REWRITES[name](input, other * alpha if isinstance(alpha, Tensor) or alpha != 1 else other)
+
+
+def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    return REWRITES["clamp"](input, min, max)
+
+
+def _dropout(input: Tensor, p: Any, training: bool = True, by_channel: bool = False, **flags: bool) -> Tensor:
+    return activations.dropout(input, p, True, by_channel) if flags.get("train", training) else input
+
+
+def _channel_dropout(dims: int) -> Callable:
+    def drop(input: Tensor, p: Any, training: bool, inplace: bool) -> Tensor:
+        is_batched = input.dim() >= dims + 2 or (dims, input.dim()) == (2, 3)
+        return _dropout(input if is_batched else input[None], p, training, True).reshape(input.shape)
+
+    return drop
+
+
+def _margin_ranking(input1: Tensor, input2: Tensor, target: Tensor, margin: Any, reduction: str, **_: Any) -> Tensor:
+    return losses.reduced((margin - target * (input1 - input2)).clamp(min=0), _REDUCTIONS.index(reduction))
+
+
+def _triplet(
+    anchor: Tensor, positive: Tensor, negative: Tensor, margin: Any, reduction: str, **settings: Any
+) -> Tensor:
+    distance = lambda first, second: torch.linalg.vector_norm(first - second + settings["eps"], settings["p"], -1)
+    away = distance(anchor, negative)
+    away = torch.minimum(away, distance(positive, negative)) if settings["swap"] else away
+    return losses.reduced((margin + distance(anchor, positive) - away).clamp(min=0), _REDUCTIONS.index(reduction))
+
+
+def _batch_norm(*args: Any, **kwargs: Any) -> Tensor:
+    given = bound(F.batch_norm, args, kwargs)
+    return layers.batch_norm(given.pop("input"), given.pop("weight"), given.pop("bias"), *given.values())
+
+
+_FORMS: Dict[str, Callable] = {
+    "add": partial(_with_factor, "add"),
+    "sub": partial(_with_factor, "sub"),
+    "rsub": lambda input, other, alpha=1: other - input * alpha,
+    "addcdiv": REWRITES["addcdiv"],
+    "addcmul": REWRITES["addcmul"],
+    "batch_norm": _batch_norm,
+    "clamp": _clamp,
+    "clip": _clamp,
+    "dropout": _dropout,
+    **{f"dropout{dims}d": _channel_dropout(dims) for dims in (1, 2, 3)},
+    "elu": lambda input, alpha, **_: REWRITES["elu"](input, alpha),
+    "full_like": lambda input, fill_value, **settings: torch.zeros_like(input, **settings) + fill_value,
+    "hardtanh": lambda input, min_val, max_val, **_: REWRITES["hardtanh"](input, min_val, max_val),
+    "huber_loss": lambda input, target, reduction, delta, **_: REWRITES["huber_loss"](
+        input, target, _REDUCTIONS.index(reduction), delta
+    ),
+    "leaky_relu": lambda input, negative_slope, **_: REWRITES["leaky_relu"](input, negative_slope),
+    "margin_ranking_loss": _margin_ranking,
+    "smooth_l1_loss": lambda input, target, reduction, beta, **_: losses.smooth_l1_loss(
+        input, target, _REDUCTIONS.index(reduction), beta
+    ),
+    "softplus": REWRITES["softplus"],
+    "triplet_margin_loss": _triplet,
+}
+
+
+def call(func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """torch's other functions take a tensor wherever they take a number."""
+    form = _FORMS.get(name.rstrip("_") if not name.startswith("__") else name)
+    if form is None:
+        return func(*args, **kwargs)
+    result = form(*args, **kwargs)
+    return args[0].copy_(result) if name.endswith("_") or kwargs.get("inplace") else result

@@ -1,0 +1,127 @@
+"""The gamma, error and Bessel functions that distributions need, by their textbook series, to float32's precision."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.polynomial import Polynomial
+from torch import Tensor
+
+from .builder import REWRITES, rewrite
+from .pointwise import cast, real
+
+_SHIFT = 6  # from here on the asymptotic series are exact enough
+_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30}
+_FRACTION_TERMS, _NEWTON_STEPS, _NODES = 16, 5, 32
+
+
+def _in_float32(function: Any) -> Any:
+    return lambda tensor: cast(function(cast(tensor, torch.float)), real(tensor).dtype)
+
+
+def _angle(tensor: Tensor) -> Tensor:
+    """For the reflection of negative arguments. Elsewhere it is harmless."""
+    return torch.where(tensor < 0, tensor - tensor.round(), 0.5) * math.pi
+
+
+def _log_gamma(tensor: Tensor) -> Tensor:
+    positive = torch.where(tensor < 0, 1 - tensor, tensor)
+    large = positive + _SHIFT
+    series = sum(number / (order * (order - 1)) * large ** (1 - order) for order, number in _BERNOULLI.items())
+    # The logarithms of the shift's factors are taken relative to `large`, which keeps the terms small.
+    shift = sum(((positive + step) / large).log() for step in range(_SHIFT))
+    result = (positive - 0.5) * large.log() - large + 0.5 * math.log(2 * math.pi) + series - shift
+    result = torch.where(positive == math.inf, math.inf, result)
+    return torch.where(tensor < 0, math.log(math.pi) - _angle(tensor).sin().abs().log() - result, result)
+
+
+def _polygamma(order: int, tensor: Tensor) -> Tensor:
+    positive, factorial = torch.where(tensor < 0, 1 - tensor, tensor), math.factorial
+    inverse = (positive + _SHIFT).reciprocal()
+    total = factorial(order - 1) * inverse**order if order else inverse.log()
+    total = total + factorial(order) * (inverse ** (order + 1) / 2)
+    for power, number in _BERNOULLI.items():
+        total = total + number * factorial(power + order - 1) / factorial(power) * inverse ** (power + order)
+    total = total + factorial(order) * sum((positive + step).reciprocal() ** (order + 1) for step in range(_SHIFT))
+    derivative = Polynomial([0, math.pi])  # of pi * cot(pi * x), as a polynomial in the cotangent
+    for _ in range(order):
+        derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
+    cotangent, reflection = _angle(tensor).cos() / _angle(tensor).sin(), torch.zeros(())
+    for coefficient in derivative.coef[::-1]:
+        reflection = reflection * cotangent + float(coefficient)
+    return torch.where(tensor < 0, -total - reflection, total if order % 2 else -total)
+
+
+def _scaled_erfc(tensor: Tensor) -> Tensor:
+    """``exp(x²) * erfc(x)``. In the tail it comes from Laplace's continued fraction."""
+    near, far = torch.where(tensor < 2, tensor, 0), torch.where(tensor < 2, 2, tensor)
+    fraction = far
+    for term in range(_FRACTION_TERMS, 0, -1):
+        fraction = far + term / 2 / fraction
+    return torch.where(tensor < 2, (near * near).exp() * (1 - near.erf()), 1 / math.sqrt(math.pi) / fraction)
+
+
+def _inverse_erfc(log_value: Tensor) -> Tensor:
+    """By Newton's method on the logarithm. Only its last step needs a gradient."""
+    target = torch.where(log_value.isinf(), 0, log_value)
+    guess = (-target).sqrt()
+    for _ in range(_NEWTON_STEPS):
+        guess = guess.detach()
+        scaled = _scaled_erfc(guess)
+        guess = guess + (scaled.log() - guess * guess - target) * scaled * (math.sqrt(math.pi) / 2)
+    return torch.where(log_value.isinf(), math.inf, guess)
+
+
+def _inverse_erf(tensor: Tensor) -> Tensor:
+    side = torch.where(tensor < 0, -1, 1)
+    return side * _inverse_erfc((-side * tensor).log1p())
+
+
+def _normal_quantile(tensor: Tensor) -> Tensor:
+    tail = torch.where(tensor < 0.5, tensor, 1 - tensor)
+    return torch.where(tensor < 0.5, -math.sqrt(2), math.sqrt(2)) * _inverse_erfc((2 * tail).log())
+
+
+def _log_normal_cdf(tensor: Tensor) -> Tensor:
+    distance = torch.where(tensor < 0, -tensor, tensor) / math.sqrt(2)
+    log_tail = (_scaled_erfc(distance) / 2).log() - distance * distance
+    return torch.where(tensor < 0, log_tail, (-log_tail.exp()).log1p())
+
+
+def _scaled_bessel(order: int, tensor: Tensor) -> Tensor:
+    """``exp(-|x|) * I(x)``: the mean of its integrand over a half turn, or far out the asymptotic series."""
+    size, angles = tensor.abs(), (torch.arange(_NODES) + 0.5) * (math.pi / _NODES)
+    near = ((tensor.unsqueeze(-1) * angles.cos() - size.unsqueeze(-1)).exp() * (order * angles).cos()).mean(-1)
+    far, term, series = size.clamp(min=_NODES), torch.ones(()), torch.ones(())
+    for count in range(1, 4):
+        term = term * ((2 * count - 1) ** 2 - 4 * order**2) / (8 * count * far)
+        series = series + term
+    return torch.where(size < _NODES, near, series * (2 * math.pi * far).rsqrt() * (tensor.sign() if order else 1))
+
+
+def _bessel(order: int, tensor: Tensor) -> Tensor:
+    return _scaled_bessel(order, tensor) * tensor.abs().exp()
+
+
+for _order, _name in enumerate(("i0", "special_i1")):
+    REWRITES[_name] = REWRITES[f"special_modified_bessel_i{_order}"] = _in_float32(partial(_bessel, _order))
+    REWRITES[f"special_i{_order}e"] = _in_float32(partial(_scaled_bessel, _order))
+
+
+@rewrite("mvlgamma")
+def _multivariate_log_gamma(tensor: Tensor, dims: int) -> Tensor:
+    return (real(tensor).unsqueeze(-1) - torch.arange(dims) / 2).lgamma().sum(-1) + dims * (dims - 1) / 4 * math.log(
+        math.pi
+    )
+
+
+REWRITES.update(
+    digamma=_in_float32(lambda tensor: _polygamma(0, tensor)),
+    erfinv=_in_float32(_inverse_erf),
+    lgamma=_in_float32(_log_gamma),
+    polygamma=lambda order, tensor: _in_float32(lambda wide: _polygamma(order, wide))(tensor),
+    special_erfcx=_in_float32(_scaled_erfc),
+    special_log_ndtr=_in_float32(_log_normal_cdf),
+    special_ndtri=_in_float32(_normal_quantile),
+)

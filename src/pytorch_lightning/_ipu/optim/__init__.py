@@ -1,1 +1,0 @@
-"""The device's twin of the user's optimizer."""

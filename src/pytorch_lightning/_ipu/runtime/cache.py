@@ -1,0 +1,292 @@
+"""The programs of one stage: finds the one for a call, or compiles it."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
+
+from ...utilities.exceptions import MisconfigurationException
+from ...utilities.rank_zero import WarningCache, rank_zero_info
+from ..base import errors, placement, trees
+from ..base.imports import import_poptorch
+from ..base.interrupts import announcing
+from ..base.options import Geometry, confine_to_this_process
+from ..lowering.stages import Schedule
+from ..tape.graph import Kind, Node
+from ..update import native
+from ..update.native import NativeUpdate
+from ..update.twin import Recipe
+from . import memory, shared_executor
+from .code import Code, Slot, variants_for
+from .device import Device
+from .lockstep import Lockstep
+from .program import Program, Shell
+from .weights import Weights
+
+FIXED_SHAPES = (
+    "Pad sequences to a few lengths with `lightning_ipu.PaddedLoader(loader)`, and graphs with"
+    " `torch_geometric.transforms.Pad`."
+)
+
+
+@dataclass
+class Stage:
+    """What the programs of a stage have to know of the run."""
+
+    step_name: str
+    options: Callable[[], Any]
+    has_own_options: bool  #: whether they are ours to adapt
+    has_own_iterations: bool  #: whether at least their device iterations are
+    cache_folder: Any
+    compiles_only: bool
+    max_compiles: int
+    period: Callable[[], Hashable]  #: within which the compiles are counted
+    on_compile: Callable[[str, float], None]
+    on_use: Callable[[Any], None]  #: gets the executor
+
+
+class Needs(NamedTuple):
+    """What a training call asks of its program, besides the variants."""
+
+    geometry: Geometry
+    has_spare_slots: bool = False
+    is_last_call: bool = False
+
+
+class _Adjustments(NamedTuple):
+    """To the stage's options."""
+
+    device_iterations: int
+    numbers_stages: bool = False  #: since the IPUs' own numbers are out of order
+    keeps_buffers_apart: bool = False
+
+
+class ProgramCache:
+    def __init__(
+        self,
+        stage: Stage,
+        weights: Weights,
+        device: Device,
+        update: Optional[NativeUpdate],
+        lockstep: Optional[Lockstep],
+    ) -> None:
+        self._stage, self._weights, self._device = stage, weights, device
+        self._update, self._lockstep = update, lockstep
+        self.programs: List[Program] = []  #: the most recently used comes first
+        self.expects_spare_slots = False
+        self._compiles: Dict[Hashable, int] = Counter()
+        self._warnings = WarningCache()
+        self._shapes: List[Dict[str, Any]] = []  # of the batches that have been compiled for
+        self._prepared: Optional[Tuple[Any, Shell]] = None
+
+    def prepare(self) -> None:
+        """Lightning's hooks may look at the executor before the first batch."""
+        stage = self._stage
+        adjustments = _Adjustments(stage.options().device_iterations)
+        shell = self._shell(adjustments)
+        self._prepared = (stage.options(), adjustments, self._optimizer), shell
+        stage.on_use(shell.executor)
+
+    def retire_all(self) -> None:
+        while self.programs:
+            self._device.retire(self.programs[-1])
+            self.programs.pop()
+
+    @property
+    def _optimizer(self) -> Any:
+        return None if self._update is None else self._update.optimizer
+
+    @property
+    def _recipe(self) -> Optional[Recipe]:
+        return None if self._update is None else self._update.recipe
+
+    def geometry(self) -> Geometry:
+        return Geometry.of(self._stage.options())
+
+    def program_for(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Program:
+        program = self.find(slots, needs) or self._compile(slots, needs)
+        if program is not self.programs[0]:
+            self.programs.remove(program)
+            self.programs.insert(0, program)
+        self._stage.on_use(program.executor)
+        return program
+
+    def find(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
+        """The one with the fewest variants: each costs the device a whole step."""
+        plans = dict.fromkeys(slot.plan for slot in slots)
+        found = [program for program in self.programs if self._serves(program, plans, needs)]
+        return min(found, key=lambda program: len(program.code.variants), default=None)
+
+    def _serves(self, program: Program, plans: Any, needs: Optional[Needs]) -> bool:
+        code = program.code
+        if any(code.variant_of(plan) is None for plan in plans) or program.is_outdated(self._weights):
+            return False
+        if needs is None:
+            return True
+        has_fused_norms = any(each.statistics for each in code.lowered)
+        return (
+            program.geometry == needs.geometry
+            and not (needs.has_spare_slots and has_fused_norms)
+            and program.follows(self._optimizer, self._recipe)
+            and (len(code.variants) == 1 or code.trained == set().union(*(plan.trained for plan in plans)))
+        )
+
+    def _compile(self, slots: Sequence[Slot], needs: Optional[Needs]) -> Program:
+        stage, recipe, started = self._stage, self._recipe, time.perf_counter()
+        geometry = self.geometry() if needs is None else needs.geometry
+        code = self._code(slots, needs)
+        shapes = [trees.shapes_of(getattr(slot, "batch", None)) for slot in slots]
+        reason = self._reason(code, needs, shapes)
+        self._count(reason)
+        schedule = self._schedule(code, geometry)
+        shell = self._shell(self._adjustments(code, schedule, geometry), code)
+        factor = 1.0 if recipe is None else native.loss_factor(recipe, stage.options())
+        program = Program(shell, code, schedule, factor)
+        self._weights.require_own_memory(program.changed_weights)
+        placement.check_pipeline(schedule.ipus, shell.executor.options, recipe is not None)
+        placement.check_ipus(schedule.ipus, shell.executor.options, needs_hardware=not stage.compiles_only)
+        inputs = code.inputs([slots[0]] * program.geometry.micro_batches)
+        memory.report(schedule, code, program, is_first=not self.programs, step_name=stage.step_name)
+        self._device.vacate()
+        self._retire_for(program)
+        with announcing("IPU: stopping when this compile has ended. Press Ctrl-C again in a moment to stop at once."):
+            self._device.compile(program, inputs)
+        self.programs.insert(0, program)
+        self._shapes += filter(None, shapes)
+        seconds = time.perf_counter() - started
+        stage.on_compile(reason, seconds)
+        rank_zero_info(f"IPU: compiled `{stage.step_name}` in {seconds:.1f} s: {reason}")
+        return program
+
+    def _code(self, slots: Sequence[Slot], needs: Optional[Needs]) -> Code:
+        if needs is None:
+            return Code(variants_for(slots, []), [], is_masked=False, masks_norms=False, is_whole_step=False)
+        variants = variants_for(slots, [each for program in self.programs for each in program.code.variants])
+        masks_norms = needs.has_spare_slots or self.expects_spare_slots
+        trained = self._recipe.trained  # type: ignore[union-attr]
+        return Code(variants, trained, needs.geometry.micro_batches > 1, masks_norms, is_whole_step=False)
+
+    def _count(self, reason: str) -> None:
+        stage = self._stage
+        self._compiles[stage.period()] += 1
+        if self._compiles[stage.period()] > stage.max_compiles:
+            raise MisconfigurationException(
+                f"`{stage.step_name}` has been compiled {stage.max_compiles} times in this epoch and needs it again,"
+                f" because {reason}. Each compile takes minutes on an IPU. {FIXED_SHAPES} Choose with `torch.where`"
+                " in place of masks and branches. Or raise `IPUStrategy(max_compiles=...)`."
+            )
+
+    def _retire_for(self, new: Program) -> None:
+        for position, old in reversed(list(enumerate(self.programs))):
+            if self._replaces(new, old) or old.is_outdated(self._weights) or position >= self._stage.max_compiles - 1:
+                self.programs.remove(old)
+                self._device.retire(old)
+
+    def _replaces(self, new: Program, old: Program) -> bool:
+        variants = old.code.variants
+        return (
+            new.twin is not None
+            and (old.geometry, old.recipe, len(variants)) == (new.geometry, new.recipe, len(new.code.variants))
+            and all(any(each.is_like(variant) for each in new.code.variants) for variant in variants)
+        )
+
+    def _reason(self, code: Code, needs: Optional[Needs], shapes: List[Dict[str, Any]]) -> str:
+        if not self.programs:
+            return "this is its first batch"
+        latest = self.programs[0]
+        new = sorted(code.nodes.difference(*(each.code.nodes for each in self.programs)), key=lambda node: node.order)
+        changed = latest.code.changed_constant()
+        if changed is not None and changed in code.nodes:
+            return f"a {'number' if changed.kind is Kind.NUMBER else 'tensor'} at {changed.line} has changed"
+        if needs is not None and needs.is_last_call and (new or needs.has_spare_slots):
+            advice = " (`drop_last=True` saves this compile)" if new else ""
+            return f"the epoch's last batches are fewer or shorter{advice}"
+        other = next((each for each in shapes if each and each not in self._shapes), {}) if self._shapes else {}
+        path = next((path for path in other if other[path] != self._shapes[-1].get(path, other[path])), None)
+        if new and path is not None:
+            return f"`{path}` has the shape {other[path]} in place of {self._shapes[-1][path]}"
+        if new:
+            return _describe(new, latest.code.nodes - code.nodes)
+        if latest.is_outdated(self._weights):
+            return "the module has other weights"
+        if not latest.follows(self._optimizer, self._recipe):
+            return "the optimizer or the set of trained parameters has changed"
+        if needs is not None and needs.geometry != latest.geometry:
+            return f"a call now takes {needs.geometry} micro-batches"
+        return "the batches of one call take different paths" if len(code.variants) > 1 else "it keeps other results"
+
+    def _schedule(self, code: Code, geometry: Geometry) -> Schedule:
+        uses_blocks = any(node.place.blocks for node in code.nodes)
+        is_pipelined = uses_blocks and placement.is_pipelined(self._stage.options())
+        schedule = Schedule(code.lowered, is_pipelined, may_add_stages=True)
+        least = 2 * placement.count_stages(schedule.ipus) - 1
+        if not schedule.followed or (
+            self._stage.has_own_options and (self._update is None or geometry.accumulation >= least)
+        ):
+            return schedule
+        rank_zero_info(
+            f"IPU: `{min(schedule.followed)}` is used on two IPUs, so the pipeline passes a copy of it on with every"
+            " micro-batch. A last stage on its own IPU takes less memory. That needs the strategy's own options and"
+            f" `accumulate_grad_batches={least}` or more."
+        )
+        return Schedule(code.lowered, is_pipelined, may_add_stages=False)
+
+    def _adjustments(self, code: Code, schedule: Schedule, geometry: Geometry) -> _Adjustments:
+        is_ours, stages = self._stage.has_own_options, placement.count_stages(schedule.ipus)
+        fills_pipeline = stages > 1 and self._update is None and placement.is_pipelined(self._stage.options())
+        return _Adjustments(
+            max(geometry.device_iterations, stages if fills_pipeline and self._stage.has_own_iterations else 1),
+            is_ours and placement.revisits_an_ipu(schedule.ipus),
+            bool(schedule.stores),  # each replica has its own statistics, as with PopART's batch norm
+        )
+
+    def _shell(self, adjustments: _Adjustments, code: Optional[Code] = None) -> Shell:
+        recipe, prepared, self._prepared = self._recipe, self._prepared, None
+        if prepared is not None and prepared[0] == (self._stage.options(), adjustments, self._optimizer):
+            shell = prepared[1]
+            has_all = code is None or code.weight_names <= shell.tensors.keys()
+            if has_all and (shell.generation, shell.recipe) == (self._weights.generation, recipe):
+                return shell
+        shell = Shell(self._weights, self._options(adjustments, recipe), self._optimizer, recipe, code)
+        if self._lockstep is not None and recipe is not None:
+            shared_executor.share(shell, self._lockstep)
+        return shell
+
+    def _options(self, adjustments: _Adjustments, recipe: Optional[Recipe]) -> Any:
+        poptorch, stage = import_poptorch(), self._stage
+        options = stage.options().clone()
+        if not (options.defaultOutputMode() or options.output_mode == poptorch.OutputMode.All):
+            self._warnings.warn(
+                "The `outputMode` in the options has no effect under Lightning: logging and metrics need the results"
+                " of every micro-batch. Return less from the step to transfer less."
+            )
+        options.outputMode(poptorch.OutputMode.All)
+        options.appendToLocationExcludes(errors.OWN_FOLDER)
+        options.deviceIterations(adjustments.device_iterations)
+        if stage.cache_folder is not None:
+            options.enableExecutableCaching(str(stage.cache_folder))
+        if stage.compiles_only and options.connection_type != poptorch.ConnectionType.Never:
+            options.useOfflineIpuTarget()
+        if adjustments.numbers_stages:
+            options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+        if adjustments.keeps_buffers_apart:
+            options.broadcastBuffers(False)
+        if recipe is None:
+            confine_to_this_process(options)
+        elif native.loss_factor(recipe, options) != 1:
+            options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Sum)
+        if recipe is not None and recipe.adapts_loss_scaling:
+            options.Training.setAutomaticLossScaling(True)
+        return options
+
+
+def _describe(new: List[Node], gone: Any) -> str:
+    first = new[0]
+    if first.kind is Kind.WEIGHT:
+        return f"it uses `{first.name}` in a new way"
+    old = [node for node in gone if node.kind is Kind.INPUT and node.line == first.line]
+    if first.kind is not Kind.INPUT or not old:
+        return f"it takes another path at {first.line}"
+    before, after = (node.results[0].form for node in (min(old, key=lambda node: node.order), first))
+    dtype = str(after.dtype).replace("torch.", "")
+    return f"it has a {dtype} tensor of shape {tuple(after.shape)} in place of {tuple(before.shape)} at {first.line}"

@@ -1,0 +1,183 @@
+"""What a program computes, and where each value of a micro-batch lies among its inputs and outputs."""
+
+from functools import lru_cache
+from typing import Any, Dict, FrozenSet, List, NamedTuple, Optional, Protocol, Sequence, Set, Tuple
+
+import torch
+from torch import Tensor
+
+from ..batching.call import joined, within_32_bits
+from ..lowering import lower
+from ..lowering.interpreter import Interpreter
+from ..lowering.stages import Schedule
+from ..lowering.terms import Term
+from ..tape.graph import Kind, Value, ancestors
+from ..tape.plan import Plan
+from ..update.native import mark_loss
+
+
+class Slot(Protocol):
+    """One micro-batch of a call."""
+
+    plan: Plan
+    known: Dict[Value, Any]
+    halved: Dict[Value, Tensor]
+
+    def leaf(self, value: Value) -> Any: ...
+
+
+class Variant(NamedTuple):
+    """One way through the step. Steps that differ only in what they want back share one."""
+
+    loss: Optional[Value]
+    writes: Dict[str, Value]
+    trained: FrozenSet[str]
+    outputs: Tuple[Value, ...]
+    examples: Dict[Value, Any]  #: inputs and numbers for the slots that have none of their own
+
+    def is_like(self, plan: Any) -> bool:
+        return self.loss is plan.loss and self.writes == plan.writes
+
+    def serves(self, plan: Plan) -> bool:
+        return self.is_like(plan) and {*plan.outputs} <= {*self.outputs}
+
+    def roots(self) -> List[Value]:
+        return [*([] if self.loss is None else [self.loss]), *self.outputs, *self.writes.values()]
+
+
+def variants_for(slots: Sequence[Slot], earlier: Sequence[Variant]) -> List[Variant]:
+    """They also give what ``earlier`` ones of the same way gave, so that occasional wishes cost one compile."""
+    variants: List[Variant] = []
+    for slot in slots:
+        plan = slot.plan
+        position = next((count for count, each in enumerate(variants) if each.is_like(plan)), len(variants))
+        if position == len(variants):
+            fresh = Variant(plan.loss, plan.writes, plan.trained, (), {})
+            variants.append(next((each for each in earlier if each.is_like(plan)), fresh))
+        known = variants[position]
+        examples = {**{leaf: slot.leaf(leaf) for leaf in plan.leaves}, **known.examples}
+        variants[position] = known._replace(
+            outputs=tuple(dict.fromkeys((*known.outputs, *plan.outputs))), examples=examples
+        )
+    return variants
+
+
+class Code:
+    """Each micro-batch goes through all variants, and a mask picks its own. A spare slot has none."""
+
+    def __init__(
+        self, variants: List[Variant], trained: Sequence[str], is_masked: bool, masks_norms: bool, is_whole_step: bool
+    ) -> None:
+        """The variants of a whole step share their inputs, and all that they compute alike."""
+        self.variants, self._is_masked, self.masks_norms = variants, is_masked, masks_norms or len(variants) > 1
+        self.is_whole_step, weights = is_whole_step, lower.Weights(trained)
+        if is_whole_step:
+            self.lowered = lower.lower_together(variants)
+        else:
+            fuses = not self.masks_norms
+            self.lowered = [lower.lower(each, each.trained & {*trained}, weights, fuses) for each in variants]
+        nodes = ancestors(root for variant in variants for root in variant.roots())
+        self.nodes = set(nodes)
+        self.weight_names = {node.name for node in nodes if node.kind is Kind.WEIGHT}.union(
+            *(each.writes for each in variants)
+        )
+        self.trained: Set[str] = set().union(*(each.trained for each in variants))
+        self._held = [node for node in nodes if node.constant is not None]
+        separate = self.lowered[:1] if is_whole_step else self.lowered
+        fed = [(count, value, term) for count, each in enumerate(separate) for value, term in each.inputs.items()]
+        self._examples = [each.examples for each in variants]
+        if is_whole_step:
+            self._examples = [{value: example for each in self._examples for value, example in each.items()}]
+        self._tensors = [each for each in fed if each[1].node.kind is Kind.INPUT]
+        self._floats = [each for each in fed if each[1].node.kind is Kind.NUMBER and each[2].dtype == torch.float]
+        self._integers = [each for each in fed if each[1].node.kind is Kind.NUMBER and each[2].dtype != torch.float]
+        self._outputs = list(dict.fromkeys(term for each in self.lowered for term in each.outputs))
+        positions = {term: position for position, term in enumerate(self._outputs)}
+        self._positions = [[positions[term] for term in each.outputs] for each in self.lowered]
+        self._served: Dict[Plan, Optional[int]] = {}
+
+    def changed_constant(self) -> Any:
+        """A leaf that is compiled in, and has changed since."""
+        return next((node for node in self._held if node.constant is None), None)
+
+    def variant_of(self, plan: Plan) -> Optional[int]:
+        if plan not in self._served:
+            if len(self._served) > 1000:
+                self._served.clear()
+            self._served[plan] = next((count for count, each in enumerate(self.variants) if each.serves(plan)), None)
+        return self._served[plan]
+
+    def inputs(self, slots: Sequence[Optional[Slot]], commits: bool = True) -> List[Tensor]:
+        """Unless it ``commits``, a whole step's call changes no weight."""
+        own = [None if slot is None else self.variant_of(slot.plan) for slot in slots]
+
+        def column(variant: int, value: Value, is_half: bool = False) -> List[Any]:
+            # Real values also where they do not count: a gradient of NaN would survive the mask.
+            found = [
+                (slot.halved[value] if is_half and value in slot.halved else slot.leaf(value))
+                if slot is not None and (count == variant or self.is_whole_step) and value in slot.plan.leaves
+                else None
+                for slot, count in zip(slots, own)
+            ]
+            spare = next((each for each in found if each is not None), self._examples[variant][value])
+            return [spare if each is None else each for each in found]
+
+        inputs = [
+            joined(column(count, value, term.dtype == torch.half), term.dtype) for count, value, term in self._tensors
+        ]
+        floats = [column(count, value) for count, value, _ in self._floats]
+        for variant in range(len(self.variants) if self._is_masked else 0):
+            floats.append([float(commits and count == variant) for count in own])
+        if self._integers:
+            integers = torch.tensor(list(zip(*(column(count, value) for count, value, _ in self._integers))))
+            inputs.append(within_32_bits(integers))
+        if floats or not inputs:  # PopTorch builds no program without an input
+            inputs.append(torch.tensor(list(zip(*floats or [[0.0] * len(slots)])), dtype=torch.float))
+        return inputs
+
+    def trace(
+        self, schedule: Schedule, weights: Dict[str, Tensor], inputs: Sequence[Tensor], loss_factor: float
+    ) -> Tuple[Tensor, ...]:
+        tensors = {term: tensor for (_, _, term), tensor in zip(self._tensors, inputs)}
+        numbers = {term: (len(self._tensors), count) for count, (_, _, term) in enumerate(self._integers)}
+        numbers.update({term: (-1, count) for count, (_, _, term) in enumerate(self._floats)})
+
+        def number(vector: int, position: int) -> Tensor:
+            return inputs[vector].narrow(1, position, 1).reshape(())
+
+        def feed(term: Term) -> Tensor:
+            if term in numbers:
+                return number(*numbers[term])
+            return tensors[term] if term.shape else tensors[term].reshape(())
+
+        def share(variant: int) -> Tensor:
+            return number(-1, len(self._floats) + variant)
+
+        interpreter = Interpreter(weights, feed, inputs[0].device)
+        interpreter.run(schedule, lru_cache(None)(lambda variant: share(variant) > 0 if self._is_masked else None))
+        outputs = list(map(interpreter.tensor, self._outputs))
+        losses = [
+            (count, interpreter.tensor(each.loss)) for count, each in enumerate(self.lowered) if each.loss is not None
+        ]
+        if losses:
+            parts = [loss * share(count) if self._is_masked else loss for count, loss in losses]
+            total = sum(parts[1:], parts[0])
+            rivals = [
+                interpreter.tensor(term) for stage in schedule.stages for term in stage.terms if term.op == "ctc_loss"
+            ]
+            outputs.append(mark_loss(total if loss_factor == 1 else total * loss_factor, rivals))
+        return tuple(outputs or [number(-1, 0) + 0])  # PopTorch builds no program without an output
+
+    def hand_out(self, outputs: Sequence[Tensor], slots: Sequence[Optional[Slot]]) -> None:
+        """Gives each slot the values that it does not know yet."""
+        count = len(slots)
+        for row, slot in enumerate(slots):
+            variant = None if slot is None else self.variant_of(slot.plan)
+            if slot is None or variant is None:
+                continue
+            for value, position in zip(self.variants[variant].outputs, self._positions[variant]):
+                form, output = value.form, outputs[position]
+                if value not in slot.known:
+                    # PopTorch returns a constant only once, and its tensors have an attribute that does not pickle.
+                    part = output if output.numel() == form.size else output.view(count, -1)[row]
+                    slot.known[value] = torch.empty(form.shape, dtype=form.dtype).copy_(part.view(form.shape))

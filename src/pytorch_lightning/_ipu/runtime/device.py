@@ -1,0 +1,248 @@
+"""Lends the IPUs to one program at a time, and carries weights and optimizer state from each to the next.
+
+Any hand-over may be cut short by an exception, so each does its work first and forgets the obligation last. What a
+call will change is noted before the call, and follows from ``training_calls``, which moves with the call itself.
+"""
+
+from functools import partial
+from typing import Any, Dict, List, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+from ..base.interrupts import finish, uninterrupted
+from ..update.native import NativeUpdate
+from ..update.state import State, StateTranslator
+from ..update.twin import Twin, awaiting_undampened_update
+from ..update.watch import StateWatch
+from .journal import Entry, Journal
+from .program import Program
+from .randomness import RandomStream
+from .weights import Weights
+
+
+class Device:
+    """Call ``compile``, ``run`` and ``retire`` with signals held: PopTorch's own Python cannot be repeated."""
+
+    def __init__(self, weights: Weights, random: RandomStream) -> None:
+        self._weights, self._random = weights, random
+        self._programs: List[Program] = []  # all that may hold IPUs
+        self._attached: Optional[Program] = None
+        self._training: Optional[Program] = None  # has newer optimizer state than the host optimizer, if any has
+        self._state_watch: Optional[StateWatch] = None
+        self._undampened: List[int] = []
+        self._calls_before_training = 0
+        self._variables: Optional[Dict[str, Tensor]] = None  # of the optimizer as a whole, such as its loss scale
+        self._final_extra_state: Optional[Dict[str, Any]] = None
+        self._journal: Optional[Journal] = None
+        self._tentative: Optional[Tuple[Journal, Entry]] = None
+        self.training_calls = 0
+        self.draws_on_host = False  #: whether training takes noise from the host's generator
+
+    @property
+    def can_take_back(self) -> bool:
+        return self._random.is_repeatable
+
+    def compile(self, program: Program, inputs: List[Tensor]) -> None:
+        """Needs the IPUs vacated."""
+        self._programs.append(program)
+        try:
+            program.compile(inputs)
+        except BaseException:
+            finish([partial(self.retire, program)])
+            raise
+        if program.executor.isAttachedToDevice():  # compiling attaches, unless the options say otherwise
+            self._attached, self._weights.edited = program, set()
+
+    def is_attached(self, program: Program) -> bool:
+        return program is self._attached
+
+    def run(
+        self,
+        program: Program,
+        inputs: List[Tensor],
+        update: Optional[NativeUpdate] = None,
+        is_tentative: bool = False,
+        commits: bool = True,
+    ) -> Any:
+        """A tentative update counts only once it is confirmed. Whatever comes before that takes it back."""
+        executor, twin = program.executor, program.twin
+        self._take_back()
+        if program is not self._attached:
+            self.vacate()
+            executor.attachToDevice()
+            self._attached = program
+        elif not self._weights.edited.isdisjoint(program.weight_names):
+            self._journal = None
+            executor.copyWeightsToDevice()
+        self._weights.edited = set()
+        if twin is not None and update is not None:
+            self._update_optimizer(program, twin, update)
+        if is_tentative and self._journal is None:
+            self._weights.pull()
+            self._journal = Journal(program, self._weights.mirrors)
+        seed = self._random.before_call(executor, training=twin is not None)
+        if not commits:  # the call that does will draw the same random numbers
+            return executor(*inputs)
+        self._expect_changes(program)
+        journal, self._journal = self._journal, None
+        entry = None if journal is None else journal.entry(inputs, seed)
+        if is_tentative and journal is not None and entry is not None:
+            self._tentative = journal, entry
+            return executor(*inputs)
+
+        outputs, self.training_calls = executor(*inputs), self.training_calls + program.trains
+
+        self._after_call(program, journal, entry)
+        return outputs
+
+    def _after_call(self, program: Program, journal: Optional[Journal], entry: Optional[Entry]) -> None:
+        if journal is not None and entry is not None and journal.add(entry):
+            self._journal = journal
+        self._random.after_call(program.executor)
+        self._weights.serve_unwatched_views()
+
+    @property
+    def is_tentative(self) -> bool:
+        return self._tentative is not None
+
+    def confirm(self, update: NativeUpdate) -> bool:
+        """Tells whether the tentative update is still the one to make."""
+        if self._tentative is None or self._state_watch is None:
+            return False
+        journal, entry = self._tentative
+        program = journal.program
+        is_seeded_alike = self._random.next_seed(program.executor) in (None, entry.seed)
+        if update.is_unsent or update.recipe != program.recipe or self._state_watch.was_edited() or not is_seeded_alike:
+            return False
+
+        self._tentative, self.training_calls = None, self.training_calls + 1
+
+        self._after_call(program, journal, entry)
+        return True
+
+    def _take_back(self) -> None:
+        if self._tentative is not None:
+            self._tentative[0].replay()
+            self._tentative = None
+
+    def _expect_changes(self, program: Program) -> None:
+        self._weights.watch()
+        if program.trains:
+            if program.twin is None:
+                self._variables = {}
+            self._weights.changed_on_device |= program.changed_weights
+            if not self._weights.is_stale:
+                self._weights.mark_stale(partial(self._fetch_weights, program))
+            if self._state_watch is not None:
+                self._state_watch.arm()
+
+    def _fetch_weights(self, program: Program) -> None:
+        self._take_back()
+        program.executor.copyWeightsToHost()
+
+    def vacate(self) -> None:
+        self._weights.pull()
+        self._attached = self._journal = None
+        for program in self._programs:
+            if program.executor.isAttachedToDevice():
+                program.executor.detachFromDevice()
+
+    def retire(self, program: Program) -> None:
+        self._weights.pull()
+        if program is self._training:
+            self._end_training()
+        self._destroy(program)
+
+    def _destroy(self, program: Program) -> None:
+        self._attached = None if program is self._attached else self._attached
+        program.executor.destroy()
+        self._programs = [each for each in self._programs if each is not program]
+
+    def close(self) -> None:
+        """Leaves the trained weights in the module and the state in its optimizer, and frees the IPUs."""
+        rescue = [self._weights.pull, self._end_training, self._keep_extra_state]
+        release = [self._weights.release, self._abandon_training, self._random.close]
+        finish([*rescue, *release, *(partial(self._destroy, program) for program in reversed(self._programs))])
+
+    # The optimizer
+
+    def _update_optimizer(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
+        if program is not self._training or self._state_watch is None or self._state_watch.was_edited():
+            self._hand_over_training(program, twin, update)
+        elif self._undampened and self.training_calls > self._calls_before_training:
+            self._undampened, update.is_unsent = [], True
+        if update.is_unsent:
+            self._send_hyperparameters(program, twin, update)
+
+    def _send_hyperparameters(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
+        twin.follow(update.groups, self._undampened)
+        program.executor.setOptimizer(twin.optimizer)
+        update.is_unsent = False
+
+    def _translator(self, program: Program, twin: Twin) -> StateTranslator:
+        if twin.recipe.attributes.get("use_combined_accum"):  # its state has the weights in it
+            self._weights.pull()
+        return StateTranslator(twin.host, program.tensors, twin.recipe.loss_scaling)
+
+    def _hand_over_training(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
+        self._journal = None
+        self._end_training()
+        self._undampened = awaiting_undampened_update(twin.host, twin.recipe)
+        self._send_hyperparameters(program, twin, update)
+        variables = self._variables or {}
+        if program.has_trained or twin.host.state or variables:
+            saved = twin.optimizer.state_dict()
+            state = self._translator(program, twin).to_device(saved["ipu_state"])
+            state.update({name: value for name, value in variables.items() if name in state})
+            twin.optimizer.load_state_dict({**saved, "ipu_state": state})
+        self._random.send_device_state(program.executor)
+        steps = {weight: float(state.get("step", 0)) for weight, state in twin.host.state.items()}
+        self._training, self._calls_before_training, program.has_trained = program, self.training_calls, True
+        self._state_watch = StateWatch(twin.host, partial(self._fetch_optimizer_state, program, twin, steps))
+        self._state_watch.install()
+
+    def _fetch_optimizer_state(self, program: Program, twin: Twin, steps_before: Dict[Tensor, float]) -> State:
+        self._take_back()
+        updates = (self.training_calls - self._calls_before_training) * program.geometry.device_iterations
+        if not updates:
+            return {}
+        variables = twin.optimizer.state_dict()["ipu_state"]
+        with torch.inference_mode(False):
+            self._random.fetch_device_state(program.executor)
+            self._variables = {name: value.clone() for name, value in variables.items() if "___" not in name}
+            return self._translator(program, twin).to_host(
+                variables, lambda weight: steps_before.get(weight, 0) + updates
+            )
+
+    def _end_training(self) -> None:
+        """Leaves the newest state with the host optimizer."""
+        if self._state_watch is not None:
+            self._state_watch.pull()
+        self._abandon_training()
+
+    def _abandon_training(self) -> None:
+        if self._state_watch is not None:
+            self._state_watch.release()
+        self._training = self._state_watch = self._tentative = self._journal = None
+
+    @property
+    def extra_state(self) -> Dict[str, Any]:
+        """What a resumed run needs and torch's optimizer state has no place for. Read that state first."""
+        if self._final_extra_state is not None:
+            return self._final_extra_state
+        if self._variables is None:
+            return {}
+        host = {"host_random_state": torch.get_rng_state()} if self.draws_on_host else {}
+        return {**self._random.state_dict(), **host, "variables": self._variables}
+
+    def _keep_extra_state(self) -> None:
+        self._final_extra_state = self.extra_state
+
+    @uninterrupted
+    def note_host_optimizer_loaded(self, extra_state: Dict[str, Any]) -> None:
+        self._end_training()
+        if "host_random_state" in extra_state:
+            torch.set_rng_state(extra_state["host_random_state"])
+        self._random.load_state_dict(extra_state)
+        self._variables = extra_state.get("variables")

@@ -1,0 +1,73 @@
+"""Takes an update back, which PopART cannot: from a copy of the device's state and the inputs of all calls since."""
+
+import copy
+from typing import Any, Dict, List, NamedTuple, Optional
+
+import torch
+from torch import Tensor
+
+from .program import Program
+
+# A new copy costs a transfer. It is due once the inputs since the last outweigh it many times, or a replay gets long.
+_INPUTS_PER_COPY, _LEAST_BYTES, _MOST_CALLS = 16, 2**28, 1000
+
+
+class Entry(NamedTuple):
+    inputs: List[Tensor]
+    settings: List[Dict[str, Any]]  #: of the optimizer's groups
+    seed: Optional[int]
+
+
+def _bytes(tensors: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+class Journal:
+    """For one training program, while it stays attached and the host edits nothing."""
+
+    def __init__(self, program: Program, mirrors: Dict[str, Tensor]) -> None:
+        """The mirrors must be current."""
+        assert program.twin is not None
+        self.program, self._optimizer = program, program.twin.optimizer
+        self._mirrors = [(mirrors[name], mirrors[name].clone()) for name in program.changed_weights]
+        self._state, self._first_settings = copy.deepcopy(self._optimizer.state_dict()), self._settings()
+        self._entries: List[Entry] = []
+        copied = _bytes(saved for _, saved in self._mirrors) + _bytes((self._state["ipu_state"] or {}).values())
+        self._room = max(_LEAST_BYTES, _INPUTS_PER_COPY * copied)
+
+    def _settings(self) -> List[Dict[str, Any]]:
+        return [
+            {key: value for key, value in group.items() if key != "params"} for group in self._optimizer.param_groups
+        ]
+
+    def entry(self, inputs: List[Tensor], seed: Optional[int]) -> Entry:
+        settings = self._settings()
+        earlier = self._entries[-1].settings if self._entries else None
+        return Entry(inputs, earlier if earlier is not None and earlier == settings else settings, seed)
+
+    def add(self, entry: Entry) -> bool:
+        """Tells whether the journal is still worth keeping."""
+        self._entries.append(entry)
+        self._room -= _bytes(entry.inputs)
+        return self._room > 0 and len(self._entries) < _MOST_CALLS
+
+    def replay(self) -> None:
+        """Leaves the device as the last entry did, and can be repeated."""
+        executor, latest = self.program.executor, self._settings()
+        with torch.no_grad():
+            for mirror, saved in self._mirrors:
+                mirror.copy_(saved)
+        executor.copyWeightsToDevice()
+        self._send(self._first_settings)
+        self._optimizer.load_state_dict(copy.deepcopy(self._state))
+        for entry in self._entries:
+            self._send(entry.settings)
+            if entry.seed is not None:
+                executor.rng_state = [entry.seed]
+            executor(*entry.inputs)
+        self._send(latest)
+
+    def _send(self, settings: List[Dict[str, Any]]) -> None:
+        for group, saved in zip(self._optimizer.param_groups, settings):
+            group.update(saved)
+        self.program.executor.setOptimizer(self._optimizer)

@@ -1,0 +1,157 @@
+"""Makes all processes use a training executor together: each of its device programs waits for all of them.
+
+Before a device program, the processes say in a round what they want. A read is granted at once, since a hook may make
+it in one process while the others wait for that hook: a thread answers for a process that is busy elsewhere. All else
+leads up to a step, so it waits until every process wants something.
+"""
+
+import threading
+import time
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any, Callable, List, NamedTuple, Optional
+
+import torch
+
+from ...utilities.exceptions import MisconfigurationException
+from ..base.processes import Processes
+
+_SECONDS_BETWEEN_ROUNDS = 0.02
+NO_EXECUTOR = -1
+
+
+class Action(IntEnum):
+    """What a process wants. Of the wishes in a round, the first in this order is granted."""
+
+    LEAVE = 0
+    READ_WEIGHTS = 1
+    READ_OPTIMIZER_STATE = 2
+    READ_RANDOM_STATE = 3
+    NOTHING = 4
+    FINISH_COMPILING = 5
+    COMPILE = 6
+    ATTACH = 7
+    WRITE_WEIGHTS = 8
+    WRITE_HYPERPARAMETERS = 9
+    WRITE_OPTIMIZER_STATE = 10
+    WRITE_RANDOM_STATE = 11
+    SHARE_A_NUMBER = 12
+    STEP = 13
+
+
+READS = (Action.READ_WEIGHTS, Action.READ_OPTIMIZER_STATE, Action.READ_RANDOM_STATE)
+_ONLY_TOGETHER = (Action.COMPILE, Action.WRITE_HYPERPARAMETERS)
+
+
+class Wish(NamedTuple):
+    action: Action
+    executor: int = NO_EXECUTOR  #: its number, in the order of compiling
+    digest: int = 0  #: of what has to be the same in all processes
+
+
+class Lockstep:
+    """The rounds of one ``fit``."""
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes, self._channel = processes, processes.side_channel()
+        self._lock, self._has_ended = threading.RLock(), threading.Event()
+        self._why_ended = "the run has ended"
+        self._thread = threading.Thread(target=self._answer, name="ipu-lockstep", daemon=True)
+        self.executors: List[Any] = []  #: each `SharedExecutor` that has been compiled
+        self.is_compiling = False
+        self._shared_number = 0
+
+    def __enter__(self) -> "Lockstep":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        with self._lock, suppress(RuntimeError):  # a process that has died need not be told
+            if not self._has_ended.is_set():
+                self._round(Wish(Action.LEAVE))
+        self._thread.join()
+
+    def _answer(self) -> None:
+        with suppress(Exception):  # it has ended the rounds, and the next request reports it
+            while not self._has_ended.wait(_SECONDS_BETWEEN_ROUNDS):
+                with self._lock:
+                    if not self._has_ended.is_set():
+                        self._round(Wish(Action.FINISH_COMPILING if self.is_compiling else Action.NOTHING))
+
+    def request(self, wish: Wish, act: Optional[Callable[[], Any]] = None) -> Any:
+        """Calls ``act`` once the others do the same. A read needs none."""
+        deadline = time.monotonic() + self._processes.timeout.total_seconds()
+        with self._lock:
+            while not (act is None and wish.action not in self.executors[wish.executor].unread):
+                if self._has_ended.is_set():
+                    raise RuntimeError(f"Process {self._processes.rank} cannot {_words(wish)}: {self._why_ended}.")
+                if time.monotonic() > deadline:
+                    raise RuntimeError(
+                        f"Process {self._processes.rank} has waited {self._processes.timeout} for the others to"
+                        f" {_words(wish)}. Give all the same number of steps, or raise `IPUStrategy(timeout=...)`."
+                    )
+                if self._round(wish) and act is not None:
+                    return act()
+        return None
+
+    def broadcast(self, number: int) -> int:
+        """Process 0's number. A plain broadcast would wait for a process that is waiting here to write."""
+        return self.request(Wish(Action.SHARE_A_NUMBER, digest=number), lambda: self._shared_number)
+
+    def end(self, reason: str) -> None:
+        self._why_ended = reason
+        self._has_ended.set()
+
+    def _round(self, own: Wish) -> bool:
+        """Tells whether this process's wish is granted. Otherwise it takes part in the one that is."""
+        try:
+            sent = torch.tensor(own, dtype=torch.int64, device="cpu")
+            received = self._channel.all_gather([torch.empty_like(sent) for _ in range(self._processes.count)], sent)
+            wishes = [Wish(Action(action), *rest) for action, *rest in (each.tolist() for each in received)]
+            return self._grant(own, wishes)
+        except MisconfigurationException:  # all raise it in the same round, and can still read what they have trained
+            raise
+        except BaseException as error:
+            self.end(f"the exchange with the other processes has failed ({error!r})")
+            raise
+
+    def _grant(self, own: Wish, wishes: List[Wish]) -> bool:
+        first = min(wishes)
+        if first.action is Action.LEAVE:
+            self.end(f"process {wishes.index(first)} has ended its run")
+            return False
+        if first.action is Action.NOTHING or any(wish.action is Action.FINISH_COMPILING for wish in wishes):
+            return False
+        if first.action is Action.SHARE_A_NUMBER:
+            self._shared_number = wishes[0].digest
+            return own.action is first.action
+        if first.action not in READS:
+            _check_agreement(first, wishes)
+            if first.action is Action.WRITE_RANDOM_STATE and len(set(wishes)) > 1:  # some write back what they have
+                self.executors[first.executor].take_part(Action.READ_RANDOM_STATE)
+            if own == first:
+                return True
+        self.executors[first.executor].take_part(first.action)
+        return False
+
+
+def _words(wish: Wish) -> str:
+    return wish.action.name.lower().replace("_", " ")
+
+
+def _check_agreement(first: Wish, wishes: List[Wish]) -> None:
+    needs_all = first.action in _ONLY_TOGETHER
+    executors = (first.executor, NO_EXECUTOR)
+    other = next((wish for wish in wishes if wish.executor not in executors or (needs_all and wish != first)), None)
+    if other is None:
+        return
+    pair = "Processes {} and {}".format(*sorted(map(wishes.index, (first, other))))
+    if first.action is Action.WRITE_HYPERPARAMETERS and other.executor in executors:
+        raise MisconfigurationException(
+            f"{pair} have different optimizer settings, so their weights would drift apart. Change the learning rate"
+            " in all processes alike, and log a scheduler's monitored value with `sync_dist=True`."
+        )
+    raise MisconfigurationException(
+        f"{pair} need different programs for this `training_step`, but their IPUs run it as one. Give the batches of a"
+        " step one shape in all processes, and change what the step reads in all of them alike."
+    )

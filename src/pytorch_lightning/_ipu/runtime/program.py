@@ -1,0 +1,71 @@
+"""A step's code, compiled."""
+
+import threading
+from typing import Any, Callable, List, Optional, Tuple
+
+import torch
+from torch import Tensor, nn
+
+from ..base.imports import import_poptorch
+from ..base.modes import with_torch_functions
+from ..base.options import Geometry
+from ..lowering.stages import Schedule
+from ..update.twin import Recipe, Twin
+from .code import Code
+from .weights import Weights
+
+_COMPILING = threading.RLock()  # a process has one PopTorch tracer, and one current block
+
+
+class _Root(nn.Module):
+    """What PopTorch wraps. It holds mirrors of the weights, and hands its one call to ``tracers``."""
+
+    def forward(self, *inputs: Tensor) -> Tuple[Tensor, ...]:
+        return vars(self)["tracers"][0]({**dict(self.named_parameters()), **dict(self.named_buffers())}, inputs)
+
+
+class Shell:
+    """An executor that has not been compiled. Without a recipe it is an inference program."""
+
+    def __init__(
+        self, weights: Weights, options: Any, optimizer: Any, recipe: Optional[Recipe], code: Optional[Code]
+    ) -> None:
+        poptorch = import_poptorch()
+        self.generation, self.recipe = weights.generation, recipe
+        self.tensors = dict(weights.tensors)  #: by the names that they have now. Pruning renames them
+        self.tracers: List[Callable] = []
+        root = _Root()
+        vars(root)["tracers"] = self.tracers
+        with torch.inference_mode(False):
+            trained, used = set(() if recipe is None else recipe.trained), set() if code is None else code.weight_names
+            # An inference program can change only buffers.
+            parameters = weights.build_root(root, trained, used, as_buffers=code is not None and code.is_whole_step)
+            self.twin = None if recipe is None else Twin(optimizer, recipe, parameters)
+        if self.twin is None:
+            self.executor = poptorch.inferenceModel(root, options)
+        else:
+            self.executor = poptorch.trainingModel(root, options, self.twin.optimizer)
+
+
+class Program:
+    def __init__(self, shell: Shell, code: Code, schedule: Schedule, loss_factor: float) -> None:
+        self.executor, self.twin, self.tensors = shell.executor, shell.twin, shell.tensors
+        self.recipe, self._generation = shell.recipe, shell.generation
+        self.code, self.geometry, self.weight_names = code, Geometry.of(shell.executor.options), code.weight_names
+        trained = code.trained.intersection(() if shell.recipe is None else shell.recipe.trained)
+        self.changed_weights = trained.union(*(variant.writes for variant in code.variants))
+        self.trains = self.twin is not None or code.is_whole_step
+        self.has_trained, self.is_checked = False, False
+        shell.tracers.append(lambda weights, inputs: code.trace(schedule, weights, inputs, loss_factor))
+
+    def compile(self, inputs: List[Tensor]) -> None:
+        is_native = self.twin is not None
+        with _COMPILING, with_torch_functions(), torch.inference_mode(False), torch.set_grad_enabled(is_native):
+            self.executor.compile(*inputs)
+
+    def is_outdated(self, weights: Weights) -> bool:
+        """No step will ever match it again."""
+        return self._generation != weights.generation or self.code.changed_constant() is not None
+
+    def follows(self, optimizer: Any, recipe: Optional[Recipe]) -> bool:
+        return self.twin is None or (self.twin.host is optimizer and (self.recipe is recipe or self.recipe == recipe))

@@ -1,0 +1,301 @@
+"""Keeps the module's weights and the device's in step.
+
+PopTorch gets mirrors of the weights, never the user's tensors, so it changes nothing in the user's module. While steps
+run, the user's tensors and their views belong to a watching subclass. The first use of their values fetches what the
+device has trained and ends the watch; the next step then looks for edits. A run that uses none pays for neither.
+"""
+
+import sys
+from itertools import chain
+from typing import Any, Callable, Collection, Dict, List, NamedTuple, Optional, Set, Tuple
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from ...utilities.exceptions import MisconfigurationException
+from ..base.calls import function_name
+from ..base.interrupts import uninterrupted
+from ..base.modes import in_plain_torch
+from ..tape.stand_ins import StandIn
+from .views import Views, overlapping
+
+_READS_NO_VALUES = {
+    "__hash__", "__len__", "device", "dim", "dtype", "element_size", "grad", "grad_fn", "is_cuda", "is_floating_point",
+    "is_leaf", "is_sparse", "layout", "ndim", "nelement", "numel", "requires_grad", "shape", "size",
+}  # fmt: skip
+
+
+class Slot(NamedTuple):
+    """Where the module holds a weight. A tied weight has several slots and one ``name``."""
+
+    store: Dict[str, Any]
+    key: str
+    name: str
+
+
+def _device_modules(root: nn.Module) -> Dict[str, nn.Module]:
+    """All modules but the metrics, which stay on the host."""
+    metrics = [module for module in root.modules() if isinstance(module, Metric)]
+    on_host = {id(inner) for metric in metrics for inner in metric.modules()}
+    return {path: module for path, module in root.named_modules() if id(module) not in on_host}
+
+
+class Weights:
+    """A module's float parameters and buffers. Whichever method an exception cuts short can be called again."""
+
+    def __init__(self, module: nn.Module, may_overflow: bool) -> None:
+        self._module, self._may_overflow = module, may_overflow
+        self.tensors: Dict[str, Tensor] = {}
+        self.names: Dict[int, str] = {}  #: by the identity of the tensor
+        self.mirrors: Dict[str, Tensor] = {}
+        self.generation = 0  #: moves when the mirrors no longer fit what was compiled
+        self.edited: Set[str] = set()  #: the mirrors with values that the device lacks
+        self.changed_on_device: Set[str] = set()
+        self._on_host: Set[str] = set()
+        self.added: Dict[str, Tensor] = {}  #: gradients and optimizer state, if the steps make the update themselves
+        self._layout: Dict[str, Any] = {}
+        self._overlaps: List[Tuple[str, str]] = []
+        self._slots: List[Slot] = []
+        self._stores: List[Dict[str, Any]] = []
+        self._contents: List[Any] = []
+        self._identities: List[int] = []
+        self._views = Views()
+        self._is_watching = False
+        self._watched: List[Tuple[Tensor, type]] = []
+        self._watching_classes: Dict[type, type] = {}
+        self._fetch: Optional[Callable[[], None]] = None
+        self.refresh()
+
+    def is_untouched(self) -> bool:
+        return self._is_watching and not self._has_new_contents()
+
+    def _has_new_contents(self) -> bool:
+        contents = list(chain(*map(dict.values, self._stores)))
+        if list(map(id, contents)) == self._identities:
+            return False
+        changed = [old for old, new in zip(self._contents, contents) if old is not new]
+        are_the_hosts = all(isinstance(old, Tensor) and id(old) not in self.names for old in changed)
+        return not (are_the_hosts and len(contents) == len(self._contents))
+
+    def rebound(self) -> List[Slot]:
+        """The slots that hold another tensor now."""
+        return (
+            [slot for slot in self._slots if slot.store.get(slot.key) is not self.tensors[slot.name]]
+            if self._has_new_contents()
+            else []
+        )
+
+    def refresh(self, before_edit: Callable[[List[str]], None] = lambda names: None) -> None:
+        """Takes over what the host has changed. ``before_edit`` is told which weights, before the mirrors change."""
+        self.pull()
+        self._collect()
+        overlaps = overlapping(self.tensors)
+        layout = {name: (tensor.shape, tensor.dtype, type(tensor)) for name, tensor in self.tensors.items()}
+        with torch.inference_mode(False), torch.no_grad():
+            alike = [name for name in layout if layout[name] == self._layout.get(name)]
+            edited = [name for name in alike if not torch.equal(self.tensors[name].data, self.mirrors[name])]
+            if edited or len(alike) < len(layout):
+                before_edit([*edited, *(name for name in self._layout if layout.get(name) != self._layout[name])])
+                self.pull()
+            if len(alike) == len(layout) and {*overlaps} <= {*self._overlaps}:
+                for name in self.tensors.keys() & edited:
+                    self.edited.add(name)
+                    self.mirrors[name].copy_(self.tensors[name])
+                return
+            mirrors = {**self.mirrors, **{name: _mirror(tensor) for name, tensor in self.tensors.items()}}
+            self._layout, self._overlaps, self.mirrors, self.generation = layout, overlaps, mirrors, self.generation + 1
+
+    def _collect(self) -> None:
+        tensors, slots = {}, []
+        names: Dict[int, str] = {}
+        modules = _device_modules(self._module)
+        for path, module in modules.items():
+            for store in (module._parameters, module._buffers):
+                for key, tensor in store.items():
+                    name = names.get(id(tensor)) or f"{path}.{key}".lstrip(".")
+                    if type(tensor) is StandIn:
+                        self._on_host.add(name)
+                    if tensor is not None and name not in self._on_host and _is_for_device(name, tensor):
+                        tensors[name], names[id(tensor)] = tensor, name
+                        slots.append(Slot(store, key, name))
+        tensors.update(self.added)
+        names.update({id(tensor): name for name, tensor in self.added.items()})
+        self.tensors, self.names, self._slots = tensors, names, slots
+        # Assigning a new weight or module touches no old one, so each step compares their identities.
+        self._stores = [
+            store
+            for each in modules.values()
+            for store in (each._parameters, each._buffers, each._modules)
+            if store or hasattr(each, "__len__")  # a container may be filled later
+        ]
+        self._contents = list(chain(*map(dict.values, self._stores)))
+        self._identities = list(map(id, self._contents))
+
+    @in_plain_torch
+    @uninterrupted
+    def add(self, name: str, tensor: Tensor) -> None:
+        """A tensor from outside the module, which takes the place of any other of this name."""
+        if name in self.added:
+            self.pull()
+            del self.names[id(self.added[name])]
+        layout = tensor.shape, tensor.dtype, type(tensor)
+        with torch.inference_mode(False), torch.no_grad():
+            if self._layout.get(name) == layout:
+                self.mirrors[name].copy_(tensor)
+                self.edited.add(name)
+            else:
+                self.generation += name in self._layout
+                self._layout[name], self.mirrors[name] = layout, _mirror(tensor)
+        self.added[name], self.tensors[name], self.names[id(tensor)] = tensor, tensor, name
+        if self._is_watching:
+            self._watched.append((tensor, type(tensor)))
+            tensor.__class__ = self._watching_class(type(tensor))
+
+    def leave_on_host(self, name: str) -> Tensor:
+        """From now on it is a tensor like any other of the host's. Its mirror stays as it is, for steps that wait."""
+        self.pull()
+        self._on_host.add(name)
+        tensor = self.tensors.pop(name)
+        self.names.pop(id(tensor), None)
+        self._slots = [slot for slot in self._slots if slot.name != name]
+        return tensor
+
+    def note_use(self, tensor: Tensor) -> None:
+        if type(tensor) in self._watching_classes.values():
+            self.pull()
+
+    def require_own_memory(self, changed: Collection[str]) -> None:
+        """Refuses to change a weight on the device if, on the host, that would change another."""
+        for first, second in self._overlaps:
+            if first in changed or second in changed:
+                raise MisconfigurationException(
+                    f"The weights `{first}` and `{second}` share memory, but on an IPU each has its own, so they would"
+                    " come apart. To tie them, assign one `nn.Parameter` to both places, or keep one and take the view"
+                    " in `forward`, as in `F.linear(x, self.encoder.weight.t())`. To part them, `.clone()` one."
+                )
+
+    @property
+    def is_stale(self) -> bool:
+        return self._fetch is not None
+
+    def mark_stale(self, fetch: Callable[[], None]) -> None:
+        """``fetch`` brings the mirrors up to date, however often it is called."""
+        self._fetch = fetch
+
+    def watch(self) -> None:
+        if self._is_watching:
+            return
+        self._unwatch()
+        weights = list(self.tensors.values())
+        self._views.update(weights)  # no new view can be taken without ending the watch
+        self._watched = [(tensor, type(tensor)) for tensor in (*weights, *self._views.known)]
+        for tensor, plain in self._watched:
+            tensor.__class__ = self._watching_class(plain)
+        self._is_watching = True
+
+    def _unwatch(self) -> None:
+        self._is_watching = False
+        for tensor, plain in self._watched:
+            tensor.__class__ = plain
+        self._watched = []
+
+    def serve_unwatched_views(self) -> None:
+        """Nothing tells when those are read or written, so the weights must be current between any two steps."""
+        if self._views.are_incomplete:
+            self.pull()
+
+    @in_plain_torch
+    @uninterrupted
+    def pull(self) -> None:
+        """Ends the watch, with the device's values in the module."""
+        if self._fetch is not None:
+            self._fetch()
+            self._require_finite()
+            with torch._C.DisableTorchFunctionSubclass():
+                for name in self.changed_on_device & self.tensors.keys():
+                    self.tensors[name].data.copy_(self.mirrors[name])
+            self._fetch = None
+        self._unwatch()
+
+    def _require_finite(self) -> None:
+        """The module keeps the last weights that were."""
+        trained = [name for name in self.changed_on_device if isinstance(self.tensors.get(name), nn.Parameter)]
+        with torch._C.DisableTorchFunctionSubclass():
+            for name in sorted(trained) if self._may_overflow else ():
+                if not _is_finite(self.mirrors[name]) and _is_finite(self.tensors[name].data):
+                    self._fetch = None
+                    self._unwatch()
+                    raise FloatingPointError(
+                        f"Training in float16 has made `{name}` infinite or NaN. The module keeps the weights that it"
+                        " last got from the IPU. Go on from a checkpoint, with `IPUStrategy(whole_step=True)` and"
+                        " '16-mixed', which skips such updates, or with a lower `IPUPrecision(loss_scaling=...)`."
+                    )
+
+    def release(self) -> None:
+        """Leaves the module with its own plain tensors, whether or not the device could be read."""
+        self._fetch, self._views = None, Views()
+        self._unwatch()
+
+    def _watching_class(self, plain: type) -> type:
+        def torch_function(cls: type, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function_name(func) not in _READS_NO_VALUES and getattr(func, "__self__", None) is not Tensor.grad:
+                self.pull()
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+
+        def after_pull(name: str) -> Callable:
+            def method(tensor: Tensor, *args: Any) -> Any:
+                self.pull()
+                return getattr(plain, name)(tensor, *args)
+
+            return method
+
+        def detach(tensor: Tensor) -> Tensor:
+            self.pull()
+            # `nn.Parameter(weight)` has seen a subclass, and requires its `detach` to keep the type.
+            is_for_parameter = plain is nn.Parameter and sys._getframe(1).f_code is nn.Parameter.__new__.__code__
+            return nn.Parameter(tensor, requires_grad=False) if is_for_parameter else tensor.detach()
+
+        if plain not in self._watching_classes:
+            members = {name: after_pull(name) for name in ("__deepcopy__", "__reduce_ex__")}
+            members.update(__torch_function__=classmethod(torch_function), detach=detach)  # type: ignore[call-overload]
+            self._watching_classes[plain] = type(plain.__name__, (plain,), members)
+        return self._watching_classes[plain]
+
+    def build_root(
+        self, root: nn.Module, trained: Set[str], used: Set[str], as_buffers: bool
+    ) -> Dict[str, nn.Parameter]:
+        """Registers the module's mirrors and the ``used`` ones on ``root``, and returns the parameters."""
+        parameters = {}
+        for name in (*(each for each in self.tensors if each not in self.added), *sorted(used)):
+            mirror, (*path, key) = self.mirrors[name], name.split(".")
+            holder = root
+            for part in path:
+                holder = holder._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
+            # Each executor wraps its tensors in classes of its own, so each gets its own views of the mirrors.
+            if isinstance(self.tensors.get(name), nn.Parameter) and not as_buffers:
+                parameters[name] = holder._parameters[key] = nn.Parameter(mirror, requires_grad=name in trained)
+            else:
+                holder._buffers[key] = mirror.detach()
+        return parameters
+
+
+def _is_for_device(name: str, tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor):
+        raise MisconfigurationException(f"The lazy weight `{name}` has no shape yet. Call the model once in `setup`.")
+    if tensor.dtype in (torch.float, torch.half):
+        return tensor.layout is torch.strided and tensor.numel() > 0
+    if isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or tensor.is_complex()):
+        raise MisconfigurationException(
+            f"The weight `{name}` is {tensor.dtype}, which an IPU does not have. Call `.float()` on the model."
+        )
+    return False
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.float().isfinite().all())
+
+
+def _mirror(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)

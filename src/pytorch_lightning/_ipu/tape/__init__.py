@@ -1,0 +1,1 @@
+"""From a step's Python to a graph, and values back."""

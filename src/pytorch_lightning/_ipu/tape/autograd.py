@@ -1,0 +1,274 @@
+"""What a step asks of autograd. torch's engine never sees a stand-in's history, so this takes its place."""
+
+from collections import OrderedDict
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Collection,
+    Dict,
+    Iterable,
+    List,
+    NamedTuple,
+    Optional,
+    Protocol,
+    Sequence,
+    Tuple,
+)
+
+import torch
+from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
+from torch.utils.hooks import RemovableHandle
+
+from ..base.errors import refusal
+from ..base.modes import in_plain_torch
+from . import derivatives
+from .graph import Call, Kind, Node, Value
+from .rehearsal import saves_operand
+
+if TYPE_CHECKING:
+    from .custom_functions import Context
+    from .recorder import Recorder
+
+
+class Pass(NamedTuple):
+    """One call of ``backward``."""
+
+    seeds: Dict[Value, Optional[Value]]  #: each root and its gradient, or ``None`` for 1
+    inputs: Optional[List[Value]]
+    keeps_graph: bool
+
+
+class Keeper(Protocol):
+    """Has the weights' ``.grad``, and decides when a backward pass runs."""
+
+    def backward(self, request: Pass) -> None: ...
+
+    def before_read(self) -> None:
+        """The step is about to use a gradient."""
+
+    def gradient_of(self, weight: Tensor) -> Optional[Tensor]: ...
+
+    def set_gradient(self, weight: Tensor, gradient: Optional[Tensor]) -> None: ...
+
+
+def filled(like: Tensor, number: Any) -> Tensor:
+    return torch.zeros_like(like, memory_format=torch.contiguous_format) + number
+
+
+def unscaled(gradient: Tensor, scale: Any) -> Tensor:
+    return (gradient.float() / scale).to(gradient.dtype)
+
+
+def scaled(gradient: Tensor, scale: Any) -> Tensor:
+    return (gradient.float() * scale).to(gradient.dtype)
+
+
+class Autograd:
+    """Call its methods with the recorder paused."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder, self._tracker = recorder, recorder.tracker
+        self.reset()
+
+    def reset(self) -> None:
+        """Lets go of the stand-ins, since whatever is still held would be fetched from the device."""
+        self.keeper: Keeper = _ForThisStep(self, self._recorder)
+        self.functions: Dict[Node, Context] = {}
+        self._dead_ends: Dict[Node, str] = {}
+        self._hooks: Dict[Value, OrderedDict[int, Callable]] = {}
+
+    def register_hook(self, tensor: Tensor, hook: Callable) -> RemovableHandle:
+        hooks = self._hooks.setdefault(self._tracker.value(tensor), OrderedDict())
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+        return handle
+
+    def retain_gradient(self, tensor: Tensor) -> None:
+        self._tracker.owners.setdefault(self._tracker.value(tensor), tensor)
+
+    def dead_end(self, result: Tensor, name: str) -> Tensor:
+        """For what the host has computed from the device's values. It may be used, but no gradient passes it."""
+        tracker = self._tracker
+        with no_dispatch():
+            value = tracker.value(result.detach())
+        tracker.step.carried.add(value)
+        value = tracker.derive(derivatives.as_leaf, [value], value.form._replace(requires_grad=True))
+        self._dead_ends[value.node] = name
+        return tracker.stand_in(value)
+
+    def refuse_dead_ends(self, roots: Collection[Value]) -> None:
+        for node in derivatives.with_gradient(roots) if self._dead_ends else ():
+            if node in self._dead_ends:
+                raise refusal(
+                    f"What `{self._dead_ends[node]}` does depends on the values of a tensor that the IPU computes, and"
+                    " its result needs a gradient. An IPU program has fixed shapes and cannot stop halfway. Keep every"
+                    " element and mask with `torch.where`, or call it on a `.detach()`ed tensor.",
+                    node.line,
+                )
+
+    def python_on_the_way(self, roots: Iterable[Value]) -> Optional[str]:
+        """Names a hook or a custom function that the backward pass from ``roots`` would call."""
+        hooked = {value: owner for value, owner in self._tracker.owners.items() if _has_hooks(owner)}
+        for node in derivatives.with_gradient(list(roots)) if hooked or self._hooks or self.functions else ():
+            if node in self.functions:
+                return self.functions[node].describe()
+            for value in node.results:
+                if value in hooked or self._hooks.get(value):
+                    return f"`{node.name}` has a gradient hook" if value in hooked else "a tensor has a gradient hook"
+        return None
+
+    def run_engine(
+        self,
+        roots: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        keeps_graph: bool,
+        inputs: Sequence[Tensor],
+        **how: bool,
+    ) -> Any:
+        """Takes what torch hands to its engine."""
+        tracker = self._tracker
+        seeds: Dict[Value, Optional[Value]] = {}
+        for position, (root, gradient) in enumerate(zip(roots, gradients)):
+            if not root.requires_grad:
+                raise RuntimeError(f"element {position} of tensors does not require grad and does not have a grad_fn")
+            value = tracker.value(root)
+            is_one = not tracker.is_on_device(gradient) and gradient.numel() == 1 and gradient.item() == 1
+            seed = None if is_one else tracker.value(gradient)
+            seeds[value] = self._added(value, seeds[value], seed) if value in seeds else seed
+        targets = list(map(tracker.value, inputs))
+        if how["accumulate_grad"]:
+            for tensor in inputs:
+                self.retain_gradient(tensor)
+            return self.keeper.backward(Pass(seeds, targets or None, keeps_graph))
+        found = self._derive(Pass(seeds, targets, keeps_graph), None)
+        if not (how["allow_unreachable"] or found.keys() >= {*targets}):
+            raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph.")
+        return tuple(tracker.stand_in(found[value]) if value in found else None for value in targets)
+
+    def _added(self, root: Value, first: Optional[Value], second: Optional[Value]) -> Value:
+        return derivatives.add(self._tracker.graph, self._seed(root, first, None), self._seed(root, second, None))
+
+    def _seed(self, root: Value, gradient: Optional[Value], scale: Optional[Value]) -> Value:
+        graph = self._tracker.graph
+        gradient = gradient or graph.call(filled, [root], False, 1)
+        return gradient if scale is None else graph.call(scaled, [gradient, scale], gradient.form.requires_grad)
+
+    def run(self, request: Pass, scale: Optional[Value], take: Callable[[Tensor, Value], None]) -> None:
+        """``take`` gets each weight and its gradient. The pass is ``scale`` times as large on its way."""
+        tracker, graph = self._tracker, self._tracker.graph
+        for value, gradient in self._derive(request, scale).items():
+            owner = tracker.owners[value]
+            gradient = gradient if scale is None else graph.call(unscaled, [gradient, scale], request.keeps_graph)
+            if tracker.is_weight(owner):
+                take(owner, gradient)
+            else:
+                earlier = None if owner.grad is None else tracker.value(owner.grad)
+                owner.grad = tracker.stand_in(derivatives.add(graph, earlier, gradient))
+            for hook in list((getattr(owner, "_post_accumulate_grad_hooks", None) or {}).values()):
+                with self._recorder.resumed(), torch.set_grad_enabled(request.keeps_graph):
+                    hook(owner)
+
+    def run_for_finished(self, requests: List[Pass], scale: Optional[Value]) -> Dict[str, Value]:
+        """The weights' gradients in an earlier step, which had no Python on the way."""
+        graph, found = self._tracker.graph, {}  # type: ignore[var-annotated]
+        for request in requests:
+            seeds = {root: self._seed(root, gradient, scale) for root, gradient in request.seeds.items()}
+            for value, each in derivatives.propagate(
+                graph, seeds, lambda value: value.node.kind is Kind.WEIGHT
+            ).items():
+                each = each if scale is None else graph.call(unscaled, [each, scale], False)
+                found[value.node.name] = derivatives.add(graph, found.get(value.node.name), each)
+        return found
+
+    def _derive(self, request: Pass, scale: Optional[Value]) -> Dict[Value, Value]:
+        tracker, owners = self._tracker, self._tracker.owners
+        seeds = {root: self._seed(root, gradient, scale) for root, gradient in request.seeds.items()}
+        self.refuse_dead_ends(seeds)
+        if tracker.overwritten:
+            self._check_overwritten(seeds)
+        inputs = None if request.inputs is None else {*request.inputs}
+
+        def is_target(value: Value) -> bool:
+            return value in owners and owners[value].requires_grad if inputs is None else value in inputs
+
+        def adjust(value: Value, gradient: Value) -> Value:
+            own = getattr(owners.get(value), "_backward_hooks", None) or {}
+            for hook in (*own.values(), *self._hooks.get(value, {}).values()):
+                tensor = tracker.stand_in(gradient)
+                result = self.call(hook, request.keeps_graph, tensor)
+                gradient = tracker.value(tensor if result is None else result)
+            return gradient
+
+        def own_rule(node: Call, given: Dict[int, Value]) -> Optional[Dict[int, Value]]:
+            context = self.functions.get(node)
+            return None if context is None else context.derive(self, node, given, request.keeps_graph)
+
+        return derivatives.propagate(tracker.graph, seeds, is_target, request.keeps_graph, adjust, own_rule)
+
+    def _check_overwritten(self, roots: Collection[Value]) -> None:
+        graph, changed = self._tracker.graph, set(self._tracker.overwritten)
+        for node in derivatives.with_gradient(roots):
+            for index, operand in enumerate(node.operands):
+                if operand not in changed or not isinstance(node, Call):
+                    continue
+                changed.update(node.results[result] for result, source in node.sources.items() if source == index)
+                if graph.once((saves_operand, node, index), in_plain_torch(saves_operand), node, index):
+                    raise refusal(
+                        "The backward pass needs this call's operand, which has been changed through `.data` since."
+                        " torch would take the new values without noticing. Change it before the forward pass.",
+                        node.line,
+                    )
+
+    def call(self, function: Callable, keeps_graph: bool, *args: Any) -> Any:
+        with self._recorder.resumed(), torch.set_grad_enabled(keeps_graph):
+            return function(*args)
+
+
+def _has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
+class _ForThisStep:
+    """In evaluation no update follows, and the weights' gradients end with the step."""
+
+    def __init__(self, autograd: Autograd, recorder: "Recorder") -> None:
+        self._autograd, self._tracker = autograd, recorder.tracker
+        self._gradients: Dict[int, Optional[Tensor]] = {}
+
+    def backward(self, request: Pass) -> None:
+        self._autograd.run(request, None, self._add)
+
+    def _add(self, weight: Tensor, gradient: Value) -> None:
+        tracker, earlier = self._tracker, self._gradients.get(id(weight))
+        total = derivatives.add(tracker.graph, None if earlier is None else tracker.value(earlier), gradient)
+        self._gradients[id(weight)] = tracker.stand_in(total)
+
+    def before_read(self) -> None:
+        pass
+
+    def gradient_of(self, weight: Tensor) -> Optional[Tensor]:
+        return self._gradients.get(id(weight))
+
+    def set_gradient(self, weight: Tensor, gradient: Optional[Tensor]) -> None:
+        self._gradients[id(weight)] = gradient
+
+
+class Engine:
+    """Stands where torch keeps its own, which serves all that has nothing to do with a step."""
+
+    def __init__(self, stock: Any, active: Callable[[], Optional["Recorder"]]) -> None:
+        self._stock, self._active = stock, active
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+    def run_backward(self, roots: Tuple[Any, ...], gradients: Any, *settings: Any, **named: Any) -> Any:
+        recorder = self._active()
+        with torch._C.DisableTorchFunction():
+            if recorder is not None and recorder.uses_device(roots):
+                _, keeps_graph, inputs, *rest = settings
+                how = {**dict(zip(("allow_unreachable", "accumulate_grad"), rest)), **named}
+                return recorder.autograd.run_engine(roots, gradients, keeps_graph, inputs, **how)
+        return self._stock.run_backward(roots, gradients, *settings, **named)

@@ -1,0 +1,122 @@
+"""What a step uses that is no torch function. Outside a step of this thread, each acts as it always does."""
+
+import sys
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
+from typing import Any, Callable, ContextManager, Iterator, List
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.function import _SingleLevelFunction
+
+from ..base.calls import map_tensors, tensors_in
+from ..base.imports import import_poptorch
+from ..base.modes import plain_torch
+from ..base.patching import replaced, wrapped
+from ..base.placement import ipus_of_hook
+from . import custom_functions
+from .autograd import Engine
+from .graph import Block
+from .recorder import Recorder, active
+
+
+def _in_steps(replacement: Callable, kind: Callable = lambda function: function) -> Callable:
+    """``replacement`` gets the recorder and the original before the arguments."""
+
+    def wrap(original: Callable) -> Any:
+        @wraps(original)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            recorder = active()
+            return original(*args, **kwargs) if recorder is None else replacement(recorder, original, *args, **kwargs)
+
+        return kind(either)
+
+    return wrap
+
+
+def _begin(recorder: Recorder, block: Block) -> None:
+    recorder.tracker.place = recorder.tracker.place.then(block)
+
+
+def _start_block(recorder: Recorder, start: Callable, user_id: Any = None, ipu_id: Any = None) -> None:
+    """A block lasts until the next begins: the loss is marked after the last."""
+    _begin(recorder, Block((user_id, ipu_id), ipu_id, partial(start, user_id, ipu_id)))
+
+
+def _call_block_hook(recorder: Recorder, call: Callable, hook: Any, *_: Any) -> None:
+    _begin(recorder, Block(hook, ipus_of_hook(hook)[0], partial(call, hook, None, ())))
+
+
+def _call_block_function(recorder: Recorder, call: Callable, block: Any, *args: Any, **kwargs: Any) -> Any:
+    import_poptorch().Block.start(block._user_id, block._ipu_id)
+    return block._layer_to_call(*args, **kwargs)
+
+
+def _for_loop(recorder: Recorder, original: Callable, count: int, body: Callable, inputs: List[Tensor]) -> List[Tensor]:
+    for _ in range(count):
+        inputs = tensors_in(body(*map(torch.clone, inputs)))
+    return inputs
+
+
+def _call_on_cpu(recorder: Recorder, call: Callable, layer: Any, *inputs: Tensor) -> Any:
+    with plain_torch(), torch._C.DisableTorchFunctionSubclass():
+        inputs = map_tensors(inputs, recorder.read)
+    with plain_torch():
+        return layer._layer_to_call(*inputs)
+
+
+def _checkpoint(recorder: Recorder, apply: Callable, function: Callable, preserves_state: bool, *args: Any) -> Any:
+    """The IPU has its own ways to recompute. In torch too, only the arguments lead a gradient in."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args))):
+        return function(*args)
+
+
+def _apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """``Function.apply`` ends here, also if it was bound to a name before the run began."""
+    recorder = active()
+    with torch._C.DisableTorchFunction():
+        if recorder is not None and recorder.uses_device(args):
+            return custom_functions.apply(recorder, function, args, kwargs)
+    return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+
+
+def _check_recurrent_input(recorder: Recorder, check: Callable, layer: Any, input: Tensor, *args: Any) -> None:
+    """torch takes an input of another type than the weights only under its own autocast."""
+    dtype = input.dtype if recorder.precision == "32-true" else layer._flat_weights[0].dtype
+    check(layer, torch.empty((), dtype=dtype).expand(input.shape), *args)
+
+
+def _make_distribution(recorder: Recorder, make: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Its check of the parameters would read them in every step. PopTorch switches it off too."""
+    self._validate_args = False
+    make(self, *args, **kwargs)
+
+
+@contextmanager
+def following_steps() -> Iterator[None]:
+    poptorch = import_poptorch()
+    (hook,) = poptorch.BeginBlock(nn.Identity())._forward_pre_hooks.values()
+    patches = [
+        (poptorch.Block, "start", _in_steps(_start_block, staticmethod)),
+        (type(hook), "__call__", _in_steps(_call_block_hook)),
+        (poptorch.LegacyBeginBlockFn, "__call__", _in_steps(_call_block_function)),
+        (poptorch.CPU, "__call__", _in_steps(_call_on_cpu)),
+        (poptorch, "for_loop", _in_steps(_for_loop)),
+        (poptorch, "isRunningOnIpu", _in_steps(lambda *_: True)),
+        (torch.utils.checkpoint.CheckpointFunction, "apply", _in_steps(_checkpoint, staticmethod)),
+        (_SingleLevelFunction, "apply", lambda _: classmethod(_apply_function)),
+        (torch.autograd.Variable, "_execution_engine", lambda stock: Engine(stock, active)),
+        (nn.RNNBase, "check_input", _in_steps(_check_recurrent_input)),
+        (torch.distributions.Distribution, "__init__", _in_steps(_make_distribution)),
+    ]
+    with ExitStack() as stack:
+        for owner, name, wrap in patches:
+            stack.enter_context(wrapped(owner, name, wrap))
+        yield
+
+
+def without_torch_compile() -> ContextManager:
+    """For the length of a step, a compiled layer is the plain one."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return nullcontext() if dynamo is None else replaced(dynamo.config, "disable", True)

@@ -1,0 +1,71 @@
+"""Which part of a step's graph the device computes. The host finishes the rest from its outputs."""
+
+from typing import Collection, Dict, FrozenSet, Iterable, List, Optional, Set
+
+import torch
+
+from .derivatives import with_gradient
+from .graph import Call, Kind, Node, Value, ancestors
+
+#: Up to so many elements, a tensor costs next to nothing to send or to compute with on the host.
+SMALL = 1024
+
+
+class Plan:
+    """The device takes whatever the loss needs, uses a weight, or is large.
+
+    What remains is arithmetic on small results and on those of earlier steps. On the host it needs no compile when it
+    changes, keeps its 64 bits, and sees the steps in order.
+    """
+
+    def __init__(
+        self, loss: Optional[Value], writes: Dict[str, Value], wanted: Iterable[Value], carried: Collection[Value]
+    ) -> None:
+        self.loss, self.writes, self.wanted = loss, writes, list(wanted)
+        roots = [*([] if loss is None else [loss]), *writes.values()]
+        nodes = ancestors([*roots, *self.wanted])
+        varying = _from_weights(nodes)
+        on_device = set(ancestors([*roots, *(node.results[0] for node in _heavy(nodes, varying, carried))]))
+        on_device.update(node for node in nodes if node.kind is Kind.WEIGHT)
+        needed = [*self.wanted, *(operand for node in nodes if node not in on_device for operand in node.operands)]
+        self.outputs = [value for value in dict.fromkeys(needed) if value.node in on_device and value.node in varying]
+        self.nodes = ancestors([*roots, *self.outputs])
+        self.leaves = dict.fromkeys(node.results[0] for node in self.nodes if node.kind in (Kind.INPUT, Kind.NUMBER))
+        uses = [
+            (each, node.casts.get(index))
+            for node in self.nodes
+            if isinstance(node, Call)
+            for index, each in enumerate(node.operands)
+        ]
+        #: The inputs that float16 operators take.
+        self.halved = {value for value, cast in uses if cast == torch.half and value in self.leaves}
+        self.trained = reached_by_gradient([] if loss is None else [loss])
+
+
+def _from_weights(nodes: List[Node]) -> Set[Node]:
+    found: Set[Node] = set()
+    for node in nodes:
+        is_source = node.kind is Kind.WEIGHT or (isinstance(node, Call) and (node.is_poptorchs or node.is_random))
+        if is_source or any(operand.node in found for operand in node.operands):
+            found.add(node)
+    return found
+
+
+def _heavy(nodes: List[Node], varying: Set[Node], carried: Collection[Value]) -> List[Node]:
+    heavy: List[Node] = []
+    for_host = {value.node for value in carried}
+    for node in nodes:
+        if not isinstance(node, Call) or not node.results:
+            continue
+        uses_weight = any(operand.node.kind is Kind.WEIGHT for operand in node.operands)
+        if node.is_random or node.is_poptorchs or (uses_weight and not node.suits_host):
+            heavy.append(node)
+        elif node.suits_host or any(operand.node in for_host for operand in node.operands):
+            for_host.add(node)
+        elif node in varying and any(value.form.size > SMALL for value in (*node.operands, *node.results)):
+            heavy.append(node)
+    return heavy
+
+
+def reached_by_gradient(roots: List[Value]) -> FrozenSet[str]:
+    return frozenset(node.name for node in with_gradient(roots) if node.kind is Kind.WEIGHT)

@@ -1,0 +1,58 @@
+"""The types in which a call computes, under the 16-bit modes. The lists follow torch's autocast on a GPU."""
+
+from typing import Dict, List
+
+import torch
+
+from .graph import Kind, Value
+
+IN_FLOAT16 = {
+    "__matmul__", "__rmatmul__", "addbmm", "addmm", "addmv", "addr", "baddbmm", "bilinear", "bmm", "chain_matmul",
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution", "einsum",
+    "gru", "gru_cell", "linalg_matmul", "linalg_multi_dot", "linear", "lstm", "lstm_cell", "matmul", "mm", "mv",
+    "prelu", "rnn_relu", "rnn_relu_cell", "rnn_tanh", "rnn_tanh_cell", "scaled_dot_product_attention",
+    "serializedMatMul", "tensordot",
+}  # fmt: skip
+_IN_FLOAT32 = {
+    "__pow__", "__rdiv__", "__rpow__", "__rtruediv__", "_log_softmax", "_softmax", "acos", "asin", "cdist", "cosh",
+    "cosine_similarity", "cumprod", "cumsum", "dist", "erfinv", "exp", "exp2", "expm1", "group_norm", "instance_norm",
+    "layer_norm", "linalg_matrix_norm", "linalg_norm", "linalg_vector_norm", "log", "log10", "log1p", "log2",
+    "log_sigmoid", "log_softmax", "logaddexp", "logcumsumexp", "logit", "logsumexp", "mean", "nanmean", "nansum",
+    "norm", "normalize", "pairwise_distance", "pdist", "pow", "prod", "reciprocal", "renorm", "rms_norm", "rsqrt",
+    "sinh", "softmax", "softmin", "softplus", "square", "std", "std_mean", "sum", "tan", "var", "var_mean", "xlogy",
+}  # fmt: skip
+_LOSSES = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "kl_div"}
+# These take operands of several types as they are.
+_MIX_TYPES = {
+    "__add__", "__mul__", "__radd__", "__rmul__", "__rsub__", "__sub__", "__truediv__", "add", "batch_norm", "copy_",
+    "div", "mul", "sub", "to",
+}  # fmt: skip
+
+
+def is_autocast_off() -> bool:
+    """Whether the step is inside ``torch.autocast(..., enabled=False)``, which asks for its operands' own types."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def casts_for(name: str, operands: List[Value], precision: str, autocasts: bool) -> Dict[int, torch.dtype]:
+    """For each operand that has to be cast, the type."""
+    floats = {
+        index: value.form.dtype
+        for index, value in enumerate(operands)
+        if value.form.dtype in (torch.half, torch.float) and value.node.kind is not Kind.NUMBER
+    }
+    is_mixed = len(set(floats.values())) > 1
+    applies = precision == "16-mixed" and autocasts
+    is_loss = name in _LOSSES or (name.endswith("_loss") and name != "identity_loss")
+    if name in IN_FLOAT16 and (applies or (is_mixed and precision == "16-true")):
+        dtype = torch.half
+    elif (is_loss or name in _IN_FLOAT32) and precision == "16-mixed":
+        dtype = torch.float
+    elif not is_mixed or name in _MIX_TYPES or precision == "32-true":
+        return {}
+    elif name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or name.startswith("__i"):
+        dtype = floats.get(0, torch.float)  # what is changed in place keeps its type
+    else:
+        dtype = torch.half if precision == "16-true" and name.endswith("_norm") else torch.float
+    return {index: dtype for index, own in floats.items() if own != dtype}

@@ -1,0 +1,315 @@
+"""Runs a step's Python. Calls on the weights and what follows from them go onto the tape; all others run at once."""
+
+import functools
+import inspect
+import types
+from contextlib import contextmanager
+from typing import Any, Callable, ContextManager, Hashable, Iterator, List, Optional, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._mode_utils import no_dispatch
+
+from ..base.calls import Arguments, Keywords, function_name, map_tensors, substitute, tensors_in
+from ..base.errors import users_line
+from ..base.modes import DispatchMode, plain_torch, with_torch_functions
+from . import functions, numbers, precision
+from .autograd import Autograd
+from .graph import NUMBER, Call, Kind, Node, Operand, Value
+from .numbers import Number
+from .rehearsal import Obstacle, rehearse
+from .stand_ins import METADATA, StandIn
+from .tracker import DeviceWeights, Tracker
+from .widening import run_operator
+
+_PLAIN = {int, str, type(None), torch.dtype, type(Ellipsis), torch.device, torch.memory_format, torch.layout}
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Callable, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self.recorder, kwargs or {}
+        name, is_poptorchs = _describe_function(func)
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in METADATA and name != "grad_fn":
+                return func(*args, **kwargs)
+            if is_poptorchs or recorder.uses_device(args) or (kwargs and recorder.uses_device(kwargs.values())):
+                return recorder.on_device(func, name, args, kwargs)
+        return func(*args, **kwargs)
+
+
+class _Operators(DispatchMode):
+    """Sees what runs on the host, and the calls that bypass Python: TorchScript's, and some of torch's own."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        with torch._C.DisableTorchFunction():
+            if recorder.uses_device((args, *kwargs.values()), counts_leaves=False):
+                return recorder.record(op, function_name(op), args, kwargs, is_hidden=True)
+            if "pin_memory" in kwargs and torch.is_inference_mode_enabled():
+                with torch.inference_mode(False):  # torch 2.0 cannot finish a new inference tensor that we hold
+                    result = run_operator(op, args, kwargs)
+            else:
+                result = run_operator(op, args, kwargs)
+        recorder.tracker.log.add(op, args, kwargs, result)
+        return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe_function(func: Callable) -> Tuple[str, bool]:
+    """Its name, and whether it is one of PopTorch's operations."""
+    owner = getattr(func, "_qualified_op_name", None) or getattr(func, "__module__", None) or ""
+    return function_name(func), owner.startswith("poptorch")
+
+
+@functools.lru_cache(maxsize=None)
+def _opened(func: Any) -> Callable:
+    """One of torch's Python functions, such that a mode sees the calls inside it."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    namespace = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    opened = types.FunctionType(func.__code__, namespace, func.__name__, func.__defaults__, func.__closure__)
+    opened.__kwdefaults__ = func.__kwdefaults__
+    return opened
+
+
+def active() -> Optional["Recorder"]:
+    """The recorder of the step that this thread is running."""
+    return next((mode.recorder for mode in _get_current_function_mode_stack() if isinstance(mode, _Functions)), None)
+
+
+class Recorder:
+    """The tape of one stage."""
+
+    def __init__(self, weights: DeviceWeights, precision: str) -> None:
+        self.tracker, self.precision, self._weights = Tracker(weights), precision, weights
+        self.autograd = Autograd(self)
+        self.updates = False  #: whether the running step is part of a training program
+        #: While an optimizer runs: gets each tensor that it makes in the likeness of another.
+        self.note_state: Optional[Callable[[Tensor], None]] = None
+        self.functions, self._operators = _Functions(self), _Operators(self)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self._operators, self.functions:
+            yield
+
+    @staticmethod
+    def paused() -> ContextManager:
+        """For our own work with the tracker, where it is not a torch call that has led to it."""
+        return torch._C.DisableTorchFunction()
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """For Python of the user's that our own work calls."""
+        with plain_torch(), with_torch_functions(), self.recording():
+            yield
+
+    def uses_device(self, items: Any, counts_leaves: bool = True) -> bool:
+        for item in items:
+            if isinstance(item, Tensor):
+                if self.tracker.is_on_device(item, counts_leaves):
+                    return True
+            elif isinstance(item, (list, tuple)) and self.uses_device(item, counts_leaves):
+                return True
+        return False
+
+    def call(self, func: Callable, *args: Any, **kwargs: Any) -> Any:
+        """As if the step had called it."""
+        return self.functions.__torch_function__(func, (), args, kwargs)
+
+    def on_device(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        rule = functions.RULES.get(name)
+        if rule is not None and not isinstance(func, OpOverload):
+            return rule(self, func, name, args, kwargs)
+        if name.startswith("_foreach_"):
+            return functions.for_each(self, name[len("_foreach_") :], args, kwargs)
+        if kwargs.get("out") is not None:
+            result = self.call(func, *args, **{key: value for key, value in kwargs.items() if key != "out"})
+            for target, source in zip(tensors_in(kwargs["out"]), tensors_in(result)):
+                self.call(Tensor.copy_, target, source)
+            return kwargs["out"]
+        return self.record(func, name, args, kwargs)
+
+    def record(
+        self,
+        func: Callable,
+        name: str,
+        args: Arguments,
+        kwargs: Keywords,
+        is_hidden: bool = False,
+        suits_host: bool = False,
+    ) -> Any:
+        """``is_hidden`` is for a call from beneath autograd, which sets the results' flags itself."""
+        tracker, given = self.tracker, (args, kwargs)
+        if name in numbers.HAVE_NUMBERS:
+            args, kwargs = numbers.marked(name, args, kwargs)
+        operands: List[Any] = []
+        values: List[Any] = []
+        autocasts = self.precision != "16-mixed" or name not in precision.IN_FLOAT16 or not precision.is_autocast_off()
+        key: Hashable = (
+            func,
+            tracker.place,
+            torch.is_grad_enabled(),
+            autocasts,
+            self._describe(args, operands, values),
+            (*kwargs, self._describe(kwargs.values(), operands, values)) if kwargs else None,
+        )
+        node = tracker.find(key)
+        if node is None:
+            node = tracker.add(key, self._learn(func, name, (args, kwargs), operands, values, autocasts, False))
+        if node is Obstacle.NEEDS_HOST_VALUES:
+            key = key, self._host_values(values)
+            node = tracker.find(key)
+            node = node or tracker.add(key, self._learn(func, name, (args, kwargs), operands, values, autocasts, True))
+        if type(node) is Obstacle:
+            return self._go_around(func, name, *given)
+        node.suits_host |= suits_host
+        return self._results(node, operands, is_hidden)
+
+    def _describe(self, items: Any, operands: List[Any], values: List[Any]) -> Tuple[Any, ...]:
+        """Something hashable that is equal for equal arguments."""
+        described = []
+        for item in items:
+            kind = type(item)
+            if kind in _PLAIN:
+                pass
+            elif kind is StandIn or isinstance(item, Tensor):
+                operands.append(item)
+                item = self.tracker.value(item)
+                values.append(item)
+            elif kind is Number:
+                operands.append(item)
+                values.append(None)
+                item = type(item.number)
+            elif isinstance(item, (list, tuple)):
+                item = self._describe(item, operands, values)
+            elif kind is slice:
+                item = slice, item.start, item.stop, item.step
+            elif kind is torch.Generator:
+                item = kind
+            elif kind in (bool, float) or isinstance(item, np.generic) or kind.__hash__ is None:
+                item = repr(item), kind
+            described.append(item)
+        return tuple(described)
+
+    def _host_values(self, values: List[Optional[Value]]) -> Tuple[bytes, ...]:
+        inputs = [value for value in values if value is not None and value.node.kind is Kind.INPUT]
+        with plain_torch():
+            return tuple(self.tracker.step.read(value).numpy().tobytes() for value in inputs)
+
+    def _learn(
+        self,
+        func: Callable,
+        name: str,
+        arguments: Any,
+        operands: List[Any],
+        values: List[Any],
+        autocasts: bool,
+        holds_inputs: bool,
+    ) -> Any:
+        step, given = self.tracker.step, []
+        values = list(values)
+        for index, operand in enumerate(operands):
+            if type(operand) is Number:
+                dtype = torch.int if type(operand.number) is int else torch.float
+                leaf = Node(Kind.NUMBER, [NUMBER._replace(dtype=dtype)])
+                leaf.constant = numbers.constant(name, operand.number, in_optimizer=self.note_state is not None)
+                leaf.line, values[index] = users_line(), leaf.results[0]
+                given.append(operand.number)
+            else:
+                given.append(step.known.get(values[index]) if values[index].node.kind is Kind.INPUT else None)
+        positions = iter(range(len(operands)))
+        template = substitute(arguments, (Tensor, Number), lambda _: Operand(next(positions)))
+        node = Call(func, template, values, [], self.tracker.place)
+        node.line, node.is_poptorchs = users_line(), _describe_function(func)[1]
+        node.casts = precision.casts_for(name, values, self.precision, autocasts)
+        with plain_torch():
+            learnt = rehearse(node, given, step.read, holds_inputs)
+        if holds_inputs:
+            held = {index: each for index, each in enumerate(given) if isinstance(each, Tensor)}
+            node.arguments = substitute(template, Operand, lambda operand: held.get(operand.index, operand))
+            node.suits_host = True
+        if node.is_poptorchs and learnt is Obstacle.NEEDS_DEVICE_VALUES:  # a marker, which has no result
+            return node
+        return learnt
+
+    def _results(self, node: Call, operands: List[Any], is_hidden: bool) -> Any:
+        tracker = self.tracker
+        for operand, value in zip(operands, node.operands):
+            if type(operand) is Number:
+                tracker.step.known[value] = operand.number
+                if value.node.constant != operand.number:
+                    value.node.constant = None
+        if not node.results:
+            return substitute(node.returns, Operand, lambda each: operands[each.index]) if operands else None
+        if len(node.results) == 1 and not node.writes and type(node.returns) is Operand and not node.returns.index:
+            source = operands[node.sources[0]] if node.sources else None
+            return tracker.stand_in(node.results[0], source, node.name, not is_hidden)
+        for index, value in zip(node.writes, node.results[len(node.picks) :]):
+            tracker.assign(operands[index], value, is_statistic=node.name == "batch_norm")
+        made: List[Any] = []
+        for position, value in enumerate(node.results[: len(node.picks)]):
+            source = operands[node.sources[position]] if position in node.sources else None
+            made.append(tracker.stand_in(value, source, node.name, not is_hidden))
+        made += [*[None] * len(node.writes), *operands]
+        return substitute(node.returns, Operand, lambda each: made[each.index])
+
+    # Calls that need values
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """A host tensor with its values."""
+        if not self.tracker.is_on_device(tensor):
+            return tensor
+        values = self.tracker.step.read(self.tracker.value(tensor))
+        with no_dispatch():
+            return values.clone()
+
+    def on_weight(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
+        """For what concerns the weight's own tensor, such as copying the module."""
+        self._weights.note_use(args[0])
+        with plain_torch():
+            return func(*args, **kwargs)
+
+    def open(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
+        with self.functions:
+            return _opened(func)(*args, **kwargs)
+
+    def _go_around(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        if inspect.isfunction(func) and "has_torch_function" in "".join(func.__code__.co_names):
+            return self.open(func, args, kwargs)
+        on_device = [each for each in tensors_in((args, kwargs)) if self.tracker.is_on_device(each)]
+        trained = {
+            id(each) for each in on_device if torch.is_grad_enabled() and self.tracker.value(each).form.requires_grad
+        }
+        is_hidden = isinstance(func, (OpOverload, OpOverloadPacket))
+        if 0 < len(trained) < len(set(map(id, on_device))):
+            args, kwargs = map_tensors((args, kwargs), lambda each: each if id(each) in trained else self.read(each))
+            return self.record(func, name, args, kwargs, is_hidden)
+        read = {id(each): self.read(each).requires_grad_(id(each) in trained) for each in on_device}
+        host_args, host_kwargs = map_tensors((args, kwargs), lambda each: read.get(id(each), each))
+        result = func(*host_args, **host_kwargs)
+        is_changed = args and result is host_args[0] and result is not args[0] and name.endswith("_")
+        if any(each.requires_grad for each in tensors_in(result)):
+            result = map_tensors(
+                result, lambda each: self.autograd.dead_end(each, name) if each.requires_grad else each
+            )
+        if is_changed:
+            return self.record(Tensor.copy_, "copy_", (args[0], result), {}, is_hidden)
+        return result
+
+    # For calls that wait for the device
+
+    def template(self, tree: Any, purpose: str = "kept") -> Any:
+        """The tree, with the value that each tensor has now."""
+        with torch._C.DisableTorchFunction():
+            return map_tensors(tree, lambda tensor: self.tracker.value(tensor, purpose))

@@ -1,0 +1,163 @@
+"""Runs a call once on the CPU, to learn what it returns, what it changes, and whether it looks at values."""
+
+from enum import Enum
+from typing import Any, Callable, List, Optional, Set, Union
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base.calls import map_tensors, substitute, tensors_in, written_by
+from ..base.modes import DispatchMode
+from ..base.storages import storage_id
+from .graph import Call, Form, Kind, Operand, Value
+from .widening import Widening, run_operator
+
+_READS = {"_local_scalar_dense", "allclose", "equal", "is_nonzero"}
+_DROPS_OUT = ("dropout", "attention", "lstm", "gru", "rnn_", "rrelu")
+_EXACT_ONLY_ON_HOST = (torch.double, torch.cfloat, torch.cdouble, torch.bfloat16)
+
+
+class Obstacle(Enum):
+    """Why a call is no node."""
+
+    NEEDS_HOST_VALUES = "its shapes follow from the values of host tensors"
+    NEEDS_DEVICE_VALUES = "it looks at values that depend on the weights"
+    DRAWS = "it draws random numbers"
+
+
+class _Observer(DispatchMode):
+    def __init__(self, from_device: Set[int], from_host: Set[int]) -> None:
+        super().__init__()
+        self._from_device, self._from_host = from_device, from_host
+        self._alive: List[Any] = []  # so that no storage takes another's identity
+        self.obstacles: Set[Obstacle] = set()
+        self.written: Set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, op._schema.name[len("aten::") :]
+        storages = set(map(storage_id, tensors_in((args, kwargs))))
+        looked_at = set(map(storage_id, _looked_at(op, name, args, kwargs)))
+        if not looked_at.isdisjoint(self._from_device):
+            self.obstacles.add(Obstacle.NEEDS_DEVICE_VALUES)
+        elif not looked_at.isdisjoint(self._from_host):
+            self.obstacles.add(Obstacle.NEEDS_HOST_VALUES)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.obstacles.add(Obstacle.DRAWS)
+        self.written.update(map(storage_id, written_by(op, args, kwargs)))
+        result = run_operator(op, args, kwargs)
+        self._alive.append(result)
+        if not (name.endswith("_like") or name.startswith("new_")):
+            for origin in (self._from_device, self._from_host):
+                if not storages.isdisjoint(origin):
+                    origin.update(map(storage_id, tensors_in(result)))
+        return result
+
+
+def _looked_at(op: Any, name: str, args: Any, kwargs: Any) -> List[Tensor]:
+    """The operands whose values reach Python, or decide a shape."""
+    if name == "index":
+        return [index for index in tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
+    if name == "masked_select":
+        return [args[1]]
+    is_dynamic = torch.Tag.dynamic_output_shape in op.tags and name != "_ctc_loss" and not kwargs.get("output_size")
+    return tensors_in(args) if is_dynamic or name in _READS else []
+
+
+def _example(value: Value, given: Any) -> Any:
+    if value.node.kind is Kind.NUMBER:
+        return given
+    form = value.form
+    memory = torch.zeros(form.span, dtype=form.dtype, device="cpu")
+    if given is not None and form.size:
+        places = torch.arange(form.span).as_strided(form.shape, form.stride)
+        memory[places] = given
+    return memory.requires_grad_(form.requires_grad).clone().as_strided(form.shape, form.stride)
+
+
+def rehearse(node: Call, given: List[Any], read: Callable[[Value], Any], may_read_host: bool) -> Union[Call, Obstacle]:
+    """Completes ``node``. ``given`` has the operands that the host knows, and ``None`` for the others."""
+    grad_enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(True), torch.random.fork_rng(devices=[]):
+        try:
+            return _try(node, given, given, grad_enabled, may_read_host)
+        except Exception:  # zeros do not suit every function. With the real values it fails as on the CPU
+            if all(each is not None for each in given):
+                raise
+        real = [read(value) if each is None else each for value, each in zip(node.operands, given)]
+        return _try(node, real, given, grad_enabled, may_read_host)
+
+
+def _try(
+    node: Call, values: List[Any], given: List[Any], grad_enabled: bool, may_read_host: bool
+) -> Union[Call, Obstacle]:
+    operands = [_example(value, each) for value, each in zip(node.operands, values)]
+    for index, dtype in node.casts.items():
+        operands[index] = operands[index].to(dtype)
+    storages = [storage_id(each) if isinstance(each, Tensor) else None for each in operands]
+    observer = _Observer(
+        {storage for storage, each in zip(storages, given) if each is None and storage is not None},
+        {storage for storage, each in zip(storages, given) if each is not None and storage is not None},
+    )
+    args, kwargs = substitute(node.arguments, Operand, lambda operand: operands[operand.index])
+    try:
+        with torch.set_grad_enabled(grad_enabled), observer:
+            result = node.func(*args, **kwargs)
+    except Exception:
+        if Obstacle.NEEDS_DEVICE_VALUES in observer.obstacles:
+            return Obstacle.NEEDS_DEVICE_VALUES
+        raise
+    node.writes = [index for index, storage in enumerate(storages) if storage in observer.written]
+    if node.func is F.batch_norm and kwargs["training"]:  # its operator keeps quiet about the running statistics
+        node.writes = [index for index, each in enumerate(operands) if each is args[1] or each is args[2]]
+    node.is_random = Obstacle.DRAWS in observer.obstacles and _drops_out(node.name, args, kwargs)
+    if Obstacle.NEEDS_DEVICE_VALUES in observer.obstacles or not (node.writes or tensors_in(result)):
+        return Obstacle.NEEDS_DEVICE_VALUES
+    if Obstacle.NEEDS_HOST_VALUES in observer.obstacles and not may_read_host:
+        return Obstacle.NEEDS_HOST_VALUES
+    if Obstacle.DRAWS in observer.obstacles and not any(part in node.name for part in _DROPS_OUT):
+        return Obstacle.DRAWS
+    if node.is_poptorchs:  # on the CPU a marker returns its operand itself, and autograd does not know the operation
+        needs_gradient = grad_enabled and any(value.form.requires_grad for value in node.operands)
+        result = map_tensors(
+            result, lambda each: each.detach().clone().requires_grad_(needs_gradient and each.is_floating_point())
+        )
+    _note_results(node, result, operands, storages)
+    return node
+
+
+def saves_operand(node: Call, index: int) -> bool:
+    """Whether torch would keep it for the backward pass."""
+    saved: Set[int] = set()
+    with torch.enable_grad(), torch.random.fork_rng(devices=[]), Widening():
+        operands = [_example(each, 1 if each.node.kind is Kind.NUMBER else None) for each in node.operands]
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.add(storage_id(tensor)), lambda _: Tensor()):
+            node.in_float32().run(operands)
+    return storage_id(operands[index]) in saved
+
+
+def _drops_out(name: str, args: Any, kwargs: Any) -> bool:
+    if name == "scaled_dot_product_attention":  # its operator counts as random even without dropout
+        return bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
+    return kwargs.get("dropout_p", True) != 0
+
+
+def _note_results(node: Call, result: Any, operands: List[Any], storages: List[Optional[int]]) -> None:
+    returned = tensors_in(result)
+    identities = {id(operand): index for index, operand in enumerate(operands) if index not in node.casts}
+    node.picks = [position for position, tensor in enumerate(returned) if id(tensor) not in identities]
+    forms: List[Form] = []
+    for position in node.picks:
+        tensor, offset = returned[position], 0
+        if storage_id(tensor) in storages and storages.index(storage_id(tensor)) not in node.casts:
+            source = node.sources[len(forms)] = storages.index(storage_id(tensor))
+            offset = node.operands[source].form.offset + int(tensor.storage_offset())
+        forms.append(Form.of(tensor, offset, tensor.requires_grad))
+    for index in node.writes:
+        forms.append(node.operands[index].form._replace(requires_grad=operands[index].requires_grad))
+    node.results = [Value(node, form) for form in forms]
+    new = iter(range(len(forms)))
+    node.returns = map_tensors(
+        result, lambda tensor: Operand(len(forms) + identities[id(tensor)] if id(tensor) in identities else next(new))
+    )
+    node.suits_host = any(value.form.dtype in _EXACT_ONLY_ON_HOST for value in (*node.operands, *node.results))

@@ -1,0 +1,99 @@
+"""The tensors that a step holds in place of what the device has yet to compute."""
+
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional
+
+import torch
+from torch import Tensor
+
+from ..base.calls import function_name, substitute
+from ..base.modes import plain_torch
+from .graph import Value
+
+if TYPE_CHECKING:
+    from .step import Step
+
+#: What these tell is the same for a stand-in and for its value.
+METADATA = {
+    "__hash__", "__len__", "_backward_hooks", "_base", "_cdata", "_has_compatible_shallow_copy_type", "_is_view",
+    "_version", "device", "dim", "dtype", "element_size", "get_device", "grad_fn", "has_names", "is_complex", "is_conj",
+    "is_cpu", "is_cuda", "is_floating_point", "is_inference", "is_ipu", "is_leaf", "is_meta", "is_mkldnn", "is_mps",
+    "is_neg", "is_nested", "is_quantized", "is_signed", "is_sparse", "is_sparse_csr", "is_xla", "is_xpu", "itemsize",
+    "layout", "names", "nbytes", "ndim", "ndimension", "nelement", "numel", "output_nr", "requires_grad", "result_type",
+    "retains_grad", "shape", "size",
+}  # fmt: skip
+
+
+class Memory:
+    """What a tensor and its views share. A write through any of them gives it a new value."""
+
+    __slots__ = ("host", "link", "step", "value", "weight")
+
+    def __init__(self, step: "Step", value: Value, weight: Optional[str] = None) -> None:
+        self.step, self.value, self.weight = step, value, weight
+        self.host: Optional[Tensor] = None  #: the real memory that has to get the last value
+        self.link: Optional[Link] = None
+
+
+class Link(NamedTuple):
+    """Ties a copy to its source. In torch it is a view, but its place changes from step to step."""
+
+    source: "Handle"
+    dim: int
+    positions: Value
+    seen: Value  #: the source's value when the copy was taken
+
+
+class Handle:
+    """What one tensor of the step stands for."""
+
+    __slots__ = ("base", "detached_by", "memory", "step", "value")
+
+    def __init__(self, step: "Step", value: Value, memory: Optional[Memory] = None, detached_by: str = "") -> None:
+        self.step, self.value, self.memory, self.detached_by = step, value, memory, detached_by
+        self.base = None if memory is None else memory.value  #: the memory's value when `value` was taken from it
+
+
+class StandIn(Tensor):
+    """Has a shape and a type. Once the device has run, it turns into a plain tensor with the values."""
+
+    handle: Handle
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Only reached outside the step, which intercepts all calls itself."""
+        if function_name(func) in METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        args, kwargs = substitute((args, kwargs or {}), StandIn, _resolved)
+        return func(*args, **kwargs)
+
+
+def _resolved(stand_in: StandIn) -> Tensor:
+    if type(stand_in) is not StandIn:  # it came twice
+        return stand_in
+    step = stand_in.handle.step
+    if step.is_running:  # its gradient may yet be needed
+        return step.read(stand_in.handle.value)
+    with plain_torch():
+        step.fill(stand_in)
+    return stand_in
+
+
+def make(handle: Handle, requires_grad: bool) -> StandIn:
+    value = handle.value
+    if value.template is None:
+        with plain_torch(), torch.inference_mode(False):
+            value.template = torch.zeros((), dtype=value.form.dtype, device="cpu").expand(value.form.shape)
+    stand_in = Tensor._make_subclass(StandIn, value.template, requires_grad)
+    stand_in.handle = handle
+    return stand_in
+
+
+def become(stand_in: StandIn, values: Optional[Tensor]) -> None:
+    """Without ``values``, it has its own."""
+    stand_in.__class__ = Tensor  # type: ignore[assignment]
+    del stand_in.handle
+    if stand_in.requires_grad and stand_in.is_leaf:
+        stand_in.requires_grad = False
+    if values is not None:
+        stand_in.data = values

@@ -1,0 +1,191 @@
+"""One run of a step's Python: its inputs, what it wants of the device, and the values that have come back."""
+
+import weakref
+from contextlib import nullcontext
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Protocol, Set
+
+import torch
+from torch import Tensor
+
+from ..base.calls import substitute
+from ..base.errors import refusal
+from ..base.modes import in_plain_torch
+from . import stand_ins
+from .graph import Call, Kind, Value, ancestors
+from .plan import Plan
+from .stand_ins import Memory, StandIn
+from .widening import Widening
+
+HAVE_NO_CPU_FORM = {"custom_operation", "ctc_beam_search_decoder", "fps", "nearest", "nearest_batch_list"}
+
+
+class Supplier(Protocol):
+    """Where a step's values come from."""
+
+    def supply(self, step: "Step", wanted: Value) -> None:
+        """Puts what the device can tell of ``wanted`` into ``step.known``. The host computes the rest."""
+
+    def weight(self, step: "Step", name: str) -> Tensor:
+        """The weight as the step finds it."""
+
+    def note_result(self, tensor: Tensor) -> None:
+        """The user has kept this tensor, and a later step may use it."""
+
+    def view_of(self, name: str) -> Tensor:
+        """A tensor on the weight's own memory."""
+
+
+class Effect(NamedTuple):
+    """A call that waits for the device. Its arguments hold a ``Value`` for each tensor."""
+
+    function: Callable
+    arguments: Any
+    results: List[Value]  #: the inputs that stand for the tensors that it returns
+
+
+class Step:
+    def __init__(self, supplier: Supplier, batch: Any, previous: Optional["Step"]) -> None:
+        """``previous`` is the step before, if that is still waiting for the device."""
+        self.supplier, self.batch, self.previous = supplier, batch, previous
+        self.is_running, self.draws = True, False
+        self.known: Dict[Value, Any] = {}
+        self.promised: Dict[Value, Callable[[], Any]] = {}  #: inputs that an earlier step or an effect will give
+        self.carried: Set[Value] = set()  #: the inputs that stem from results of the device
+        self.halved: Dict[Value, Tensor] = {}  #: inputs that the host has cast already
+        self.reads: Dict[Value, None] = {}
+        self.effects: List[Effect] = []
+        self.logs: List[Effect] = []
+        self.stand_ins: List[Any] = []  #: weak references
+        self.on_host: List[Memory] = []  #: real tensors that it has written to
+        self.plan: Plan
+        self._effects_run = 0
+
+    def hold(self, stand_in: Tensor) -> None:
+        self.stand_ins.append(weakref.ref(stand_in))
+
+    def kept(self) -> List[StandIn]:
+        """Its stand-ins that somebody still refers to."""
+        alive = (reference() for reference in self.stand_ins)
+        return [each for each in alive if type(each) is StandIn and each.handle.step is self]
+
+    @in_plain_torch
+    def read(self, value: Value) -> Any:
+        if value in self.promised:
+            return self.leaf(value)
+        if value not in self.known:
+            self.supplier.supply(self, value)
+            self.compute(value)
+        elif self.is_running and value.node.kind is not Kind.INPUT:
+            self.reads[value] = None
+        return self.known[value]
+
+    def leaf(self, value: Value) -> Any:
+        if value not in self.known:
+            if value.node.kind is Kind.WEIGHT:
+                return self.supplier.weight(self, value.node.name)
+            found = self.promised[value]()
+            self.known.setdefault(value, found)
+        return self.known[value]
+
+    def compute(self, wanted: Value) -> Any:
+        """On the host, from what is known."""
+        known = self.known
+        for node in ancestors([wanted], known.__contains__):
+            if not isinstance(node, Call):
+                if node.results[0] is wanted:
+                    known[wanted] = self.leaf(wanted).clone()
+                continue
+            if node.name in HAVE_NO_CPU_FORM:
+                raise refusal(f"The step reads a value that needs `{node.name}`, which only an IPU has.", node.line)
+            for value, tensor in zip(node.results, run_on_host(node, [self.leaf(each) for each in node.operands])):
+                known.setdefault(value, tensor)
+        return known[wanted]
+
+    def drop_intermediates(self) -> None:
+        needed = {*self.plan.outputs, *self.plan.wanted}
+        self.known = {value: each for value, each in self.known.items() if value in needed or not value.node.operands}
+
+    def awaits_others(self) -> bool:
+        """Whether the device needs a result of an earlier step for it."""
+        return any(leaf not in self.known for leaf in self.plan.leaves)
+
+    def effect_results(self) -> Set[Value]:
+        return {value for effect in self.effects for value in effect.results}
+
+    def run(self, effect: Effect) -> Any:
+        args, kwargs = substitute(effect.arguments, Value, self.in_full_precision)
+        return effect.function(*args, **kwargs)
+
+    def in_full_precision(self, value: Value) -> Tensor:
+        tensor = self.read(value)
+        return tensor.float() if tensor.dtype == torch.half else tensor
+
+    @in_plain_torch
+    def run_effects(self) -> None:
+        waiting: List[Step] = [self]
+        while waiting[-1].previous is not None:
+            waiting.append(waiting[-1].previous)
+        for step in reversed(waiting):
+            while step._effects_run < len(step.effects):
+                effect = step.effects[step._effects_run]
+                step._effects_run += 1
+                step.known.update(zip(effect.results, step.run(effect)))
+        self.previous = None
+
+    def fill(self, stand_in: StandIn) -> None:
+        """Turns one of its stand-ins into the real thing."""
+        handle = stand_in.handle
+        memory, form = handle.memory, handle.value.form
+        with torch.inference_mode(False), torch.no_grad():
+            owner = None if memory is None else self._real_memory(memory)
+            if owner is None:
+                values = self.read(handle.value)
+                is_shared = values.is_inference() or values._base is not None or handle.value.node.kind is not Kind.CALL
+                stand_ins.become(stand_in, values.clone() if is_shared else values)
+            else:
+                view = owner.as_strided(form.shape, form.stride, form.offset)
+                if _is_at(stand_in, view):  # it has been a real tensor all along
+                    stand_ins.become(stand_in, None)
+                else:
+                    stand_ins.become(stand_in, view.clone() if view.is_inference() else view)
+                    stand_in.requires_grad = form.requires_grad and memory is not None and memory.weight is not None
+        self.supplier.note_result(stand_in)
+
+    def _real_memory(self, memory: Memory) -> Optional[Tensor]:
+        if memory.host is not None:
+            memory.step._write_back(memory)
+        return memory.host if memory.weight is None else self.supplier.view_of(memory.weight)
+
+    def _write_back(self, memory: Memory) -> None:
+        if memory in self.on_host and memory.host is not None:
+            values = self.read(memory.value)
+            with torch.inference_mode(memory.host.is_inference()), torch.no_grad():
+                memory.host.copy_(values)
+            self.on_host.remove(memory)
+
+    def deliver(self) -> None:
+        """Once the device's outputs are known."""
+        self.run_effects()
+        for memory in list(self.on_host):
+            self._write_back(memory)
+        for stand_in in self.kept():
+            if type(stand_in) is StandIn:
+                self.fill(stand_in)
+        self.stand_ins = []
+
+
+def _is_at(stand_in: Tensor, view: Tensor) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():
+        return stand_in.data_ptr() == view.data_ptr()
+
+
+def run_on_host(node: Call, operands: List[Any]) -> List[Tensor]:
+    has_half = any(value.form.dtype == torch.half for value in (*node.operands, *node.results))
+    with torch.inference_mode(False), torch.no_grad(), Widening() if has_half or node.casts else nullcontext():
+        if not node.is_random:
+            return node.run(operands)
+        # Dropout is the device's business, and takes nothing from the host's generator.
+        with torch.random.fork_rng(devices=[]):
+            sample = float(next(each for each in operands if isinstance(each, Tensor)).float().sum())
+            torch.default_generator.manual_seed(hash((torch.initial_seed(), node.origin.order, sample)) % 2**62)
+            return node.run(operands)

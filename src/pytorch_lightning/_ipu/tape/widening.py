@@ -1,0 +1,49 @@
+"""float16 on the host, where torch 2.0 lacks most operators for it and later versions are slow."""
+
+from typing import Any, Dict
+
+import torch
+from torch import Tensor
+
+from ..base.calls import Arguments, Keywords, map_tensors, tensors_in, written_by
+from ..base.modes import DispatchMode
+
+_SLOW = {"addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "mm", "mkldnn_rnn_layer"}
+
+
+def run_operator(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if op._schema.name[len("aten::") :] in _SLOW and _has_half(args, kwargs):
+        return _widened(op, args, kwargs)
+    try:
+        return op(*args, **kwargs)
+    except RuntimeError:
+        if not _has_half(args, kwargs):
+            raise
+    return _widened(op, args, kwargs)
+
+
+def _has_half(args: Arguments, kwargs: Keywords) -> bool:
+    return kwargs.get("dtype") == torch.half or any(each.dtype == torch.half for each in tensors_in((args, kwargs)))
+
+
+def _widened(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    wide: Dict[int, Tensor] = {
+        id(each): each.float() for each in tensors_in((args, kwargs)) if each.dtype == torch.half
+    }
+    wide_args, wide_kwargs = map_tensors((args, kwargs), lambda tensor: wide.get(id(tensor), tensor))
+    if kwargs.get("dtype") == torch.half:
+        wide_kwargs["dtype"] = torch.float
+    result = op(*wide_args, **wide_kwargs)
+    originals = {
+        id(wide[id(each)]): each.copy_(wide[id(each)]) for each in written_by(op, args, kwargs) if id(each) in wide
+    }
+
+    def narrowed(tensor: Tensor) -> Tensor:
+        return originals.get(id(tensor), tensor.half() if tensor.dtype == torch.float else tensor)
+
+    return map_tensors(result, narrowed)
+
+
+class Widening(DispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return run_operator(op, args, kwargs or {})

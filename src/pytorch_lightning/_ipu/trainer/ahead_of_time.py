@@ -1,0 +1,52 @@
+"""Compiles the stages of a run for the batches that they will see, with no device attached."""
+
+from typing import TYPE_CHECKING, Any, Dict, List, Tuple
+
+import torch
+
+from ...trainer.states import RunningStage
+from ...utilities.signature_utils import is_param_in_hook_signature
+from ..base.patching import replaced
+from . import internals
+from .steps import HOOKS, StepRunner
+
+if TYPE_CHECKING:
+    from ... import Trainer
+
+
+def compile_stages(trainer: "Trainer", loops: Dict[RunningStage, Any], runner: StepRunner) -> None:
+    modes = {module: module.training for module in trainer.lightning_module.modules()}
+    try:
+        for stage, loop in loops.items():
+            with replaced(trainer.state, "stage", stage), torch.set_grad_enabled(stage is RunningStage.TRAINING):
+                _compile_stage(trainer, stage, loop, runner)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _compile_stage(trainer: "Trainer", stage: RunningStage, loop: Any, runner: StepRunner) -> None:
+    module, training = trainer.lightning_module, stage is RunningStage.TRAINING
+    internals.loop_of(trainer, stage).setup_data()
+    combined = internals.combined_loader_of(trainer, stage)
+    if combined is None:
+        return
+    if not training:
+        getattr(module, f"on_{HOOKS[stage][: -len('_step')]}_model_eval")()
+    takes_index = is_param_in_hook_signature(getattr(module, HOOKS[stage]), "batch_idx", min_args=2)
+    has_several = internals.mode_of(combined) == "sequential" and len(combined.flattened) > 1
+
+    def prepared(item: Any) -> Tuple[List[Any], Tuple[int, int]]:
+        batch, batch_idx, dataloader_idx = item
+        batch = internals.before_transfer(module, trainer.precision_plugin.convert_input(batch), dataloader_idx)
+        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+        return [batch, *[batch_idx] * takes_index, *[dataloader_idx] * has_several], (batch_idx, dataloader_idx)
+
+    if training:
+        loop.compile(prepared(item)[0] for item in combined)
+        return
+    # Evaluation reads all its data, since the last batch of each loader may have a shape of its own.
+    for arguments, place in map(prepared, combined):
+        with internals.inside_hook(module, HOOKS[stage]):
+            runner.evaluate(runner.queues[stage], stage, arguments, place)
+        runner.queues[stage].compile()

@@ -1,0 +1,67 @@
+"""Checkpoints hold what the CPU's would, plus the device's random state under one extra key of the optimizer's."""
+
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional
+
+from ...plugins.io import TorchCheckpointIO
+from ...utilities.rank_zero import rank_zero_warn
+from ..base.processes import Processes
+from ..update.state import load_state
+from . import internals
+from .steps import StepRunner
+
+if TYPE_CHECKING:
+    from ... import Trainer
+
+EXTRA_STATE = "ipu_extra_state"  # a list, with an entry for each process
+COUNTS_BATCHES = "counts_batches"  # in such an entry
+
+
+def restore(optimizers: List[Any], checkpoint: Mapping[str, Any], runner: StepRunner, rank: int) -> None:
+    states, updates = checkpoint["optimizer_states"], checkpoint.get("global_step", 0)
+    runner.weights.pull()
+    for optimizer, saved in zip(optimizers, states):
+        load_state(optimizer, saved, runner.weights.tensors, updates)
+    extras = (states[0].get(EXTRA_STATE) if states else None) or [{}]
+    runner.device.note_host_optimizer_loaded(extras[rank % len(extras)])
+    if runner.updates is not None:
+        runner.updates.load_state_dict(extras[rank % len(extras)])
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    keeps_state = any(group.get("momentum") or "betas" in group or "alpha" in group for group in groups)
+    if updates and keeps_state and not any(optimizer.state for optimizer in optimizers):
+        rank_zero_warn(
+            "The checkpoint holds no optimizer state, as those of the earlier IPU integrations with a torch optimizer"
+            " do not. The weights and the counters are restored, and the optimizer's moments start afresh."
+        )
+
+
+def migrated(checkpoint: Dict[str, Any], trainer: "Trainer", per_step: int) -> Dict[str, Any]:
+    """The first format left replicas and device iterations out of its counts of batches."""
+    extras = [extra for state in checkpoint.get("optimizer_states", ()) for extra in state.get(EXTRA_STATE, ())]
+    if not extras or COUNTS_BATCHES in extras[0] or per_step == 1:
+        return checkpoint
+    return internals.with_counts_in_batches(checkpoint, trainer.accumulate_grad_batches, per_step, trainer)
+
+
+def with_extra_state_of_all(checkpoint: Dict[str, Any], processes: Processes) -> Dict[str, Any]:
+    """Gathered only when saving, so that one process alone may ask the strategy for the optimizer's state."""
+    if processes.count == 1 or not any(EXTRA_STATE in state for state in checkpoint.get("optimizer_states", ())):
+        return checkpoint
+    (state,) = checkpoint["optimizer_states"]
+    extras = processes.gather_objects(state[EXTRA_STATE][0])
+    return {**checkpoint, "optimizer_states": [{**state, EXTRA_STATE: extras}]}
+
+
+def save_whole(checkpoint_io: Any, checkpoint: Dict[str, Any], path: Any, storage_options: Optional[Any]) -> None:
+    """A process that is killed while it writes a local file must not take the previous checkpoint with it."""
+    if type(checkpoint_io) is not TorchCheckpointIO or "://" in str(path):
+        checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        return
+    partial = f"{path}.{os.getpid()}.partial"
+    try:
+        checkpoint_io.save_checkpoint(checkpoint, partial, storage_options=storage_options)
+        os.replace(partial, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.remove(partial)

@@ -1,0 +1,67 @@
+"""Which hooks the user has written, and whether one that runs between two steps looks at gradients."""
+
+import inspect
+from types import CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, Iterator, List, Optional, Sequence, Set
+
+from ... import callbacks, core
+
+if TYPE_CHECKING:
+    from ... import Trainer
+
+AROUND_UPDATE = (
+    "on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward",
+    "on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients", "optimizer_step",
+)  # fmt: skip
+BATCH_END = ("on_train_batch_end",)
+BETWEEN_STEPS = (*BATCH_END, "on_train_batch_start", "on_train_epoch_end", "on_train_end")
+_DEPTH = 4
+_LEAVE_GRADIENTS_ALONE = {"_apply", "cpu", "to", "zero_grad"}
+
+
+def _own_hooks(trainer: "Trainer", hooks: Sequence[str]) -> Iterator[Any]:
+    owners: List[Any] = [(trainer.lightning_module, core.LightningModule)]
+    owners += [(callback, callbacks.Callback) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+    for owner, base in owners:
+        for hook in hooks:
+            method = getattr(owner, hook, None)
+            if method is not None and getattr(method, "__func__", None) is not getattr(base, hook, method):
+                yield owner, hook, method
+
+
+def has_own(trainer: "Trainer", hooks: Sequence[str]) -> bool:
+    return any(_own_hooks(trainer, hooks))
+
+
+def reader_of_gradients(trainer: "Trainer", hooks: Sequence[str]) -> Optional[str]:
+    """By then PopART would have dropped them, so it has to be known beforehand. The code's names tell."""
+    for owner, hook, method in _own_hooks(trainer, hooks):
+        if _mentions_grad(method, [owner, trainer.lightning_module], _DEPTH, set()):
+            return f"{type(owner).__name__}.{hook}"
+    return None
+
+
+def _names(code: CodeType) -> Set[str]:
+    return {*code.co_names}.union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+def _mentions_grad(function: Any, owners: List[Any], depth: int, seen: Set[Any]) -> bool:
+    function = inspect.unwrap(getattr(function, "__func__", getattr(function, "func", function)))
+    if not isinstance(function, FunctionType) or function in seen:
+        return False
+    seen.add(function)
+    names = _names(function.__code__) - _LEAVE_GRADIENTS_ALONE
+    if "grad" in names or not depth:
+        return "grad" in names
+    found = [function.__globals__.get(name) for name in names]
+    found += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    found += inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ()
+    found += [inspect.getattr_static(owner, name, None) for owner in owners for name in names]
+    for each in found:  # it grows, along chains such as `torch.nn.utils.clip_grad_norm_`
+        if isinstance(each, ModuleType) and each not in seen:
+            seen.add(each)
+            found += [vars(each).get(name) for name in names]
+    helpers = [each for each in found if not isinstance(each, (FunctionType, ModuleType, type(None)))]
+    methods = [inspect.getattr_static(helper, name, None) for helper in helpers for name in names]
+    functions = (each for each in (*found, *methods) if isinstance(each, (FunctionType, staticmethod)))
+    return any(_mentions_grad(each, owners, depth - 1, seen) for each in functions)

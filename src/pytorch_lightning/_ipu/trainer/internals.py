@@ -1,0 +1,351 @@
+"""Every private name of Lightning's that the IPU support uses."""
+
+import threading
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import partial
+from importlib import import_module
+from operator import attrgetter
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterator,
+    List,
+    Mapping,
+    NoReturn,
+    Optional,
+    Sequence,
+)
+
+import torch
+
+from ...trainer.states import RunningStage
+from ...utilities.combined_loader import CombinedLoader
+from ...utilities.exceptions import MisconfigurationException
+from ...utilities.model_helpers import is_overridden
+from ..base.patching import replaced, shadowed, wrapped
+from ..base.private import ROOT, private
+
+if TYPE_CHECKING:
+    from ... import LightningModule, Trainer
+
+_NEEDED = {
+    "core.module": ["LightningModule._on_before_batch_transfer", "LightningModule._apply_batch_transfer_handler"],
+    "overrides.distributed": ["_IndexBatchSamplerWrapper"],
+    "strategies.ddp": ["_sync_ddp_if_available"],
+    "strategies.parallel": ["_all_gather_ddp_if_available"],
+    "trainer.call": ["_call_callback_hooks", "_call_lightning_module_hook"],
+    "trainer.connectors.data_connector": [
+        "_DataConnector._prepare_dataloader",
+        "_DataLoaderSource.dataloader",
+        "_auto_add_worker_init_fn",
+    ],
+    "utilities.exceptions": ["_TunerExitException"],
+}
+_NEEDED_ON_TRAINER = [
+    "_accelerator_connector.use_distributed_sampler",
+    "_logger_connector.update_eval_step_metrics",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._data_source",
+    "fit_loop.epoch_loop._accumulated_batches_reached",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop.automatic_optimization._make_backward_fn",
+    "fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn",
+    "fit_loop.epoch_loop.automatic_optimization._on_before_zero_grad",
+    "fit_loop.epoch_loop.automatic_optimization._optimizer_zero_grad",
+    "fit_loop.epoch_loop.automatic_optimization._skip_backward",
+    "predict_loop._predict_step",
+    "validate_loop._evaluation_step",
+    "validate_loop._max_batches",
+    "validate_loop._seen_batches_per_dataloader",
+    "validate_loop._store_dataloader_outputs",
+]
+# While Lightning asks for a loader, it patches `DataLoader` for the whole process. Two threads undo each other's patch.
+_LOADER_REQUEST = threading.RLock()
+
+
+def _exists(look_up: Callable[..., Any], *args: Any) -> bool:
+    try:
+        look_up(*args)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def missing_names() -> List[str]:
+    return [f"{path}.{name}" for path, names in _NEEDED.items() for name in names if not _exists(private, path, name)]
+
+
+def require_names(trainer: Any = None) -> None:
+    missing = missing_names()
+    if trainer is not None:
+        missing += [f"Trainer.{name}" for name in _NEEDED_ON_TRAINER if not _exists(attrgetter(name), trainer)]
+    if missing:
+        raise MisconfigurationException(
+            f"IPU support does not work with {ROOT} {import_module(ROOT).__version__}, which lacks"
+            f" {', '.join(missing)}. Install a Lightning from 2.3 to 2.6, or a newer pytorch-lightning-ipu."
+        )
+
+
+def brings_accelerator(strategy: Any) -> bool:
+    return strategy._accelerator is not None
+
+
+def own_precision_plugin(strategy: Any) -> Any:
+    return strategy._precision_plugin
+
+
+def set_own_precision_plugin(strategy: Any, plugin: Any) -> None:
+    strategy._precision_plugin = plugin
+
+
+def attached_trainer(module: Any) -> Any:
+    return None if module is None else module._trainer
+
+
+def wants_sharded_data(trainer: "Trainer") -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def syncs_batch_norm(trainer: "Trainer") -> bool:
+    return trainer._accelerator_connector._layer_sync is not None
+
+
+def detects_anomalies(trainer: "Trainer") -> bool:
+    return trainer._detect_anomaly
+
+
+def overrides_any(trainer: "Trainer", hooks: Sequence[str]) -> bool:
+    holders = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]  # type: ignore
+    return any(is_overridden(hook, holder) for hook in hooks for holder in holders)
+
+
+def skips_backward(trainer: "Trainer") -> bool:
+    """As in the epoch in which ``StochasticWeightAveraging`` gathers the statistics of batch norm."""
+    return trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward
+
+
+def is_accumulating(trainer: "Trainer") -> bool:
+    return trainer.fit_loop._should_accumulate()
+
+
+def is_last_training_batch(trainer: "Trainer") -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def _update_progress(trainer: "Trainer") -> Any:
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.lightning_module.automatic_optimization:
+        return loop.automatic_optimization.optim_progress.optimizer.step
+    return loop.manual_optimization.optim_step_progress
+
+
+def count_optimizer_step(trainer: "Trainer") -> None:
+    """Moves ``global_step``."""
+    progress = _update_progress(trainer)
+    if progress.total.ready == progress.total.completed:
+        progress.increment_ready()
+    progress.increment_completed()
+
+
+def uncount_optimizer_steps(trainer: "Trainer", count: int) -> None:
+    for tracker in (_update_progress(trainer).total, _update_progress(trainer).current):
+        tracker.ready, tracker.completed = tracker.ready - count, tracker.completed - count
+
+
+@contextmanager
+def without_updates(trainer: "Trainer", count: int) -> Iterator[None]:
+    uncount_optimizer_steps(trainer, count)
+    try:
+        yield
+    finally:
+        uncount_optimizer_steps(trainer, -count)
+
+
+@contextmanager
+def rewound(progress: Any, batches: int) -> Iterator[None]:
+    """The counts of batches, as they were at the end of an earlier one."""
+    with ExitStack() as stack:
+        for tracker in (progress.total, progress.current):
+            ready = tracker.ready - batches
+            stack.enter_context(shadowed(tracker, ready=ready, started=ready, processed=ready, completed=ready - 1))
+        if batches:
+            stack.enter_context(shadowed(progress, is_last_batch=False))
+        yield
+
+
+def leave_batch(trainer: "Trainer", loop: Any) -> None:
+    trainer.lightning_module._current_fx_name = None
+    loop.batch_progress.increment_processed()
+    loop.batch_progress.increment_completed()
+
+
+def enter_batch(trainer: "Trainer", batch: Any, dataloader_idx: Optional[int]) -> None:
+    trainer._logger_connector.on_batch_start(batch, dataloader_idx)
+
+
+def inside_hook(module: "LightningModule", hook: str) -> ContextManager:
+    return shadowed(module, _current_fx_name=hook)
+
+
+def running_hook(module: "LightningModule") -> Optional[str]:
+    return module._current_fx_name
+
+
+def clear_gradients(automatic: Any, batch_idx: int, optimizer: Any) -> None:
+    """With the hooks, as Lightning does before the first backward pass of an update."""
+    automatic._on_before_zero_grad(optimizer)
+    automatic._optimizer_zero_grad(batch_idx, optimizer)
+
+
+def end_batch(trainer: "Trainer", hook: str, *arguments: Any) -> None:
+    private("trainer.call", "_call_callback_hooks")(trainer, hook, *arguments)
+    private("trainer.call", "_call_lightning_module_hook")(trainer, hook, *arguments)
+    if not trainer.predicting:
+        trainer._logger_connector.on_batch_end()
+
+
+def log_evaluation_step(trainer: "Trainer", loop: Any, dataloader_idx: int) -> None:
+    if not trainer.sanity_checking:
+        loop._has_run = True
+        trainer._logger_connector.update_eval_step_metrics(loop._seen_batches_per_dataloader[dataloader_idx])
+        loop._seen_batches_per_dataloader[dataloader_idx] += 1
+
+
+def keep_prediction(trainer: "Trainer", prediction: Any, dataloader_idx: int) -> None:
+    loop, writer = trainer.predict_loop, private("callbacks", "BasePredictionWriter")
+    writers = [each for each in trainer.callbacks if isinstance(each, writer)]  # type: ignore[attr-defined]
+    if loop._return_predictions or any(each.interval.on_epoch for each in writers):
+        loop._predictions[dataloader_idx].append(
+            private("utilities", "move_data_to_device")(prediction, torch.device("cpu"))
+        )
+
+
+def counting_calls() -> ContextManager:
+    """Has ``estimated_stepping_batches`` divide by the batches of a step, for a strategy that tells them."""
+
+    def wrap(stock: Any) -> property:
+        def estimated_stepping_batches(trainer: "Trainer") -> Any:
+            estimate = stock.fget(trainer)  # it may load the data
+            per_step = getattr(trainer.strategy, "batches_per_step", trainer.accumulate_grad_batches)
+            if per_step == trainer.accumulate_grad_batches:
+                return estimate
+            with replaced(trainer, "accumulate_grad_batches", per_step):
+                return stock.fget(trainer)
+
+        return property(estimated_stepping_batches, doc=stock.__doc__)
+
+    return wrapped(private("trainer", "Trainer"), "estimated_stepping_batches", wrap)
+
+
+def loop_of(trainer: "Trainer", stage: RunningStage) -> Any:
+    if stage is RunningStage.VALIDATING and trainer.state.fn == "fit":
+        return trainer.fit_loop.epoch_loop.val_loop
+    names = {"train": "fit_loop", "validate": "validate_loop", "test": "test_loop", "predict": "predict_loop"}
+    return getattr(trainer, names[stage.value])
+
+
+def combined_loader_of(trainer: "Trainer", stage: RunningStage) -> Any:
+    return loop_of(trainer, stage)._combined_loader
+
+
+def loaders_of_batch(trainer: "Trainer", stage: RunningStage, dataloader_idx: int) -> List[Any]:
+    """The one loader that a step's batch comes from, with the number of its batches. None if it comes from several."""
+    loop, combined = loop_of(trainer, stage), combined_loader_of(trainer, stage)
+    if stage is RunningStage.TRAINING:
+        steps = trainer.max_steps * trainer.strategy.batches_per_step  # type: ignore[attr-defined]
+        count = min(loop.max_batches, steps) if steps > 0 else loop.max_batches
+        return [(combined.iterables, count)] if combined.flattened[0] is combined.iterables else []
+    is_alone = mode_of(combined) == "sequential"
+    counts = loop.max_batches if stage is RunningStage.PREDICTING else loop._max_batches
+    return [(combined.flattened[dataloader_idx], counts[dataloader_idx])] if is_alone else []
+
+
+def upcoming_items(trainer: "Trainer", stage: RunningStage, count: int) -> List[Any]:
+    """What the loop is going to fetch next: each a batch, its index and its loader's."""
+    loop = loop_of(trainer, stage)
+    fetched = loop._data_fetcher.batches[:count]
+    return [*fetched, *loop._combined_loader.peek(count - len(fetched))]
+
+
+def mode_of(combined: CombinedLoader) -> Any:
+    return combined._mode
+
+
+@contextmanager
+def intercepted_loaders(
+    trainer: "Trainer", stages: List[RunningStage], combine: Callable[[Any, RunningStage], Any], prepare: Callable
+) -> Iterator[None]:
+    """``combine`` gets a stage's loaders, and ``prepare`` each of them, after the method with which Lightning would."""
+
+    def intercept(stage: RunningStage) -> None:
+        loop = loop_of(trainer, stage)
+        request, setup_data = loop._data_source.dataloader, loop.setup_data
+
+        def setup_data_alone() -> None:
+            with _LOADER_REQUEST:
+                setup_data()
+
+        stack.enter_context(shadowed(loop._data_source, dataloader=lambda: combine(request(), stage)))
+        stack.enter_context(shadowed(loop, setup_data=setup_data_alone))
+
+    with ExitStack() as stack:
+        connector = trainer._data_connector
+        stack.enter_context(shadowed(connector, _prepare_dataloader=partial(prepare, connector._prepare_dataloader)))
+        for stage in stages:
+            intercept(stage)
+        yield
+
+
+def seed_workers(loader: Any, rank: int) -> None:
+    private("trainer.connectors.data_connector", "_auto_add_worker_init_fn")(loader, rank)
+
+
+def known_indices(batch_sampler: Any) -> Any:
+    """The kind of batch sampler from which a ``BasePredictionWriter`` takes the indices of each batch."""
+    recorder = private("overrides.distributed", "_IndexBatchSamplerWrapper")(batch_sampler)
+    recorder.seen_batch_indices = list(batch_sampler)
+    return recorder
+
+
+def before_transfer(module: "LightningModule", batch: Any, dataloader_idx: int) -> Any:
+    return module._on_before_batch_transfer(batch, dataloader_idx)
+
+
+def run_transfer_hooks(module: "LightningModule", batch: Any, dataloader_idx: int) -> Any:
+    return module._apply_batch_transfer_handler(batch, torch.device("cpu"), dataloader_idx)
+
+
+def step_value(metric: Any) -> Any:
+    return metric._forward_cache
+
+
+def set_step_value(metric: Any, value: Any) -> None:
+    """What Lightning logs for a torchmetrics object with ``on_step=True``."""
+    metric._forward_cache = value
+
+
+def with_counts_in_batches(
+    checkpoint: Mapping[str, Any], accumulation: int, per_step: int, trainer: "Trainer"
+) -> Dict[str, Any]:
+    """A copy of a checkpoint that counts ``accumulation`` batches for each step."""
+    loops = deepcopy(checkpoint.get("loops") or {})
+    progress = loops.get("fit_loop", {}).get("epoch_loop.batch_progress")
+    if progress is None:
+        return dict(checkpoint)
+    # The other counts trail `ready` by the batch that is under way. Before 2.5, Lightning repeats that: a whole step.
+    trail = 1 if hasattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end") else per_step
+    for span in ("total", "current"):
+        ready = progress[span]["ready"]
+        batches = -(-ready // accumulation) * per_step
+        progress[span] = {name: max(batches - (ready - count) * trail, 0) for name, count in progress[span].items()}
+    return {**checkpoint, "loops": loops}
+
+
+def leave_run() -> NoReturn:
+    """Ends ``fit``, ``validate``, ``test`` or ``predict`` early, with Lightning's usual teardown."""
+    raise private("utilities.exceptions", "_TunerExitException")()

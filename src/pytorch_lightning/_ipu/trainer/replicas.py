@@ -1,0 +1,30 @@
+"""How many replicas ``Trainer(devices=...)`` means, and the start-up line that says so."""
+
+from typing import Any, List, Optional
+
+from ...accelerators.ipu import IPUAccelerator, wants_all_ipus
+from ...utilities.rank_zero import rank_zero_info
+from ..base.imports import largest_ipu_group
+from ..base.options import GivenOptions
+from ..base.placement import Blocks
+
+
+def count(devices: Any, parallel_devices: Optional[List[Any]], blocks: Blocks) -> int:
+    if not wants_all_ipus(devices):
+        return len(parallel_devices or [0])
+    last_ipu = max((ipu for ipu in blocks if ipu is not None), default=0)
+    reserved_for_each = 1 << last_ipu.bit_length()  # IPUs come in powers of two
+    return max(IPUAccelerator.parse_devices(devices) // reserved_for_each, 1)
+
+
+def announce(devices: Any, parallel_devices: Optional[List[Any]], given: GivenOptions) -> None:
+    """Lightning's own lines about GPUs and TPUs follow."""
+    ipus, options = largest_ipu_group(), given.training or given.inference
+    replicas = len(parallel_devices or [0]) if options is None else options.replication_factor
+    if options is None and wants_all_ipus(devices):
+        use = f"as many replicas as fit on {replicas} IPUs"
+    else:
+        use = f"{replicas} replica{'s' * (replicas > 1)}"
+    rank_zero_info(f"IPU available: {ipus > 0}, using: {use}")
+    if options is None and devices == "auto" and ipus > 1:
+        rank_zero_info(f"IPU: to use more of the {ipus} IPUs, set `devices` to a number of replicas, or to -1 for all")

@@ -1,0 +1,230 @@
+"""Lightning's training loop, for an IPU that takes several batches in one call.
+
+Each batch goes through the loop up to the end of its step. Only the last of a call goes on: the device is called, the
+update is counted, and then the earlier batches have their logs and their batch-end hooks.
+"""
+
+from collections import OrderedDict
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional
+
+from ...trainer.states import RunningStage
+from ..base.interrupts import SignalHold, finish, uninterrupted
+from ..base.patching import shadowed
+from . import hook_scan, internals
+from .steps import Deferred, StepRunner, Ticket
+from .training_step import TrainingStep
+
+if TYPE_CHECKING:
+    from ... import Trainer
+
+_STAGE = RunningStage.TRAINING
+
+
+class TrainingLoop:
+    """Signals wait from the device call until Lightning has counted the update and stepped the schedulers.
+
+    After any other exception in between, the counting is made up for before a callback hears of the exception.
+    """
+
+    def __init__(self, trainer: "Trainer", runner: StepRunner, undo: ExitStack) -> None:
+        self._trainer, self._runner = trainer, runner
+        loop: Any = trainer.fit_loop.epoch_loop
+        self._loop, self._step = loop, TrainingStep(trainer, runner, undo)
+        self._stock = SimpleNamespace(
+            run=loop.run, advance=loop.advance, update_schedulers=loop.update_lr_schedulers, validate=loop.val_loop.run
+        )
+        self._shows_gradients = hook_scan.reader_of_gradients(trainer, hook_scan.BETWEEN_STEPS[:2]) is not None
+        self._waiting: List[Ticket] = []
+        self._hold = SignalHold()
+        self._calls_before: Optional[int] = None  # while an update is not yet accounted for
+        self._global_step_before = 0
+        self._rates_before: List[Any] = []
+        self._scheduler_steps_before: Dict[str, int] = {}
+        self._accumulation = trainer.accumulate_grad_batches
+        undo.enter_context(
+            shadowed(
+                loop,
+                run=self._run_epoch,
+                advance=self._run_batch,
+                update_lr_schedulers=self._step_schedulers,
+                _accumulated_batches_reached=self._ends_call,
+            )
+        )
+        undo.enter_context(shadowed(loop.val_loop, run=self._validate))
+        for part in (loop.automatic_optimization, loop.manual_optimization):
+            undo.enter_context(shadowed(part, run=partial(self._optimize, part.run)))
+
+    @property
+    def _queue(self) -> Any:
+        return self._runner.queues[_STAGE]
+
+    def _follow_accumulation(self) -> Any:
+        if self._accumulation != self._trainer.accumulate_grad_batches and not self._waiting:
+            self._accumulation = self._trainer.accumulate_grad_batches
+            self._queue.follow_options()
+        return self._queue.geometry
+
+    def _ends_call(self) -> bool:
+        """Within a step, Lightning is told whether it ends an update, so that it calls the optimizer for each."""
+        geometry = self._follow_accumulation()
+        period = geometry.per_update if self._step.is_running else geometry.micro_batches
+        return self._loop.batch_progress.current.ready % period == 0
+
+    def _optimize(self, stock: Callable, *args: Any) -> Any:
+        """Takes the place of Lightning's automatic or manual optimization of one batch."""
+        trainer, loop, ends_call = self._trainer, self._loop, not internals.is_accumulating(self._trainer)
+        if not self._waiting:
+            self._global_step_before = loop.global_step
+            self._rates_before = [group.get("lr") for each in trainer.optimizers for group in each.param_groups]
+            self._queue.expect_batches(trainer.num_training_batches)
+        if internals.skips_backward(trainer):
+            self._waiting.append(self._step.forward_only(partial(stock, *args), args[-1]))
+            return self._waiting[-1].result
+        if ends_call:
+            self._scheduler_steps_before, self._calls_before = {}, self._runner.device.training_calls
+        self._waiting.append(self._step.record(partial(stock, *args), args[-1], loop.batch_idx, ends_call))
+        if ends_call:
+            self._begin_update()
+        elif not (self._shows_gradients and self._step.may_run_alone()):
+            raise Deferred
+        self._queue.train(is_last=internals.is_last_training_batch(trainer))
+        self._queue.deliver()
+        return self._waiting[-1].result
+
+    def compile(self, batches: Iterator[List[Any]]) -> None:
+        """For the first update. Each of ``batches`` holds the arguments of a step."""
+        trainer, loop, progress = self._trainer, self._loop, self._loop.batch_progress.current
+        self._queue.expect_batches(trainer.num_training_batches)
+        for batch_idx, given in zip(range(self._queue.geometry.per_update), batches):
+            arguments = OrderedDict(zip(("batch", "batch_idx"), given))
+            optimize = partial(type(loop.manual_optimization).run, loop.manual_optimization, arguments)
+            if trainer.lightning_module.automatic_optimization:
+                automatic = loop.automatic_optimization
+                optimize = partial(type(automatic).run, automatic, trainer.optimizers[0], batch_idx, arguments)
+            with shadowed(progress, ready=batch_idx + 1):
+                self._step.record(optimize, arguments, batch_idx, ends_call=False)
+        self._queue.compile()
+
+    def _begin_update(self) -> None:
+        self._scheduler_steps_before = {}
+        self._hold, self._calls_before = SignalHold(), self._runner.device.training_calls
+        self._hold.begin()
+
+    def _end_update(self) -> None:
+        self._hold.end()
+        self._calls_before = None
+
+    def _run_epoch(self, *args: Any) -> None:
+        try:
+            self._stock.run(*args)
+        except BaseException:
+            finish([self._queue.abandon])
+            raise
+        if self._waiting:  # it was told to stop, or its loader was shorter than it said
+            self._finish_call(trains_all=self._trainer.world_size > 1 and not self._trainer.should_stop)
+
+    def _run_batch(self, *args: Any) -> None:
+        try:
+            with self._whole_update():
+                self._stock.advance(*args)
+        except Deferred:
+            internals.leave_batch(self._trainer, self._loop)
+            return
+        if self._waiting and not internals.is_accumulating(self._trainer):  # the loader has yielded `None`
+            self._finish_call(trains_all=True)
+
+    @contextmanager
+    def _whole_update(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self._calls_before is not None:
+                finish([self._make_up, self._end_update])
+            raise
+
+    def _finish_call(self, trains_all: bool) -> None:
+        with self._whole_update():
+            self._begin_update()
+            self._queue.train(is_last=True) if trains_all else self._queue.run()
+            self._queue.deliver()
+            finish([self._make_up, self._end_update])
+        self._catch_up(self._waiting, 0)
+
+    def _validate(self) -> Any:
+        with self._queue.paused() if self._queue.waiting else nullcontext():
+            return self._stock.validate()
+
+    def _step_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        if self._calls_before is not None:
+            self._scheduler_steps_before[interval] = self._loop.scheduler_progress.total.ready
+            self._stock.update_schedulers(interval, update_plateau_schedulers)
+        elif self._trainer.lr_scheduler_configs:
+            uninterrupted(self._stock.update_schedulers)(interval, update_plateau_schedulers)
+        if interval == "epoch" or not internals.is_last_training_batch(self._trainer):
+            if self._calls_before is not None:
+                self._end_update()
+            if self._waiting and not self._queue.waiting:
+                self._resume_last_batch()
+
+    def _resume_last_batch(self) -> None:
+        *earlier, last = self._waiting
+        self._catch_up(earlier, 1)
+        if earlier:
+            internals.enter_batch(self._trainer, last.step.batch, None)
+        self._runner.replay_logs(last, _STAGE)
+
+    def _catch_up(self, tickets: List[Ticket], later: int) -> None:
+        """``later`` batches have been started since the last of these."""
+        trainer, self._waiting = self._trainer, []
+        for count, ticket in enumerate(tickets):
+            internals.enter_batch(trainer, ticket.step.batch, None)
+            self._runner.replay_logs(ticket, _STAGE)
+            with self._as_before_update(len(tickets) - 1 - count + later):
+                internals.end_batch(trainer, "on_train_batch_end", ticket.result, ticket.step.batch, ticket.batch_idx)
+
+    @contextmanager
+    def _as_before_update(self, batches: int) -> Iterator[None]:
+        """The counts and the learning rate read as they did for that batch. A checkpoint has those of its weights."""
+        trainer, updates = self._trainer, self._loop.global_step - self._global_step_before
+        groups = [group for each in trainer.optimizers for group in each.param_groups]
+        save = trainer.save_checkpoint
+
+        def rewind() -> None:
+            stack.enter_context(internals.rewound(self._loop.batch_progress, batches))
+            stack.enter_context(internals.without_updates(trainer, updates))
+            for group, rate in zip(groups, self._rates_before):
+                if group.get("lr") is not rate:
+                    stack.callback(_restore_rate, group, rate, group["lr"])
+                    group["lr"] = rate
+
+        def save_checkpoint(*args: Any, **kwargs: Any) -> None:
+            stack.close()
+            save(*args, **kwargs)
+            rewind()
+
+        with ExitStack() as stack, shadowed(trainer, save_checkpoint=save_checkpoint):
+            uninterrupted(rewind)()
+            yield
+
+    def _make_up(self) -> None:
+        loop = self._loop
+        if self._calls_before == self._runner.device.training_calls:
+            internals.uncount_optimizer_steps(self._trainer, loop.global_step - self._global_step_before)
+            return
+        if loop.global_step == self._global_step_before:
+            internals.count_optimizer_step(self._trainer)
+        if loop.batch_progress.current.processed < loop.batch_progress.current.started:
+            loop.batch_progress.increment_processed()
+        for interval in ("step", "epoch") if internals.is_last_training_batch(self._trainer) else ("step",):
+            begun = loop.scheduler_progress.total.ready
+            if self._scheduler_steps_before.setdefault(interval, begun) == begun:
+                self._stock.update_schedulers(interval, False)
+
+
+def _restore_rate(group: Dict[str, Any], shown: Any, real: Any) -> None:
+    """Unless the hook has set one."""
+    if group["lr"] is shown:
+        group["lr"] = real

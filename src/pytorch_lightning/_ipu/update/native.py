@@ -1,0 +1,91 @@
+"""The update that PopART makes itself, with its own backward pass and optimizer."""
+
+import math
+from typing import Any, Callable, Dict, List, Optional
+
+from torch import Tensor
+
+from ..base.imports import import_poptorch
+from ..base.options import Geometry
+from .loss_scale import LossScale
+from .twin import Recipe, make_recipe
+from .watch import HyperparameterWatch
+
+
+class NativeUpdate:
+    """Follows the user's optimizer, and tells what the next update is to be."""
+
+    def __init__(
+        self,
+        optimizer: Callable[[], Any],
+        weights: Callable[[], Dict[str, Tensor]],
+        scale: LossScale,
+        clip_norm: Optional[float],
+        agree: Callable[[int], int],
+    ) -> None:
+        """``agree`` gives the first process's number."""
+        self._optimizer, self._weights, self.scale, self._agree = optimizer, weights, scale, agree
+        self.clip_norm, self._watch = clip_norm, HyperparameterWatch()
+        self._recipe: Optional[Recipe] = None
+        self._held_groups: Optional[List[Dict[str, Any]]] = None
+        self.is_unsent = False  #: whether the device has other settings
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    @property
+    def groups(self) -> List[Dict[str, Any]]:
+        return self._held_groups or self.optimizer.param_groups
+
+    @property
+    def recipe(self) -> Recipe:
+        if self._recipe is None:
+            scaling = self.scale.setting or (self.scale.value if self.takes_measured_scale else None)
+            self._recipe = make_recipe(self.optimizer, self._weights(), scaling, self.clip_norm)
+        return self._recipe
+
+    @property
+    def takes_measured_scale(self) -> bool:
+        return self.scale.setting is None and getattr(self.optimizer, "loss_scaling", 1.0) == 1
+
+    def adopt_scale(self, scale: float) -> None:
+        self.scale.value, self._recipe = 2.0 ** self._agree(int(math.log2(scale))), None
+
+    def follow_optimizer(self) -> None:
+        if self._watch.has_changed(self.optimizer, self.groups):
+            self.is_unsent, self._recipe = True, None
+
+    def follow_weights(self) -> None:
+        """A parameter may have been frozen."""
+        self._recipe = None
+
+    def hold(self, clip_norm: Optional[float]) -> None:
+        """For ``optimizer.step()``: a scheduler may move on before the device is called."""
+        groups = self.optimizer.param_groups
+        self._held_groups = [{key: float(v) if isinstance(v, Tensor) else v for key, v in g.items()} for g in groups]
+        if clip_norm != self.clip_norm:
+            self.clip_norm, self._recipe = clip_norm, None
+        self.follow_optimizer()
+
+    def release(self) -> None:
+        self._held_groups = None
+
+
+def loss_factor(recipe: Recipe, options: Any) -> float:
+    """PopART clips SGD's gradient before it takes the mean. So the step divides, and the device only sums."""
+    sums = options.Training.accumulation_and_replication_reduction_type == import_poptorch().ReductionType.Sum
+    if recipe.kind != "SGD" or recipe.clip_norm is None or sums:
+        return 1.0
+    geometry = Geometry.of(options)
+    return 1 / (geometry.accumulation * geometry.replicas * options.Distributed.numProcesses)
+
+
+def mark_loss(loss: Tensor, rivals: List[Tensor]) -> Tensor:
+    """PopTorch trains the one loss operation that flows into no other, whatever the model returns.
+
+    So ours comes last, and every other flows into it without a gradient.
+    """
+    for rival in rivals:
+        loss = loss + rival.detach().float() * 0
+    return import_poptorch().identity_loss(loss, reduction="none")

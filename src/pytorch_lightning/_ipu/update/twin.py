@@ -1,0 +1,131 @@
+"""Builds the ``poptorch.optim`` optimizer that a program is compiled with, and keeps its hyper-parameters current."""
+
+import math
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple, Union
+
+from torch import Tensor, nn
+
+from ...utilities.exceptions import MisconfigurationException
+from ..base.imports import import_poptorch
+from . import kinds
+
+
+class Recipe(NamedTuple):
+    """All about an optimizer that is fixed when a program is compiled."""
+
+    kind: str
+    groups: Tuple[Tuple[int, Tuple[str, ...]], ...]  #: each host group's index and the weights that it trains
+    switches: Tuple[Tuple[bool, bool, bool], ...]  #: for each of those: momentum, Nesterov, centred
+    attributes: Dict[str, Any]
+    loss_scaling: float
+    adapts_loss_scaling: bool
+    clip_norm: Optional[float]  #: as torch would apply it
+
+    @property
+    def trained(self) -> List[str]:
+        return [name for _, names in self.groups for name in names]
+
+
+def require_module_parameters(optimizer: Any, names: Dict[int, str]) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            is_known = id(parameter) in names and isinstance(parameter, nn.Parameter)
+            if parameter.requires_grad and parameter.numel() and not is_known:
+                raise MisconfigurationException(
+                    f"The optimizer holds a tensor of shape {tuple(parameter.shape)} that is no parameter of the"
+                    " LightningModule, so it never reaches the IPU. Assign it to the module as an `nn.Parameter`."
+                )
+
+
+def make_recipe(
+    optimizer: Any, weights: Dict[str, Tensor], loss_scaling: Union[float, str, None], clip_norm: Optional[float]
+) -> Recipe:
+    kind = kinds.kind_of(optimizer)
+    names = {id(tensor): name for name, tensor in weights.items()}
+    require_module_parameters(optimizer, names)
+    groups = []
+    for index, group in enumerate(optimizer.param_groups):
+        trained = [parameter for parameter in group["params"] if parameter.requires_grad and parameter.numel()]
+        if trained:
+            groups.append((index, tuple(names[id(parameter)] for parameter in trained)))
+    if not groups:
+        raise MisconfigurationException("No parameter of the optimizer requires a gradient: there is nothing to train.")
+
+    own_scaling = getattr(optimizer, "loss_scaling", 1.0)
+    scaling = float(loss_scaling) if isinstance(loss_scaling, (int, float)) else own_scaling
+    if own_scaling not in (1.0, scaling):
+        raise MisconfigurationException(
+            f"`IPUPrecision(loss_scaling={scaling})` contradicts the optimizer's {own_scaling}. Set only one of them."
+        )
+    attributes = kinds.device_attributes(optimizer)
+    own_norm = getattr(optimizer, "max_grad_norm", math.inf)
+    if own_norm != math.inf and clip_norm not in (None, own_norm):
+        raise MisconfigurationException(
+            f"`gradient_clip_val={clip_norm}` contradicts the optimizer's `max_grad_norm={own_norm}`. Set only one."
+        )
+    if clip_norm is not None:
+        kinds.check_clipping(kind, optimizer, loss_scaling == "auto")
+        attributes["max_grad_norm"] = clip_norm * (scaling if kind == "SGD" else 1)  # SGD's is clipped while scaled
+    elif own_norm != math.inf:
+        attributes["max_grad_norm"] = own_norm
+    used = [optimizer.param_groups[index] for index, _ in groups]
+    switches = tuple((bool(g.get("momentum")), bool(g.get("nesterov")), bool(g.get("centered"))) for g in used)
+    return Recipe(kind, tuple(groups), switches, attributes, scaling, loss_scaling == "auto", clip_norm)
+
+
+class Twin:
+    def __init__(self, host: Any, recipe: Recipe, parameters: Dict[str, nn.Parameter]) -> None:
+        self.host, self.recipe = host, recipe
+        self._is_host_torchs = not hasattr(host, "variable_attrs")
+        groups = [
+            {**self._settings(host.param_groups[index]), "params": [parameters[n] for n in names]}
+            for index, names in recipe.groups
+        ]
+        # PopTorch lets only those settings change that the constructor is given.
+        defaults = self._settings(host.param_groups[recipe.groups[0][0]])
+        defaults.update({name: False for name in ("nesterov",) if name in defaults})
+        if not any(momentum for momentum, _, _ in recipe.switches):  # a constant 0 spares the device a velocity
+            for settings in (defaults, *groups):
+                settings.pop("momentum", None)
+        if recipe.loss_scaling != 1 or recipe.adapts_loss_scaling:
+            defaults["loss_scaling"] = recipe.loss_scaling
+        self.optimizer = getattr(import_poptorch().optim, recipe.kind)(groups, **defaults, **recipe.attributes)
+
+    def _settings(self, group: Dict[str, Any], first_update: bool = False) -> Dict[str, Any]:
+        names = [*kinds.SETTINGS[self.recipe.kind], *{"velocity_scaling"}.intersection(group)]
+        settings = {name: _plain(group[name]) for name in names}
+        # torch dampens neither the first update nor one without momentum. The device dampens both.
+        if self._is_host_torchs and settings.get("dampening") and (first_update or not settings["momentum"]):
+            settings["dampening"] = 0.0
+        return settings
+
+    def follow(self, groups: List[Dict[str, Any]], undampened: List[int]) -> None:
+        for (index, _), group in zip(self.recipe.groups, self.optimizer.param_groups):
+            group.update(self._settings(groups[index], first_update=index in undampened))
+
+
+def awaiting_undampened_update(host: Any, recipe: Recipe) -> List[int]:
+    """The groups in which torch's next update would be the first, and undampened."""
+    if hasattr(host, "variable_attrs") or recipe.kind != "SGD":
+        return []
+    groups = [(index, host.param_groups[index]) for index, _ in recipe.groups]
+    return [
+        index
+        for index, group in groups
+        if group["dampening"]
+        and group["momentum"]
+        and all(host.state.get(p, {}).get("momentum_buffer") is None for p in group["params"])
+    ]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(map(float, value))
+    return value if isinstance(value, bool) else float(value)
+
+
+def note_step(optimizer: Any) -> None:
+    """Tells torch's schedulers that the optimizer has stepped. Its real ``step`` would read every weight."""
+    optimizer._opt_called = True
+    if hasattr(optimizer, "_step_count"):
+        optimizer._step_count += 1

@@ -1,0 +1,109 @@
+"""Notices when the user's code reads or changes the host optimizer, whose real state lives on the device."""
+
+from collections import defaultdict
+from operator import itemgetter
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+from ..base.interrupts import uninterrupted
+from ..base.modes import in_plain_torch
+from . import kinds
+from .state import State
+
+
+class HyperparameterWatch:
+    """Tells cheaply whether a scheduler or the user has changed the optimizer since the last look."""
+
+    def __init__(self) -> None:
+        self._optimizer: Any = None
+        self._values: Any = None
+
+    def has_changed(self, optimizer: Any, groups: List[Dict[str, Any]]) -> bool:
+        if optimizer is not self._optimizer:
+            self._optimizer, self._values = optimizer, None
+            names = kinds.SETTINGS[kinds.kind_of(optimizer)]
+            self._read = itemgetter(*names)
+            self._holds_tensors = any(isinstance(g[name], Tensor) for g in optimizer.param_groups for name in names)
+        values = (*map(self._read, groups), *map(len, map(itemgetter("params"), groups)))
+        changed = self._holds_tensors or values != self._values  # a scheduler changes a tensor in place
+        self._values = values
+        return changed
+
+
+class _WatchedState(defaultdict):
+    on_first_use: Optional[Callable[[], None]] = None
+
+    def __reduce__(self) -> Any:
+        return defaultdict, (dict, dict(self.items()))
+
+    def copy(self) -> Any:
+        return defaultdict(dict, self.items())
+
+    __copy__ = copy
+
+
+def _noting_use(name: str) -> Callable:
+    def method(state: _WatchedState, *args: Any) -> Any:
+        if state.on_first_use is not None:
+            state.on_first_use()
+        return getattr(defaultdict, name)(state, *args)
+
+    return method
+
+
+_USES = "__contains__ __delitem__ __getitem__ __iter__ __len__ __setitem__ clear get items keys pop setdefault values"
+for _name in _USES.split():
+    setattr(_WatchedState, _name, _noting_use(_name))
+
+
+class StateWatch:
+    """The first use of ``optimizer.state`` after a step calls ``fetch``. The next step asks whether it was edited."""
+
+    def __init__(self, optimizer: Any, fetch: Callable[[], State]) -> None:
+        self._optimizer, self._fetch = optimizer, fetch
+        self._state = _WatchedState(dict, optimizer.state)
+        self._fetched: Optional[Dict[Tuple[int, str], Any]] = None
+
+    def install(self) -> None:
+        self._optimizer.state = self._state
+
+    def arm(self) -> None:
+        self._state.on_first_use, self._fetched = self.pull, None
+
+    @in_plain_torch
+    @uninterrupted
+    def pull(self) -> None:
+        """Brings the state up to date, unless the user has replaced it."""
+        if self._state.on_first_use is None or self._optimizer.state is not self._state:
+            return
+        for weight, state in self._fetch().items():
+            dict.setdefault(self._state, weight, state).update(state)
+        # Copies, since an edit through `.data` or NumPy leaves no other sign.
+        self._fetched = {key: each.clone() if isinstance(each, Tensor) else each for key, each in self._flat().items()}
+        self._state.on_first_use = None
+
+    def _flat(self) -> Dict[Tuple[int, str], Any]:
+        states = dict.items(self._state)
+        return {(id(weight), name): value for weight, state in states for name, value in state.items()}
+
+    def was_edited(self) -> bool:
+        if self._optimizer.state is not self._state:
+            return True
+        if self._fetched is None:
+            return False
+        now = self._flat()
+        return now.keys() != self._fetched.keys() or not all(_is_same(now[key], self._fetched[key]) for key in now)
+
+    def release(self) -> None:
+        """Gives the optimizer a plain dictionary again."""
+        self._state.on_first_use = None
+        if self._optimizer.state is self._state:
+            self._optimizer.state = self._state.copy()
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.dtype == second.dtype and torch.equal(first, second)
+    return first is second

@@ -1,0 +1,134 @@
+"""With replicas and accumulation, the user's code sees the loop of a CPU run that accumulates as many batches."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pytorch_lightning import Callback
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.strategies import IPUStrategy
+
+from tests_pytorch.helpers.ipu import (
+    Hooks,
+    Regressor,
+    adam,
+    assert_same_weights,
+    compiles,
+    cpu_trainer,
+    fit_both,
+    ipu_trainer,
+    loader,
+    seeded,
+)
+from tests_pytorch.helpers.runif import RunIf
+
+pytestmark = RunIf(ipu=True)
+
+
+class Model(Regressor):
+    def training_step(self, batch, batch_idx):
+        output = self(batch[0])
+        loss = (output - batch[1]).square().mean()
+        self.log("loss", loss, on_step=True, on_epoch=True)
+        return {"loss": loss, "total": output.detach().sum(), "count": len(output)}
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch))
+        return self(batch[0]).t()
+
+    def configure_optimizers(self):
+        optimizer = adam(self.parameters())
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8), "interval": "step"}]
+
+
+class Diary(Callback, Logger):
+    """Each hook's arguments, and what it sees of the Trainer."""
+
+    name = version = "diary"
+
+    def __init__(self):
+        super().__init__()
+        self.entries = {}
+
+    def log_hyperparams(self, *args, **kwargs):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        self.entries.setdefault("logs", []).append([metrics, step])
+
+
+def _noting(hook):
+    def note(self, trainer, module, *args):
+        rate, metrics = trainer.optimizers[0].param_groups[0]["lr"], dict(trainer.callback_metrics)
+        seen = [trainer.global_step, rate, *[metrics.get("loss_step", 0)] * (hook == "on_train_batch_end")]
+        self.entries.setdefault(hook, []).append([*args, *seen])
+
+    return note
+
+
+for _stage in ("train", "validation"):
+    for _hook in ("batch_start", "batch_end", "epoch_end"):
+        setattr(Diary, f"on_{_stage}_{_hook}", _noting(f"on_{_stage}_{_hook}"))
+
+
+@seeded(20)
+@given(
+    replicas=st.sampled_from([1, 2, 4]),
+    accumulation=st.integers(1, 3),
+    full_batches=st.integers(1, 13),
+    last=st.integers(0, 2),
+    interval=st.sampled_from([1.0, 1, 2, 3, 5]),
+    whole_step=st.booleans(),
+)
+def test_every_hook_log_and_weight_is_the_cpus(replicas, accumulation, full_batches, last, interval, whole_step):
+    flags = {"max_epochs": 2, "val_check_interval": min(interval, full_batches), "log_every_n_steps": 1}
+    diaries, models = [Diary(), Diary()], [Model(), Model()]
+    trainers = [
+        cpu_trainer(accumulate_grad_batches=replicas * accumulation, callbacks=diaries[0], logger=diaries[0], **flags),
+        ipu_trainer(
+            replicas,
+            strategy=IPUStrategy(whole_step=whole_step),
+            accumulate_grad_batches=accumulation,
+            callbacks=diaries[1],
+            logger=diaries[1],
+            **flags,
+        ),
+    ]
+    for trainer, model in zip(trainers, models):
+        trainer.fit(model, loader(3 * full_batches + last, 3), loader(7, 3))
+    assert_same_weights(models[1], models[0], atol=1e-4)
+    torch.testing.assert_close(diaries[1].entries, diaries[0].entries, atol=1e-4, rtol=1e-4)
+
+
+def test_flags_and_counts_read_as_the_user_set_them():
+    seen = []
+
+    def note(module):
+        trainer = module.trainer
+        counts = trainer.accumulate_grad_batches, trainer.num_training_batches, len(trainer.train_dataloader)
+        seen.append([(type(count), count) for count in (*counts, trainer.limit_train_batches)])
+
+    ipu_trainer(2, accumulate_grad_batches=3, limit_train_batches=7, callbacks=Hooks(on_train_start=note)).fit(
+        Regressor(), loader(38)
+    )
+    assert seen == [[(int, 3), (int, 7), (int, 10), (int, 7)]]
+
+
+@pytest.mark.parametrize(("count", "expected"), [(32, 1), (28, 1), (30, 2)], ids=["whole", "fewer", "shorter"])
+def test_only_a_short_last_batch_costs_a_compile(count, expected):
+    _, ipu = fit_both(Regressor, lambda: loader(count), accumulate_grad_batches=4, max_epochs=3)
+    assert len(compiles(ipu)) == expected
+    assert expected == 1 or "`drop_last=True` saves this compile" in ipu.strategy.compilations[1].reason
+
+
+def test_a_masked_loss_is_averaged_as_under_accumulation():
+    class Masked(Regressor):
+        def loss(self, batch):
+            labels = torch.where(batch[1][:, 0] > 0.5, -100, batch[1].argmax(1))
+            labels[0] = 0
+            return torch.nn.functional.cross_entropy(self(batch[0]), labels)
+
+    expected, actual = Masked(), Masked()
+    cpu_trainer(accumulate_grad_batches=2).fit(expected, loader())
+    ipu_trainer(2).fit(actual, loader())
+    assert_same_weights(actual, expected)
