@@ -20,7 +20,7 @@ def perceptron(*sizes: int, activation: Callable[[], nn.Module] = nn.ReLU) -> nn
 
 
 class PooledHead(nn.Linear):
-    """Casts to its own type, since PopTorch refuses float16 activations in a float32 linear layer with a bias."""
+    """Casts to its own type for the peers: PopTorch refuses float16 activations in a float32 linear layer."""
 
     def forward(self, images: Tensor) -> Tensor:
         return super().forward(images.mean((2, 3)).to(self.weight.dtype))
@@ -51,11 +51,13 @@ def resnet18() -> nn.Module:
 
 
 class SmallTransformer(nn.Module):
-    def __init__(self, width: int = 64) -> None:
+    def __init__(self, width: int = 64, layers: int = 2) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, width)
         self.positions = nn.Parameter(torch.zeros(TOKENS, width))
-        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in "12"))
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(layers))
+        )
         self.head = nn.Linear(width, CLASSES)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -87,8 +89,34 @@ class Classifier(pl.LightningModule):
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         return F.cross_entropy(self.network(batch[0]), batch[1])
 
+    def predict_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        return self.network(batch[0])
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.make_optimizer(self)
+
+
+class Gan(pl.LightningModule):
+    def __init__(self, features: int, noise: int = 64) -> None:
+        super().__init__()
+        self.automatic_optimization, self.noise = False, noise
+        self.generator = perceptron(noise, 256, features, activation=nn.LeakyReLU)
+        self.critic = perceptron(features, 256, 1, activation=nn.LeakyReLU)
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        real, (for_generator, for_critic) = batch[0], self.optimizers()
+        fake = self.generator(torch.randn(len(real), self.noise))
+        self._update(for_critic, F.softplus(self.critic(fake.detach())).mean() + F.softplus(-self.critic(real)).mean())
+        with for_generator.toggle_model():
+            self._update(for_generator, F.softplus(-self.critic(fake)).mean())
+
+    def _update(self, optimizer: Any, loss: Tensor) -> None:
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+
+    def configure_optimizers(self) -> List[torch.optim.Optimizer]:
+        return [adam(self.generator), adam(self.critic)]
 
 
 class WithLoss(nn.Module):
@@ -145,5 +173,6 @@ def plain_trainer(**flags: Any) -> pl.Trainer:
     return pl.Trainer(**{"devices": 1, "max_epochs": 1, **off, **flags})
 
 
-def ipu_trainer(device_iterations: int = 1, **flags: Any) -> pl.Trainer:
-    return plain_trainer(accelerator="ipu", strategy=IPUStrategy(device_iterations=device_iterations), **flags)
+def ipu_trainer(device_iterations: int = 1, static_graph: bool = False, **flags: Any) -> pl.Trainer:
+    ours = {"static_graph": True} if static_graph else {}
+    return plain_trainer(accelerator="ipu", strategy=IPUStrategy(device_iterations=device_iterations, **ours), **flags)

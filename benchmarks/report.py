@@ -43,7 +43,7 @@ def describe_value(result: Result) -> str:
 
 
 def describe_target(target: Target) -> str:
-    return f"{'<=' if target.is_upper else '>='} {target.bound:g}"
+    return f"{'<=' if target.is_upper else '>='} {target.bound:.3g}"
 
 
 def _verdict(result: Result) -> str:
@@ -58,7 +58,7 @@ def print_result(result: Result) -> None:
         figure += f" ({number(min(result.values))}-{number(max(result.values))})"
     target = "" if result.target is None else f"target {describe_target(result.target)}"
     scope = "emulator only" if result.scope == EMULATOR else ""
-    print(f"  {result.label:<58} {figure:<24} {target:<15} {_verdict(result):<7}{scope}".rstrip(), flush=True)
+    print(f"  {result.label:<66} {figure:<24} {target:<15} {_verdict(result):<7}{scope}".rstrip(), flush=True)
     if result.note:
         print(f"      {result.note}", flush=True)
 

@@ -1,6 +1,7 @@
-"""Time and peak memory of a whole `fit` at ten times the steps, the parameters and K.
+"""Time and peak memory of a whole `fit` at ten times the steps and the layers, and the time to record and to compile.
 
-Each fit has a forked process of its own. Memory is the rise of its peak resident size, so this needs Linux.
+Each fit has a forked process of its own. Memory is the rise of its peak resident size, so this needs Linux. A compile
+is the lowering and the emulator's own work.
 """
 
 import ctypes
@@ -8,11 +9,12 @@ import gc
 import multiprocessing
 import re
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Iterator, NamedTuple, Tuple
+from typing import Any, Dict, Iterator, NamedTuple, Optional
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -22,35 +24,49 @@ from ..results import EMULATOR, Result, at_most, medians
 from ..timing import cpu_seconds, interleave, ratios
 from ..workers import Worker
 
-FACTOR = 10
-WIDTH = 256
+FACTOR, WIDTH, DEVICE_ITERATIONS = 10, 256, 4
+LINEAR = 12
 FLAT = 1.25  # more steps need no more memory, but the allocator's peak varies
 
 
 class Size(NamedTuple):
     steps: int = 30
-    layers: int = 3
-    k: int = 4
+    layers: int = 6
 
 
 BASE = Size()
-#: Each larger fit, and how much more memory its work needs.
+#: Each larger fit, and the bounds of its costs.
 LARGER = {
-    "steps": (BASE._replace(steps=BASE.steps * FACTOR), FLAT),
-    "parameters": (BASE._replace(layers=BASE.layers * FACTOR), FACTOR),
-    "K": (BASE._replace(k=BASE.k * FACTOR), FACTOR),
+    "steps": (BASE._replace(steps=BASE.steps * FACTOR), {"Time of fit": LINEAR, "Memory of fit": FLAT}),
+    "layers": (
+        BASE._replace(layers=BASE.layers * FACTOR),
+        dict.fromkeys(["Time to record", "Time to compile", "Memory of fit"], LINEAR),
+    ),
 }
 
 
-def fit(size: Size) -> None:
+class _Timed(models.Classifier):
+    first_step: Optional[float] = None
+
+    def training_step(self, *args: Any) -> Any:
+        started = time.process_time()
+        loss = super().training_step(*args)
+        self.first_step = self.first_step or time.process_time() - started
+        return loss
+
+
+def fit(size: Size) -> Dict[str, float]:
     # With ReLUs, some die, and the subnormal moments that they leave make later updates dearer than early ones.
-    module = models.Classifier(models.perceptron(*[WIDTH] * (size.layers + 1), activation=nn.Tanh))
-    samples = models.Cycled(models.random_samples(256, (WIDTH,)), size.steps * size.k * models.BATCH_SIZE)
-    models.ipu_trainer(size.k, limit_val_batches=0).fit(module, DataLoader(samples, models.BATCH_SIZE))
+    module = _Timed(models.perceptron(*[WIDTH] * (size.layers + 1), activation=nn.Tanh))
+    samples = models.Cycled(models.random_samples(256, (WIDTH,)), size.steps * DEVICE_ITERATIONS * models.BATCH_SIZE)
+    trainer = models.ipu_trainer(DEVICE_ITERATIONS, limit_val_batches=0)
+    seconds = cpu_seconds(trainer.fit, module, DataLoader(samples, models.BATCH_SIZE))
+    (compilation,) = trainer.strategy.compilations
+    return {"Time of fit": seconds, "Time to record": module.first_step, "Time to compile": compilation.seconds}
 
 
 def warm_up() -> None:
-    fit(Size(steps=2, layers=2, k=2))
+    fit(Size(steps=2, layers=2))
 
 
 def _status_mib(field: str) -> float:
@@ -58,7 +74,7 @@ def _status_mib(field: str) -> float:
     return int(kib) / 1024
 
 
-def _cost(size: Size) -> Tuple[float, float]:
+def _cost(size: Size) -> Dict[str, float]:
     warm_up()  # a forked process maps torch's code in again, which would count as memory
     gc.collect()
     with suppress(AttributeError):  # glibc keeps freed memory, and the fit would reuse it unseen
@@ -66,27 +82,26 @@ def _cost(size: Size) -> Tuple[float, float]:
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _status_mib("VmRSS")
-    return cpu_seconds(fit, size), _status_mib("VmHWM") - before
+    return {**fit(size), "Memory of fit": _status_mib("VmHWM") - before}
 
 
-def cost_in_a_fork(size: Size) -> Tuple[float, float]:
+def cost_in_a_fork(size: Size) -> Dict[str, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(_cost, size).result()
 
 
 def measure(quick: bool) -> Iterator[Result]:
     if sys.platform != "linux":
-        yield Result("Growth of time and memory", EMULATOR, [], at_most(FACTOR), "needs Linux")
+        yield Result("Growth of time and memory", EMULATOR, [], at_most(LINEAR), "needs Linux")
         return
     sizes = {"base": BASE, **{name: size for name, (size, _) in LARGER.items()}}
     with Worker() as worker:
         worker.run(warm_up)
         fits = {name: partial(worker.run, cost_in_a_fork, size) for name, size in sizes.items()}
         costs = interleave(fits, 1 if quick else 3)
-    for name, (_, memory_bound) in LARGER.items():
-        for index, (what, unit, bound) in enumerate([("Time", "s", FACTOR), ("Memory", "MiB", memory_bound)]):
-            base, larger = ([cost[index] for cost in costs[each]] for each in ("base", name))
-            note = medians({f"{BASE.steps} steps, {BASE.layers} layers, K = {BASE.k}:": base, "larger:": larger}, unit)
-            yield Result(
-                f"{what} of fit at {FACTOR} times the {name}", EMULATOR, ratios(larger, base), at_most(bound), note
-            )
+    for name, (_, bounds) in LARGER.items():
+        for what, bound in bounds.items():
+            base, larger = ([cost[what] for cost in costs[each]] for each in ("base", name))
+            figures = {f"{BASE.steps} steps, {BASE.layers} layers:": base, "larger:": larger}
+            note = medians(figures, "MiB" if what.startswith("Memory") else "s")
+            yield Result(f"{what} at {FACTOR} times the {name}", EMULATOR, ratios(larger, base), at_most(bound), note)

@@ -72,6 +72,17 @@ def copies_per_epoch(make_optimizer: Callable[..., Any]) -> Counts:
     return _mean_rise(counter.at_epochs[1:])  # the first epoch compiles
 
 
+def compiles_with_short_batches() -> int:
+    module = models.Classifier(models.SmallTransformer())
+    loader = DataLoader(models.random_sentences(8 * STEPS + 3), batch_size=8)
+    with poptorch_emulator.record() as traffic:
+        trainer = models.ipu_trainer(max_epochs=2)
+        trainer.fit(module, loader, loader)
+        trainer.validate(module, loader, verbose=False)
+        trainer.predict(module, loader)
+    return traffic.compiles
+
+
 def _on_peer(peer: Peer, calls: Sequence[Tuple[Any, ...]]) -> List[Union[Counts, PeerUnavailable]]:
     try:
         with Worker(peer) as worker:
@@ -95,11 +106,14 @@ def measure(quick: bool) -> Iterator[Result]:
             note = _beside(LIGHTNING_1_6, theirs, ours, key, scale)
             label = f"Bytes of {key} per step, ResNet-18 at precision 16"
             yield Result(label, HOST, [ours[key] * scale], at_most(bound), note, unit)
+        label = "Compiles of fit, validate and predict, short last batches"
+        yield Result(label, HOST, [worker.run(compiles_with_short_batches)], at_most(6), unit="")
         for name, call, theirs in zip(OPTIMIZERS, calls, _on_peer(LIGHTNING_2_0, calls)):
             ours = worker.run(*call)
             for key, what, target in (
                 ("pushes", "Weight pushes", at_most(2)),
                 ("pulls", "Weight pulls", at_most(1)),
+                ("switches", "Program switches", at_most(2)),
                 ("state_writes", "Optimizer state writes", None),
                 ("state_reads", "Optimizer state reads", None),
             ):
