@@ -1,18 +1,20 @@
 """What PopTorch refuses in a traced graph, given the options."""
 
 import functools
+import math
 import operator
-from typing import TYPE_CHECKING, Dict, List, Set
+from typing import TYPE_CHECKING, Dict, Hashable, List, Set
 
 from ..errors import Error
 from ..popart_options import scales_loss_automatically
-from .graph import Graph, Value
+from .graph import Graph, Node, Value
 from .pipelined_weights import check_weights_stay_put
 
 if TYPE_CHECKING:
     from ..options import Options
 
 _PIPELINED = 0
+_GATHERS = ("embedding", "gather", "index", "index_select")
 
 
 def _ipu_of_each_node(graph: Graph) -> List[int]:
@@ -119,3 +121,26 @@ def check_write_order(graph: Graph) -> None:
             before |= (1 << position) if own else 0
         for value in (*node.results, *node.writes):
             history[value.storage] = history.get(value.storage, 0) | before
+
+
+def check_joined_gathers(graph: Graph) -> None:
+    """PopTorch joins the gathers that follow equally many others. It compares shapes that it has not yet worked out."""
+    depths: Dict[int, int] = {}  # by storage
+    first: Dict[Hashable, Node] = {}
+
+    def sizes(node: Node) -> Hashable:
+        source, index = node.reads[:2]
+        along = node.args[1] % max(len(index.shape), 1)
+        return math.prod(source.shape), index.shape[along : along + 1] + index.shape[:along] + index.shape[along + 1 :]
+
+    for node in graph.nodes:
+        depth = max((depths.get(value.storage, 0) for value in node.reads), default=0) + (node.name in _GATHERS)
+        depths.update({value.storage: depth for value in (*node.results, *node.writes)})
+        if node.name == "gather" and 0 not in node.reads[1].stride:  # with an expanded index it is an `index_select`
+            other = first.setdefault((depth, node.reads[0].dtype, node.placement), node)
+            if sizes(other) != sizes(node):
+                raise Error(
+                    f"PopTorch joins this `gather` with the one at {other.location}, and fails since their shapes"
+                    " differ. Write one of them as an `index_select` of the flattened tensor.",
+                    location=node.location,
+                )

@@ -68,6 +68,7 @@ def compile_model(
         warn_of_untraceable(graph)
         graph.prune()
         checks.check_buffer_updates(graph, {name for name, _ in model.named_buffers()}, options)
+        checks.check_joined_gathers(graph)
         if not training:
             checks.check_write_order(graph)
         reserved = pool.ipus_to_reserve(checks.ipus_per_replica(graph) * options.replication_factor, options)

@@ -1,6 +1,6 @@
 import os
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, Union
 
 import torch
 from torch import Tensor
@@ -120,9 +120,27 @@ class IPUStrategy(ParallelStrategy):
         return self._options.get(stage == RunningStage.TRAINING, flags)
 
     @property
+    def _training_loop(self) -> Any:
+        return None if self._run is None else self._run.training_loop
+
+    @property
+    def _geometry(self) -> options.Geometry:
+        loop = self._training_loop
+        return options.Geometry.of(self.training_opts) if loop is None else loop.geometry
+
+    @property
+    def batches_per_update(self) -> int:
+        """How many batches of the training loader one update takes."""
+        return self._geometry.per_update
+
+    @property
     def batches_per_step(self) -> int:
         """How many batches of the training loader one device call takes."""
-        return options.Geometry.of(self.training_opts).micro_batches
+        return self._geometry.micro_batches
+
+    def ends_accumulation(self, batches: int) -> bool:
+        loop = self._training_loop
+        return batches % self.batches_per_step == 0 if loop is None else loop.ends_accumulation(batches)
 
     @property
     def replication_factor(self) -> int:
@@ -203,6 +221,12 @@ class IPUStrategy(ParallelStrategy):
 
     # The life of a batch
 
+    def select_dataloaders(self, dataloaders: Any, stage: RunningStage) -> Any:
+        return dataloaders if self._run is None else self._run.loaders.combine(dataloaders, stage)
+
+    def prepare_dataloader(self, dataloader: object, prepare: Callable[[object], object]) -> object:
+        return prepare(dataloader) if self._run is None else self._run.loaders.prepare(dataloader, prepare)
+
     @override
     def process_dataloader(self, dataloader: object) -> object:
         return dataloader if self._run is None else self._run.convert_loader(dataloader)
@@ -217,6 +241,20 @@ class IPUStrategy(ParallelStrategy):
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._running.begin_training_batch(batch)
+
+    def optimize_batch(self, optimize: Callable[[], Any], kwargs: Dict[str, Any]) -> Any:
+        return self._running.training_loop.optimize(optimize, kwargs)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().training_step(*args, **kwargs)
+        self._running.training_loop.step.note_result(result)
+        return result
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        if self._training_loop is not None:
+            self._training_loop.step.note_closure_loss(closure_loss)
 
     @override
     def validation_step(self, *args: Any) -> Any:

@@ -243,3 +243,12 @@ def test_an_all_reduce_gives_each_replica_the_sum():
     with poptorch_emulator.record() as traffic:
         assert executor(torch.tensor([1.0, 2.0])).tolist() == [(1 + 3) * (1 + 2)] * 2
     assert traffic.reductions == 2
+
+
+def test_gathers_of_different_shapes_must_follow_from_each_other():
+    x, index = torch.arange(6.0).view(2, 3), torch.tensor([[1], [0]])
+    run = lambda function: poptorch.inferenceModel(Step(function))(x, index)
+    with pytest.raises(poptorch.Error, match="joins this `gather`"):
+        run(lambda self, x, index: x.gather(1, index) + x[:, :2].gather(1, index))
+    close(run(lambda self, x, index: x.gather(1, index) + (x * 2).gather(1, index)), [[3.0], [9.0]])
+    close(run(lambda self, x, index: (x[:, :2] + x.gather(1, index)).gather(1, index)), [[2.0], [6.0]])

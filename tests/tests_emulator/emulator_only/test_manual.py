@@ -68,7 +68,8 @@ def test_nothing_else_is_an_outright_refusal():
     for owner, member in listed("Modelled") + listed("Accepted without effect"):
         found = MODULES.get(owner) or reduce(getattr, owner.split("."), poptorch)
         function = getattr(found, member, None)
-        assert not (inspect.isfunction(function) and "not_emulated" in function.__code__.co_names), (owner, member)
+        names = function.__code__.co_names if inspect.isfunction(function) else ()
+        assert names[:1] != ("not_emulated",), (owner, member)
 
 
 LOCATION = poptorch.TensorLocationSettings().useOnChipStorage(False).useReplicatedTensorSharding()

@@ -58,3 +58,15 @@ class Noisy(Dataset):
 def test_looking_ahead_changes_no_order_and_no_random_number():
     make = lambda: DataLoader(Noisy(), 2, shuffle=True, collate_fn=collate, generator=torch.Generator())
     fit_both(Model, make, max_epochs=2, atol=1e-7, ipu={"strategy": IPUStrategy(max_compiles=3)})
+
+
+def test_a_look_ahead_that_ends_early_leaves_the_random_numbers_alone():
+    def noisy(samples):
+        return torch.stack(samples) + torch.rand(()) + random.random() + np.random.rand()
+
+    def data():
+        random.seed(0)
+        np.random.seed(0)
+        return DataLoader(torch.ones(40, 3), 2, collate_fn=noisy)
+
+    fit_both(Slope, data)

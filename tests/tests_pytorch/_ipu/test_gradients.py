@@ -188,7 +188,7 @@ def test_a_hook_that_uses_gradients(name, replicas, accumulation):
 
 def test_a_gradient_that_popart_has_dropped_is_refused():
     hooks = Hooks(on_train_batch_end=lambda module, *_: getattr(module.net[0].weight, "GRAD".lower()))
-    with pytest.raises(MisconfigurationException, match="`net.0.weight` is used after its update.*whole_step=True"):
+    with pytest.raises(MisconfigurationException, match="`net.0.weight` is used after an update.*whole_step=True"):
         ipu_trainer(callbacks=hooks).fit(Regressor(), loader())
 
 
@@ -288,3 +288,45 @@ def test_a_whole_step_compiles_ahead_of_time():
     trainer.fit(model, loader())
     assert (compiles(trainer), trainer.global_step, dict(trainer.optimizers[0].state)) == (["train"], 0, {})
     torch.testing.assert_close(model.state_dict(), Regressor().state_dict())
+
+
+@pytest.mark.parametrize("is_trained", [lambda index: index >= 3, lambda index: index < 3], ids=["thaw", "freeze"])
+@pytest.mark.parametrize("place", ["step", "hook"])
+def test_a_weight_may_be_frozen_for_some_batches_of_an_update(place, is_trained):
+    def follow(module, batch, batch_idx):
+        module.net[0].requires_grad_(is_trained(batch_idx))
+        return module.loss(batch) if place == "step" else None
+
+    model = with_step(follow) if place == "step" else Regressor
+    hooks = {"on_train_batch_start": follow} if place == "hook" else {}
+    fit_both(model, accumulate_grad_batches=2, callbacks=lambda: [Hooks(**hooks)])
+
+
+def test_a_weight_that_is_frozen_after_the_backward_pass_is_still_updated():
+    hooks = lambda: Hooks(
+        on_train_batch_start=lambda module, *_: module.net[0].requires_grad_(True),
+        on_after_backward=lambda module: module.net[0].requires_grad_(False),
+    )
+    fit_both(Regressor, callbacks=hooks)
+
+
+def test_an_optimizer_that_lightning_does_not_know_gets_all_gradients():
+    class Model(Regressor):
+        def configure_optimizers(self):
+            self.second = adam(self.net[0].parameters())
+            return adam(self.net[2].parameters())
+
+        def on_train_epoch_end(self):
+            self.second.step()
+
+    fit_both(Model)
+
+
+def test_gradients_that_have_been_dropped_are_never_taken_for_zero():
+    def clip(module, optimizer):
+        if module.global_step == 2:
+            nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+
+    model = Regressor(lambda parameters: adam(list(parameters)[2:]))
+    with pytest.raises(MisconfigurationException, match="`net.0.weight` is used after an update.*whole_step=True"):
+        ipu_trainer(callbacks=Hooks(on_before_optimizer_step=clip)).fit(model, loader())

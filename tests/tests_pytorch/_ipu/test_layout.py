@@ -1,13 +1,20 @@
 """Each folder imports only those before it, and only the last knows of Lightning's loop."""
 
 import ast
+import re
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from pytorch_lightning import _ipu
+from pytorch_lightning._ipu.base import private
+from pytorch_lightning._ipu.trainer import internals
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 ROOT = Path(_ipu.__file__).parent
 FOLDERS = ["base", "batching", "tape", "lowering", "update", "runtime", "trainer"]
+PUBLIC_ALL_THE_SAME = {"_Popart", "_getframe", "_ipu", "_replace"}
 FOR_ALL = {"utilities", "plugins"}
 
 
@@ -30,3 +37,37 @@ def test_imports_go_one_way(folder):
         ours, lightnings = imported(file)
         assert ours <= set(FOLDERS[: FOLDERS.index(folder)]), file
         assert folder == "trainer" or lightnings <= FOR_ALL, file
+
+
+def private_names(file):
+    """Those that it imports, or takes from another object than ``self``."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
+            names = [node.attr]
+        elif isinstance(node, ast.ImportFrom):
+            names = [*(node.module or "").split("."), *(each.name for each in node.names)]
+        else:
+            continue
+        yield from (name for name in names if re.fullmatch(r"_[a-zA-Z]\w*", name) and name not in PUBLIC_ALL_THE_SAME)
+
+
+def test_the_private_names_of_others_are_in_one_file_for_torch_and_one_for_lightning():
+    files = [file for file in ROOT.glob("*/*.py") if file.name not in ("private.py", "internals.py")]
+    source = "".join(file.read_text() for file in files)
+    ours = set(re.findall(r"(?:def |self\.)(_\w+)", source))
+    assert {(file.name, name) for file in files for name in private_names(file) if name not in ours} == set()
+
+
+def test_the_start_up_check_covers_all_of_lightnings():
+    file = ROOT / "trainer/internals.py"
+    tables = repr([value for name, value in vars(internals).items() if name.startswith("_NEEDED")])
+    used = {*private_names(file), *re.findall(r'private\("[\w.]+", "(_\w+)"', file.read_text())}
+    assert len(used) > 20
+    assert used - set(re.findall(r"\w+", tables)) == set()
+
+
+def test_a_name_that_torch_lacks_is_named_at_the_start(monkeypatch):
+    monkeypatch.delattr(torch.overrides, "_pop_mode")
+    monkeypatch.setattr(private, "MISSING", runpy.run_path(private.__file__)["MISSING"])
+    with pytest.raises(MisconfigurationException, match="torch .* lacks torch.overrides._pop_mode"):
+        internals.require_names()

@@ -61,7 +61,7 @@ class Failing(Validated):
 
     def validation_step(self, batch, batch_idx):
         if self.ending == "failed compile":
-            self.log("x", nn.functional.dropout(torch.linalg.matrix_exp(self.net[0].weight[:4])).sum())
+            self.log("x", nn.functional.dropout(torch.linalg.svdvals(self.net[0].weight)).sum())
 
 
 @pytest.mark.parametrize("ending", ["the end", "failed compile", ZeroDivisionError, KeyboardInterrupt])
@@ -156,9 +156,8 @@ def test_compiling_ahead_of_time_touches_no_device(poptorch, caplog):
     with caplog.at_level("INFO"):
         trainer.fit(model, loader(), loader(10))
         trainer.test(model, loader())
-    assert compiles(trainer) == ["train", "validate", "validate", "test"]
+    assert compiles(trainer) == ["train", "validate", "test"]
     assert "compiled `validation_step` in" in caplog.text
-    assert "shape (2, 4) in place of" in strategy.compilations[2].reason
     options = strategy.poptorch_models[RunningStage.TESTING].options.toDict()
     assert (options["cachePath"], options["connection_type"]) == ("cache", poptorch.ConnectionType.Never)
     assert (trainer.global_step, model.training) == (0, True)

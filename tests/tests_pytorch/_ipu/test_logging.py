@@ -13,6 +13,7 @@ from tests_pytorch.helpers.ipu import (
     assert_refused,
     cpu_trainer,
     fit_both,
+    fit_with_replicas,
     ipu_trainer,
     loader,
 )
@@ -170,3 +171,63 @@ def test_a_metric_may_be_the_loss():
 
     cpu, ipu = fit_both(Model, accumulate_grad_batches=2, limit_val_batches=0)
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+class Distance(torchmetrics.Metric):
+    """It does not say that it is differentiable."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros(()), "sum")
+
+    def update(self, outputs, targets):
+        self.total += (outputs - targets).abs().mean()
+
+    def compute(self):
+        return self.total
+
+
+def with_metric(make_metric, step):
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.metric, self.seen = make_metric(), []
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + step(self, self(batch[0]), batch[1])
+
+    return Model
+
+
+@pytest.mark.parametrize(
+    "make_metric",
+    [
+        Distance,
+        lambda: 1 - torchmetrics.CosineSimilarity("mean"),
+        lambda: torchmetrics.MultioutputWrapper(torchmetrics.MeanSquaredError(), 2),
+    ],
+    ids=["own", "composed", "wrapped"],
+)
+def test_any_metric_may_be_part_of_the_loss(make_metric):
+    fit_both(with_metric(make_metric, lambda self, outputs, targets: self.metric(outputs, targets).sum()))
+
+
+def test_a_running_mean_is_refused_as_a_loss():
+    model = with_metric(torchmetrics.MeanMetric, lambda self, outputs, targets: self.metric(outputs))
+    assert_refused(model(), "`MeanMetric`.*needs a gradient")
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(
+    "look",
+    [lambda metric: metric.total, lambda metric: metric.update_count, lambda metric: metric.clone().compute()],
+    ids=["state", "count", "clone"],
+)
+def test_a_step_sees_the_state_that_it_has_given_a_metric(look, replicas):
+    def step(self, outputs, targets):
+        self.metric.update(outputs.detach(), targets)
+        self.seen.append(float(look(self.metric)))
+        return 0
+
+    cpu, ipu = fit_with_replicas(with_metric(Distance, step), replicas)
+    assert ipu.lightning_module.seen == pytest.approx(cpu.lightning_module.seen, abs=1e-5)

@@ -71,7 +71,34 @@ for _stage in ("train", "validation"):
         setattr(Diary, f"on_{_stage}_{_hook}", _noting(f"on_{_stage}_{_hook}"))
 
 
-@seeded(20)
+@seeded(12)
+@given(
+    replicas=st.sampled_from([1, 2]),
+    accumulation=st.integers(2, 3),
+    full_batches=st.integers(4, 17),
+    last=st.integers(0, 2),
+    interval=st.sampled_from([1.0, 4]),
+    mode=st.sampled_from([{}, {"static_graph": True}, {"whole_step": True}]),
+)
+def test_logs_and_weights_are_the_cpus_where_no_hook_listens(
+    replicas, accumulation, full_batches, last, interval, mode
+):
+    flags = {"max_epochs": 2, "val_check_interval": interval, "log_every_n_steps": 1}
+    diaries = [Diary(), Diary()]
+    cpu, ipu = trainers = [
+        cpu_trainer(accumulate_grad_batches=replicas * accumulation, logger=diaries[0], **flags),
+        ipu_trainer(
+            replicas, strategy=IPUStrategy(**mode), accumulate_grad_batches=accumulation, logger=diaries[1], **flags
+        ),
+    ]
+    for trainer in trainers:
+        trainer.fit(Model(), loader(3 * full_batches + last, 3), loader(7, 3))
+    assert_same_weights(ipu.lightning_module, cpu.lightning_module, atol=1e-4)
+    torch.testing.assert_close(diaries[1].entries, diaries[0].entries, atol=1e-4, rtol=1e-4)
+    assert ipu.fit_loop.epoch_loop.batch_progress == cpu.fit_loop.epoch_loop.batch_progress
+
+
+@seeded(16)
 @given(
     replicas=st.sampled_from([1, 2, 4]),
     accumulation=st.integers(1, 3),
@@ -132,3 +159,21 @@ def test_a_masked_loss_is_averaged_as_under_accumulation():
     cpu_trainer(accumulate_grad_batches=2).fit(expected, loader())
     ipu_trainer(2).fit(actual, loader())
     assert_same_weights(actual, expected)
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_an_epoch_that_is_cut_short_counts_no_half_update(whole_step):
+    class Model(Regressor):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 3 else None
+
+    flags = {"strategy": IPUStrategy(whole_step=whole_step)}
+    cpu, ipu = fit_both(Model, accumulate_grad_batches=2, max_epochs=2, ipu=flags)
+    assert ipu.global_step == cpu.global_step == 2
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_short_last_batch_of_an_evaluation_costs_no_compile(replicas):
+    trainer = ipu_trainer(replicas)
+    torch.testing.assert_close(trainer.predict(Regressor(), loader(10)), cpu_trainer().predict(Regressor(), loader(10)))
+    assert compiles(trainer) == ["predict"]

@@ -189,3 +189,50 @@ def test_a_gan_resumes_on_either_device():
         trainer.fit(actual, loader(), ckpt_path="last.ckpt" if epochs > 1 else None)
         trainer.save_checkpoint("last.ckpt")
     assert_same_weights(actual, expected, atol=1e-4)
+
+
+def assert_replicas_equal_a_joined_batch(make_model):
+    expected, actual = make_model(), make_model()
+    cpu_trainer().fit(expected, loader(batch_size=8))
+    ipu_trainer(devices=2).fit(actual, loader())
+    assert_same_weights(actual, expected)
+
+
+def test_replicas_share_a_spectral_norm():
+    def model():
+        made = Gan()
+        nn.utils.spectral_norm(made.critic[0])
+        return made
+
+    assert_replicas_equal_a_joined_batch(model)
+
+
+class Descent(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
+def test_a_scheduler_moves_once_for_all_replicas_wherever_it_is_kept_and_called():
+    class Model(Descent):
+        def on_train_start(self):
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.trainer.optimizers[0], 1, 0.5)
+
+        def on_train_batch_end(self, *_):
+            self.scheduler.step()
+
+    assert_replicas_equal_a_joined_batch(Model)
+
+
+def test_replicas_with_different_rates_are_refused():
+    class Model(Descent):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+
+    assert_refused(Model(), "different learning rates", devices=2)

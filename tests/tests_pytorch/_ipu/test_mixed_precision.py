@@ -86,8 +86,38 @@ def test_an_overflow_in_poparts_update_is_an_error_and_the_module_stays_finite()
     assert model.layer.weight.isfinite().all()
 
 
-@pytest.mark.parametrize("overflowing", [0, 3])
-def test_the_whole_step_skips_an_update_that_overflows(overflowing):
+class Averaging(torch.optim.Optimizer):
+    """Its state starts from the weights, and lies in a list and in the group too."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.05, "count": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure):
+        with torch.enable_grad():
+            closure()
+        (group,) = self.param_groups
+        group["count"] += 1
+        for parameter in group["params"]:
+            state = self.state[parameter]
+            if not state:
+                state.update(fast=parameter.clone(), history=[torch.zeros_like(parameter)])
+            state["history"][0].add_(parameter.grad)
+            state["fast"].sub_(state["history"][0], alpha=group["lr"])
+            parameter.lerp_(state["fast"], 1 / group["count"])
+
+
+OPTIMIZERS = {
+    "Adam": adam,
+    "NAdam": torch.optim.NAdam,
+    "dampened": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, dampening=0.9),
+    "own": Averaging,
+}
+
+
+@pytest.mark.parametrize(("overflowing", "device_iterations"), [(0, 1), (3, 1), (0, 2)])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_whole_step_skips_an_update_that_overflows(name, overflowing, device_iterations):
     def spoil(module, batch, batch_idx):
         module.factor = torch.inf if batch_idx == overflowing else 1.0
 
@@ -97,10 +127,21 @@ def test_the_whole_step_skips_an_update_that_overflows(overflowing):
         def training_step(self, batch, batch_idx):
             return self.loss(batch) * self.factor
 
-    expected, actual, batches = Model(adam), Model(adam), list(loader())
+    expected, actual, batches = Model(OPTIMIZERS[name]), Model(OPTIMIZERS[name]), list(loader())
     cpu_trainer().fit(expected, DataLoader(batches[:overflowing] + batches[overflowing + 1 :], batch_size=None))
-    strategy, hooks = IPUStrategy(whole_step=True), Hooks(on_train_batch_start=spoil)
-    trainer = ipu_trainer(strategy=strategy, precision="16-mixed", callbacks=hooks)
+    strategy = IPUStrategy(whole_step=True, device_iterations=device_iterations)
+    trainer = ipu_trainer(strategy=strategy, precision="16-mixed", callbacks=Hooks(on_train_batch_start=spoil))
     trainer.fit(actual, loader())
     assert_same_weights(actual, expected, atol=2e-3)
-    assert {int(state["step"]) for state in trainer.optimizers[0].state.values()} == {7}
+    assert {int(state.get("step", 7)) for state in trainer.optimizers[0].state.values()} == {7}
+
+
+def test_the_loss_may_warm_up():
+    class Model(Regressor):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * min(1, self.global_step + 0.001)
+
+    expected, actual = Model(), Model()
+    cpu_trainer().fit(expected, loader())
+    ipu_trainer(precision="16-mixed").fit(actual, loader())
+    assert_same_weights(actual, expected, atol=2e-3)

@@ -242,3 +242,57 @@ def test_dampening_with_device_iterations():
 
 def test_plain_sgd_is_clipped_right_under_a_loss_scale():
     fit_both(Regressor, gradient_clip_val=0.2, ipu={"plugins": IPUPrecision(16, loss_scaling=8)}, atol=2e-3)
+
+
+def clamp_weights(optimizer, *_):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.data.clamp_(-0.2, 0.2)
+
+
+def wrap_step(optimizer):
+    stock = optimizer.step
+    optimizer.step = lambda closure: (stock(closure), clamp_weights(optimizer))[0]
+
+
+CHANGES = {
+    "wrapper": wrap_step,
+    "hook": lambda optimizer: optimizer.register_step_post_hook(clamp_weights),
+    "maximize": lambda optimizer: optimizer.param_groups[0].update(maximize=True),
+    "momentum": lambda optimizer: optimizer.param_groups[0].update(momentum=0.9),
+}
+
+
+@pytest.mark.parametrize("batch", [0, 3])
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_optimizer_may_change_its_ways_at_any_time(name, batch):
+    def in_two_groups(parameters):
+        first, *rest = parameters
+        return torch.optim.SGD([{"params": [first]}, {"params": rest, "momentum": 0.5}], lr=0.05)
+
+    def change(module, _, batch_idx):
+        if batch_idx == batch:
+            CHANGES[name](module.trainer.optimizers[0])
+
+    fit_both(partial(Regressor, in_two_groups), callbacks=lambda: Hooks(on_train_batch_start=change))
+
+
+def test_a_weight_that_is_first_used_late_starts_undampened():
+    class Model(Regressor):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) if batch_idx > 2 else self.net[0](batch[0]).square().mean()
+
+    fit_both(partial(Model, partial(torch.optim.SGD, lr=0.05, momentum=0.9, dampening=0.5)))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_is_updated_twice():
+    fit_both(partial(Regressor, lambda parameters: sgd(list(parameters) * 2)))
+
+
+def test_a_rate_in_a_tensor_costs_no_compile():
+    class Model(Regressor):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), torch.tensor(0.01), amsgrad=True, foreach=False)
+
+    _, ipu = fit_both(Model)
+    assert compiles(ipu) == ["train"]

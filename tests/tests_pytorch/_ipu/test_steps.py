@@ -478,3 +478,65 @@ def test_a_static_graph_skips_the_python_and_still_logs(accumulation):
 def test_a_static_graph_checks_itself(step, match):
     with pytest.raises(MisconfigurationException, match=match):
         ipu_trainer(strategy=IPUStrategy(static_graph=True)).fit(with_step(step)(), loader())
+
+
+def test_assigning_to_data_leaves_earlier_views_their_values():
+    def step(self, batch, batch_idx):
+        weight, old = self.net[2].weight, self.net[2].weight.data
+        with torch.no_grad():
+            weight.data = weight.data.sign() * 0.3
+            target = self(batch[0])
+            weight.data = old
+        return self.loss(batch) + F.mse_loss(self(batch[0]), target)
+
+    fit_both(with_step(step))
+
+
+def test_an_edit_through_numpy_reaches_the_tensor():
+    def step(self, batch, batch_idx):
+        outputs = self(batch[0])
+        shares = outputs.detach().softmax(1)
+        array = shares.numpy()
+        array[array < 0.5] = 0
+        return (outputs * shares).mean()
+
+    fit_both(with_step(step))
+
+
+@pytest.mark.parametrize(
+    "noise", [torch.randn_like, lambda like: like.detach().clone().normal_()], ids=["new", "in place"]
+)
+def test_noise_fills_a_transposed_tensor_as_on_the_cpu(noise):
+    def step(self, batch, batch_idx):
+        hidden = self.net[0](batch[0]).t()
+        return F.mse_loss(self.net[2]((hidden + noise(hidden)).t()), batch[1])
+
+    fit_both(with_step(step))
+
+
+LOOKUPS = {
+    "cross_entropy": lambda scores, index: F.cross_entropy(scores, index),
+    "embedding": lambda scores, index: F.embedding(index, scores[:2]).sum(),
+    "gather": lambda scores, index: scores.gather(1, index[:, None]).sum(),
+    "__getitem__": lambda scores, index: scores[:, index].sum(),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_an_index_out_of_range_in_a_later_batch_stops_before_its_update(name):
+    model = with_step(lambda self, batch, batch_idx: LOOKUPS[name](self(batch[0]), torch.full((4,), batch_idx)))
+    trainers = cpu_trainer(), ipu_trainer()
+    with pytest.raises((IndexError, RuntimeError)):
+        trainers[0].fit(model(), loader())
+    with pytest.raises(IndexError, match=f"`{name}` gets the index 2, but takes -?\\d to 1"):
+        trainers[1].fit(model(), loader())
+    assert_same_weights(trainers[1].lightning_module, trainers[0].lightning_module)
+    assert trainers[1].global_step == 2
+
+
+def test_two_losses_may_have_different_numbers_of_classes():
+    def step(self, batch, batch_idx):
+        labels = batch[1].argmax(1)
+        return F.cross_entropy(self(batch[0]), labels) + F.cross_entropy(self.net[0](batch[0]), labels + 3)
+
+    fit_both(with_step(step))

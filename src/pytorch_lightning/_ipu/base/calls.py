@@ -1,12 +1,17 @@
 """Reading and changing the arguments of a torch call."""
 
 import inspect
+from functools import lru_cache
 from typing import Any, Callable, Dict, List, Tuple
 
 from torch import Size, Tensor
 
+from .private import schema_of
+
 Arguments = Tuple[Any, ...]
 Keywords = Dict[str, Any]
+
+_SCALARS = {bool, float, int, type(None)}
 
 
 def function_name(func: Callable) -> str:
@@ -32,6 +37,8 @@ def substitute(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """Visits the items in the order of :func:`find`."""
     if isinstance(tree, kind):
         return change(tree)
+    if type(tree) is tuple:  # as most are
+        return tuple([each if type(each) in _SCALARS else substitute(each, kind, change) for each in tree])
     if isinstance(tree, (list, tuple)) and type(tree) is not Size:
         items = [substitute(item, kind, change) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
@@ -48,15 +55,19 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Any]) -> Any:
 
 def written_by(op: Any, args: Arguments, kwargs: Keywords) -> List[Tensor]:
     """The arguments that an ATen operator changes in place."""
-    if not op._schema.is_mutable:
+    if not schema_of(op).is_mutable:
         return []
-    declared = op._schema.arguments
+    declared = schema_of(op).arguments
     given = {**{each.name: argument for each, argument in zip(declared, args)}, **kwargs}
     return tensors_in([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
 
 
+@lru_cache(maxsize=None)
+def _defaults(func: Callable) -> Keywords:
+    return {name: each.default for name, each in inspect.signature(func).parameters.items()}
+
+
 def bound(func: Callable, args: Arguments, kwargs: Keywords) -> Keywords:
     """All arguments of a Python function, by name."""
-    given = inspect.signature(func).bind(*args, **kwargs)
-    given.apply_defaults()
-    return dict(given.arguments)
+    defaults = _defaults(func)
+    return {**defaults, **dict(zip(defaults, args)), **kwargs}

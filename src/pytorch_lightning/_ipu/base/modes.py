@@ -4,35 +4,37 @@ from contextlib import contextmanager, nullcontext
 from functools import wraps
 from typing import Any, Callable, Iterator, TypeVar, cast
 
-import torch
-from torch.overrides import _pop_mode, _push_mode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from .private import (
+    count_dispatch_modes,
+    count_function_modes,
+    enable_modes,
+    exclude_key,
+    is_key_excluded,
+    pop_function_mode,
+    push_function_mode,
+    without_dispatch_modes,
+)
 
 _Function = TypeVar("_Function", bound=Callable)
-
-
-class DispatchMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports its whole compiler for us
+_AUTOGRAD: Any = ("AutogradFunctionality", "ADInplaceOrView")
 
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Modes that are entered inside still work, as PopTorch's do."""
-    modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    modes = [pop_function_mode() for _ in range(count_function_modes())]
     try:
-        with _disable_current_modes():
+        with without_dispatch_modes():
             yield
     finally:
         for mode in reversed(modes):
-            _push_mode(mode)
+            push_function_mode(mode)
 
 
 @contextmanager
 def with_torch_functions() -> Iterator[None]:
     """Undoes ``DisableTorchFunction``. In torch 2.0 the guard acts for as long as it exists."""
-    guard = torch._C._EnableTorchFunction()
+    guard = enable_modes()
     try:
         with guard if hasattr(guard, "__enter__") else nullcontext():
             yield
@@ -40,12 +42,25 @@ def with_torch_functions() -> Iterator[None]:
         del guard
 
 
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """For work within a dispatch mode, which torch calls with autograd switched off."""
+    keys = [key for key in _AUTOGRAD if is_key_excluded(key)]
+    try:
+        for key in keys:
+            exclude_key(key, False)
+        yield
+    finally:
+        for key in keys:
+            exclude_key(key, True)
+
+
 def in_plain_torch(function: _Function) -> _Function:
     """For work that a step may set off, and that is no part of it."""
 
     @wraps(function)
     def plain(*args: Any, **kwargs: Any) -> Any:
-        if not (torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()):
+        if not (count_function_modes() or count_dispatch_modes()):
             return function(*args, **kwargs)
         with plain_torch():
             return function(*args, **kwargs)

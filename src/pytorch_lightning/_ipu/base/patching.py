@@ -9,20 +9,25 @@ _LOCK = threading.Lock()
 _WRAPPED: Dict[Tuple[int, str], List[Any]] = {}  # the original, and the number of runs that need the wrapper
 
 
-@contextmanager
-def shadowed(instance: Any, **attributes: Any) -> Iterator[None]:
+class shadowed:  # a generator would take three times as long, several times in each step
     """Puts ``attributes`` into the instance's own dictionary, past any ``__setattr__``."""
-    store = vars(instance)
-    before = {name: store.get(name, _ABSENT) for name in attributes}
-    try:
-        store.update(attributes)
-        yield
-    finally:
-        for name, value in before.items():
+
+    __slots__ = ("_attributes", "_before", "_store")
+
+    def __init__(self, instance: Any, **attributes: Any) -> None:
+        self._store, self._attributes = vars(instance), attributes
+
+    def __enter__(self) -> None:
+        store = self._store
+        self._before = [(name, store.get(name, _ABSENT)) for name in self._attributes]
+        store.update(self._attributes)
+
+    def __exit__(self, *exception: Any) -> None:
+        for name, value in self._before:
             if value is _ABSENT:
-                store.pop(name, None)
+                self._store.pop(name, None)
             else:
-                store[name] = value
+                self._store[name] = value
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from torch import nn
 from ...utilities.exceptions import MisconfigurationException
 from .imports import import_poptorch, largest_ipu_group
 from .options import Geometry
+from .private import forward_pre_hooks
 
 _PIPELINED, _PHASED = 0, 2
 # The one public trace of a `BeginBlock` is what its hook prints.
@@ -24,7 +25,7 @@ def ipus_of_hook(hook: Any) -> Blocks:
 
 def declared_blocks(root: nn.Module) -> Blocks:
     """A guess before tracing: modules need not run in the order of their definition."""
-    return [ipu for each in root.modules() for hook in each._forward_pre_hooks.values() for ipu in ipus_of_hook(hook)]
+    return [ipu for each in root.modules() for hook in forward_pre_hooks(each).values() for ipu in ipus_of_hook(hook)]
 
 
 def _known(blocks: Blocks) -> List[int]:

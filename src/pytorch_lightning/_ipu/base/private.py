@@ -1,18 +1,166 @@
-"""Looks up what Lightning does not export."""
+"""Every private name of torch's and PopTorch's that the IPU support uses. ``MISSING`` has those that torch lacks."""
 
+import ctypes
+import sys
 from importlib import import_module
 from operator import attrgetter
-from typing import Any
+from typing import Any, List
 
-from ...plugins.environments import ClusterEnvironment
+import torch
+from torch import Tensor, nn
 
-ROOT = __name__.rsplit(".", 3)[0]
-
-
-def private(module: str, name: str) -> Any:
-    return attrgetter(name)(import_module(f"{ROOT}.{module}"))
+MISSING: List[str] = []
 
 
-def fabric(module: str) -> Any:
-    """A module of the Fabric that this Lightning is built on: each of Lightning's two packages has its own."""
-    return import_module(f"{ClusterEnvironment.__module__.partition('.plugins.')[0]}.{module}")
+def _on(example: Any, name: str, owner: str = "") -> Any:
+    try:
+        return attrgetter(name)(example)
+    except AttributeError:
+        MISSING.append(f"{owner or type(example).__name__}.{name}")
+        return object
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return _on(import_module(module), name, module)
+    except ImportError:
+        return _on(None, name, module)
+
+
+def _attribute(example: Any, name: str) -> Any:
+    _on(example, name)
+    return attrgetter(name)
+
+
+# Intercepting calls
+without_modes = _find("torch", "_C.DisableTorchFunction")
+without_subclasses = _find("torch", "_C.DisableTorchFunctionSubclass")
+enable_modes = _find("torch", "_C._EnableTorchFunction")
+function_modes = _find("torch.overrides", "_get_current_function_mode_stack")
+count_function_modes = _find("torch", "_C._len_torch_function_stack")
+pop_function_mode = _find("torch.overrides", "_pop_mode")
+push_function_mode = _find("torch.overrides", "_push_mode")
+no_dispatch = _find("torch.utils._mode_utils", "no_dispatch")
+count_dispatch_modes = _find("torch", "_C._len_torch_dispatch_stack")
+current_dispatch_mode = _find("torch.utils._python_dispatch", "_get_current_dispatch_mode")
+without_dispatch_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
+is_key_excluded = _find("torch", "_C._dispatch_tls_is_dispatch_key_excluded")
+exclude_key = _find("torch", "_C._dispatch_tls_set_dispatch_key_excluded")
+_has_transforms = _find("torch", "_C._are_functorch_transforms_active")
+_dual_level = _attribute(import_module("torch.autograd.forward_ad"), "_current_level")
+
+
+class DispatchMode(_find("torch.utils._python_dispatch", "TorchDispatchMode")):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its whole compiler for us
+
+
+def is_transformed() -> bool:
+    """Whether the caller is inside ``vmap`` or the like, or derives in forward mode."""
+    return _has_transforms() or _dual_level(torch.autograd.forward_ad) >= 0
+
+
+def compiler_settings() -> Any:
+    """``None`` as long as nobody can have used ``torch.compile``."""
+    return getattr(sys.modules.get("torch._dynamo"), "config", None)
+
+
+# Operators
+OpOverload = _find("torch._ops", "OpOverload")
+OpOverloadPacket = _find("torch._ops", "OpOverloadPacket")
+COMPOSITE = _find("torch", "_C.DispatchKey.CompositeImplicitAutograd")
+has_kernel = _find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
+schema_of = _attribute(torch.ops.aten.clone.default, "_schema")
+kernel_caller = _attribute(torch.ops.aten.clone.default, "_op_dk")
+_qualified_name = _attribute(torch.ops.aten.clone, "_qualified_op_name")
+to_dense = _find("torch", "ops.aten._to_dense.default")
+unsafe_view = _find("torch", "ops.aten._unsafe_view.default")
+
+
+def decompositions() -> Any:
+    return import_module("torch._decomp").decomposition_table  # it takes a second, and most models need none of it
+
+
+def owner_of(func: Any) -> str:
+    """The module or the library of operators that it comes from."""
+    return _qualified_name(func) if isinstance(func, OpOverloadPacket) else getattr(func, "__module__", None) or ""
+
+
+# Tensors
+with torch.inference_mode(False):
+    _TENSOR = torch.empty(0, device="cpu")
+base_of = _attribute(_TENSOR, "_base")
+version_of = _attribute(_TENSOR, "_version")
+make_subclass = _find("torch", "Tensor._make_subclass")
+has_storage = _find("torch", "_C._has_storage")
+is_zero_tensor = _find("torch", "Tensor._is_zerotensor")
+address_of = _attribute(_TENSOR.untyped_storage(), "_cdata")
+_gradient_hooks = _attribute(_TENSOR, "_backward_hooks")
+
+
+def count_references(storage: Any) -> int:
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return torch._C._storage_Use_Count(address_of(storage))
+    # torch 2.0, which PopTorch needs, has no function for it. There the count follows the object's virtual table.
+    return ctypes.c_size_t.from_address(address_of(storage) + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+def gradient_hooks(tensor: Tensor) -> List[Any]:
+    return list((_gradient_hooks(tensor) or {}).values())
+
+
+def accumulation_hooks(tensor: Tensor) -> List[Any]:
+    """torch 2.0 has none."""
+    return list((getattr(tensor, "_post_accumulate_grad_hooks", None) or {}).values())
+
+
+# Autograd and TorchScript
+SingleLevelFunction = _find("torch.autograd.function", "_SingleLevelFunction")
+ENGINE = "_execution_engine"
+_find("torch", f"autograd.Variable.{ENGINE}")
+forget_optimizations = {
+    kind: _on(kind, "_debug_flush_compilation_cache", kind.__name__)
+    for kind in (torch.ScriptFunction, torch.ScriptMethod)
+}
+
+# Modules
+_MODULE = nn.Module()
+own_parameters = _attribute(_MODULE, "_parameters")
+own_buffers = _attribute(_MODULE, "_buffers")
+own_modules = _attribute(_MODULE, "_modules")
+forward_pre_hooks = _attribute(_MODULE, "_forward_pre_hooks")
+_backward_hooks = _attribute(_MODULE, "_backward_hooks")
+_has_full_hooks = _attribute(_MODULE, "_is_full_backward_hook")
+convert_module = _find("torch", "nn.Module._apply")
+BatchNorm = _find("torch.nn.modules.batchnorm", "_BatchNorm")
+
+
+def has_old_backward_hook(module: nn.Module) -> bool:
+    return bool(_backward_hooks(module)) and not _has_full_hooks(module)
+
+
+def forget_workers(loader: Any) -> None:
+    vars(loader)["_iterator"] = None
+
+
+# Optimizers
+COUNTS_FOR_SCHEDULERS = "_opt_called", "_step_count"
+_GLOBAL_HOOKS = [_find("torch.optim.optimizer", f"_global_optimizer_{when}_hooks") for when in ("pre", "post")]
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    own = vars(optimizer)
+    return any((*_GLOBAL_HOOKS, own.get("_optimizer_step_pre_hooks"), own.get("_optimizer_step_post_hooks")))
+
+
+def note_step(optimizer: Any) -> None:
+    """Tells torch's schedulers that the optimizer has stepped. Its real ``step`` would read every weight."""
+    optimizer._opt_called = True
+    if hasattr(optimizer, "_step_count"):
+        optimizer._step_count += 1
+
+
+# PopTorch's wrappers, which are the same in 3.3 and 3.4
+wrapped_layer = attrgetter("_layer_to_call")
+block_arguments = attrgetter("_user_id", "_ipu_id")

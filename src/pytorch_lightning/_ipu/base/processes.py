@@ -5,14 +5,16 @@ import functools
 import time
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, Iterator, List, Optional
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
 from lightning_utilities.core.imports import RequirementCache
 from torch import Tensor
 
-from .private import fabric, private
+from ...plugins.environments import ClusterEnvironment
 
 # Such a torch joins gloo's threads while it holds the GIL, which they need in order to free their last tensors.
 _DISCONNECTS_WITH_GIL = RequirementCache("torch<2.6")
@@ -27,7 +29,9 @@ def _disconnect() -> None:
 
 
 def _collective() -> Any:
-    return fabric("plugins.collectives").TorchCollective()
+    """Each of Lightning's two packages has a Fabric of its own."""
+    plugins = ClusterEnvironment.__module__.partition(".environments.")[0]
+    return import_module(f"{plugins}.collectives").TorchCollective()
 
 
 @functools.lru_cache(maxsize=None)
@@ -99,14 +103,16 @@ class Processes:
             return tensor
         if len(set(self.gather_objects((tensor.shape, tensor.dtype), group))) > 1:
             return in_one_row(self.gather_objects(tensor.detach().clone(), group))
-        return private("strategies.parallel", "_all_gather_ddp_if_available")(tensor, group, sync_grads)
+        with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
+            return torch.stack(differentiable.all_gather(tensor.contiguous(), group or dist.group.WORLD))
 
     def reduce(self, tensor: Any, group: Optional[Any], operation: Any) -> Any:
         if not (self._is_connected and isinstance(tensor, Tensor)):
             return tensor
         is_mean = operation.lower() in ("mean", "avg") if isinstance(operation, str) else operation == dist.ReduceOp.AVG
-        summing = "sum" if is_mean or operation is None else operation  # Fabric's mean would truncate integers
-        total = private("strategies.ddp", "_sync_ddp_if_available")(tensor.clone(), group, summing)
+        summing = "sum" if is_mean or operation is None else operation  # gloo has no mean
+        total = tensor.detach().clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, getattr(dist.ReduceOp, summing.upper()) if isinstance(summing, str) else summing, group)
         return total / dist.get_world_size(group) if is_mean else total
 
     def share_weights(self, module: torch.nn.Module) -> None:

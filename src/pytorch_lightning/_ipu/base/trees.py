@@ -98,6 +98,8 @@ def leaves_of(node: Any) -> List[Any]:
 
 
 def tensors_of(node: Any) -> List[Tensor]:
+    if type(node) in (list, tuple) and all(type(each) is Tensor for each in node):  # most batches
+        return list(node)
     return [leaf for leaf in leaves_of(node) if isinstance(leaf, Tensor)]
 
 

@@ -1,11 +1,11 @@
 """From the values of the micro-batches to the inputs of one device call."""
 
-from typing import List
+from typing import List, Tuple
 
 import torch
 from torch import Tensor
 
-from .halving import halved
+from .halving import halved_rows
 
 _INT32_LIMIT = 2**31
 
@@ -13,10 +13,7 @@ _INT32_LIMIT = 2**31
 def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
     """PopTorch cuts each input along its first dimension."""
     if dtype == torch.half:
-        parts = [
-            halved(part, "An input of a float16 operator", "Scale it down, or use `precision='32-true'`")
-            for part in parts
-        ]
+        return halved_rows(parts, "An input of a float16 operator", "Scale it down, or use `precision='32-true'`")
     if len(parts) == 1 and parts[0].dim():
         tensor = parts[0]
     else:
@@ -26,10 +23,14 @@ def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
     return (tensor.float() if dtype in (torch.double, torch.bfloat16) else tensor).contiguous()
 
 
-def within_32_bits(tensor: Tensor) -> Tensor:
+def extremes(integers: Tensor) -> Tuple[int, int]:
     # For a batch of labels, a list is several times as fast as any reduction.
-    values = tensor.tolist() if tensor.dim() == 1 and len(tensor) <= 256 else list(map(int, tensor.aminmax()))
-    low, high = min(values), max(values)
+    values = integers.tolist() if integers.dim() == 1 and len(integers) <= 256 else list(map(int, integers.aminmax()))
+    return min(values), max(values)
+
+
+def within_32_bits(tensor: Tensor) -> Tensor:
+    low, high = extremes(tensor)
     if low < -_INT32_LIMIT or high >= _INT32_LIMIT:
         raise ValueError(
             f"The step computes on the IPU with the integer {high if high >= _INT32_LIMIT else low}, which would wrap"

@@ -8,8 +8,9 @@ from typing import Any, Callable, Iterable, Iterator, List, Optional, cast
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from ...utilities.data import sized_len
-from ...utilities.seed import isolate_rng
+from ..base.private import forget_workers
 from ..base.processes import Processes
+from .randomness import global_generators_kept
 
 
 def is_stateful(loader: Any) -> bool:
@@ -56,7 +57,7 @@ class _SharedOrder:
 
 def _rehearsed(loader: DataLoader) -> Optional[List[List[int]]]:
     """One pass of a copy of the batch sampler, so that the user's shuffles as it would have on the CPU."""
-    with suppress(TypeError), isolate_rng(include_cuda=False):
+    with suppress(TypeError), global_generators_kept():
         rehearsal: Any = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
         return list(map(list, islice(rehearsal, len(loader))))
     return None
@@ -85,5 +86,6 @@ def shared_out(loader: DataLoader, processes: Processes, training: bool, is_for_
     is_in_order = type(sampler) is BatchSampler and type(sampler.sampler) is SequentialSampler
     order = sampler if is_in_order else _SharedOrder(loader, processes, training, is_for_loop)
     share = copy.copy(loader)
-    vars(share).update(batch_sampler=_Share(order, len(loader), processes, training), _iterator=None)
+    vars(share).update(batch_sampler=_Share(order, len(loader), processes, training))
+    forget_workers(share)
     return share

@@ -1,5 +1,7 @@
 """Casts to float16, and notices what would overflow."""
 
+from typing import List
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -28,6 +30,17 @@ def halved(tensor: Tensor, owner: str, remedy: str) -> Tensor:
                 f"{owner} holds {too_large[0].item():g}, which would overflow: float16 ends at 65504. {remedy}."
             )
     return half
+
+
+def halved_rows(parts: List[Tensor], owner: str, remedy: str) -> Tensor:
+    """The parts in float16, joined along their first dimension."""
+    if len(parts) == 1:
+        return torch.atleast_1d(halved(parts[0], owner, remedy)).contiguous()
+    rows = torch.empty((len(parts), *parts[0].shape), dtype=torch.half)
+    for row, part in zip(rows, parts):
+        if not _is_finite(row.copy_(part)):
+            halved(part, owner, remedy)  # unless it was infinite before, that raises
+    return rows.flatten(0, 1) if parts[0].dim() else rows
 
 
 def _is_small(values: np.ndarray) -> bool:

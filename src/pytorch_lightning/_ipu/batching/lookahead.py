@@ -1,11 +1,11 @@
 """The loaders of a stage, as its loop reads them."""
 
 from collections import deque
-from contextlib import contextmanager
 from itertools import islice
-from typing import Any, Deque, Iterator, List
+from typing import Any, Deque, List
 
 from ...utilities.combined_loader import CombinedLoader
+from ..base.patching import shadowed
 
 
 class LoopLoader(CombinedLoader):
@@ -17,31 +17,31 @@ class LoopLoader(CombinedLoader):
         self._ahead: Deque[Any] = deque()
         self._has_ended = False
 
-    @contextmanager
-    def _fetching(self) -> Iterator[None]:
-        self.is_fetching = True
-        try:
-            yield
-        finally:
-            self.is_fetching = False
-
     def __iter__(self) -> "LoopLoader":
         self._ahead.clear()
         self._has_ended = False
-        with self._fetching():
+        with shadowed(self, is_fetching=True):
             return super().__iter__()
 
     def __next__(self) -> Any:
-        if not self.peek(1):
+        if self._ahead:
+            return self._ahead.popleft()
+        if self._has_ended:
             raise StopIteration
-        return self._ahead.popleft()
+        return self._fetch()
+
+    def _fetch(self) -> Any:
+        self.is_fetching = True
+        try:
+            return super().__next__()
+        finally:
+            self.is_fetching = False
 
     def peek(self, count: int) -> List[Any]:
         """The next items: each is a batch, its index and its loader's."""
         while len(self._ahead) < count and not self._has_ended:
             try:
-                with self._fetching():
-                    self._ahead.append(super().__next__())
+                self._ahead.append(self._fetch())
             except StopIteration:
                 self._has_ended = True
         return list(islice(self._ahead, count))

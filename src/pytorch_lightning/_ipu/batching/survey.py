@@ -2,7 +2,7 @@
 
 import copy
 import random
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, Dict, Generator, Iterator, List, Optional, Tuple
@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from ...utilities.seed import isolate_rng
 from ..base import trees
+from .randomness import global_generators_kept
 
 Shapes = Dict[str, Tuple[int, ...]]
 _WITH_STATE: Any = (torch.Generator, np.random.RandomState)
@@ -44,8 +44,7 @@ def _may_be_surveyed(loader: DataLoader) -> bool:
 
 @contextmanager
 def _random_state_kept(loader: DataLoader) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(isolate_rng(include_cuda=False))
+    with global_generators_kept() as stack:
         holder: Any
         for holder in _objects_in([loader.dataset, loader.collate_fn], _DEPTH, {}):
             if isinstance(holder, _WITH_STATE):

@@ -9,12 +9,18 @@ from typing import Any, Callable, Dict, Iterator, List, Sequence, Tuple
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..base.calls import Arguments, Keywords, map_tensors, tensors_in, written_by
-from ..base.modes import DispatchMode
+from ..base.private import (
+    COMPOSITE,
+    DispatchMode,
+    current_dispatch_mode,
+    decompositions,
+    has_kernel,
+    kernel_caller,
+    no_dispatch,
+    schema_of,
+)
 from ..base.storages import storage_id
 from ..tape.widening import run_operator
 from ..tape.windows import Window
@@ -22,7 +28,6 @@ from . import windows
 from .terms import Term, Terms, Unsupported
 
 REWRITES: Dict[str, Callable] = {}
-_COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _NEED_ONLY_SHAPES = {
     "empty_like", "full_like", "is_same_size", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros",
     "ones_like", "result_type", "zeros_like",
@@ -41,7 +46,7 @@ def rewrite(names: str) -> Callable[[Callable], Callable]:
 
 
 def current() -> "Builder":
-    return _get_current_dispatch_mode()  # type: ignore[return-value]
+    return current_dispatch_mode()
 
 
 def emit(op: str, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -118,7 +123,7 @@ class Builder(DispatchMode):
         return target
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, op._schema.name.partition("::")[2]
+        kwargs, name = kwargs or {}, schema_of(op).name.partition("::")[2]
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         is_known = not is_random and all(self.memory_of(each) is None for each in tensors_in((args, kwargs)))
         if is_known or name in _NEED_ONLY_SHAPES or torch.Tag.inplace_view in op.tags:
@@ -130,7 +135,7 @@ class Builder(DispatchMode):
     def _lowered(self, op: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
         if op.namespace == "prims":
             return _VIEW if name == "view_of" else op.prim_impl(*args, **kwargs)
-        outputs = [each.name for each in op._schema.arguments if each.kwarg_only and each.alias_info is not None]
+        outputs = [each.name for each in schema_of(op).arguments if each.kwarg_only and each.alias_info is not None]
         if outputs:
             targets = [kwargs.pop(key) for key in outputs]
             for target, value in zip(targets, tensors_in(op.overloadpacket(*args, **kwargs))):
@@ -142,25 +147,24 @@ class Builder(DispatchMode):
         plain = "__" + name[3:] if name.startswith("__i") else name[:-1]
         if written_by(op, args, kwargs) and isinstance(args[0], Tensor) and hasattr(torch.ops.aten, plain):
             return args[0].copy_(getattr(torch.ops.aten, plain)(*args, **kwargs))
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
-            return op._op_dk(_COMPOSITE, *args, **kwargs)
+        if has_kernel(op.name(), COMPOSITE):
+            return kernel_caller(op)(COMPOSITE, *args, **kwargs)
         if name == "_unsafe_view" or any(
-            each.alias_info and not each.alias_info.is_write for each in op._schema.returns
+            each.alias_info and not each.alias_info.is_write for each in schema_of(op).returns
         ):
             return _VIEW
         return self._decomposed(op, name, args, kwargs)
 
     def _decomposed(self, op: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
         with no_dispatch():
-            from torch._decomp import decomposition_table  # it takes a second, and most models need none of it
-
+            table = decompositions()
         if name == "_local_scalar_dense":
             raise Unsupported(f"The call looks at the values of a tensor, and an IPU program cannot. {_WAY_OUT}")
         result = NotImplemented
-        if op in decomposition_table and op not in self._decomposing:
+        if op in table and op not in self._decomposing:
             self._decomposing.append(op)
             try:
-                result = decomposition_table[op](*args, **kwargs)
+                result = table[op](*args, **kwargs)
             finally:
                 self._decomposing.pop()
         if result is NotImplemented:

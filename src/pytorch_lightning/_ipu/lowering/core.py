@@ -91,7 +91,6 @@ CORE: Dict[str, Callable[..., Any]] = {
     "slice": _slice,
     "pad": lambda tensor, widths, value: F.pad(tensor, widths, value=value),
     "top_indices": lambda tensor, count, dim, largest: tensor.topk(count, dim, largest)[1],
-    "gather": lambda tensor, dim, index: tensor.gather(dim, index.long()),
     "scatter": lambda tensor, dim, index, source: tensor.scatter(dim, index.long(), source),
     "scatter_add": lambda tensor, dim, index, source: tensor.scatter_add(dim, index.long(), source),
     "scatter_max": lambda tensor, dim, index, source: tensor.scatter_reduce(dim, index.long(), source, "amax"),

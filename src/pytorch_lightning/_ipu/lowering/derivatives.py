@@ -121,7 +121,6 @@ _RULES: Dict[str, Rule] = {
     "cumsum": lambda g, y, at, x, dim: g.flip(dim).cumsum(dim).flip(dim),
     "div": lambda g, y, at, a, b: -g * y / b if at else g / b,
     "flip": lambda g, y, at, x, dims: g.flip(dims),
-    "gather": lambda g, y, at, x, dim, index: torch.zeros_like(x).scatter_add(dim, index, g),
     "index_select": lambda g, y, at, x, dim, index: torch.zeros_like(x).index_add(dim, index, g),
     "log": lambda g, y, at, x: g / x,
     "log1p": lambda g, y, at, x: g / (x + 1),

@@ -153,9 +153,15 @@ def _cropped(tensor: Tensor, index: Tensor, free: Optional[int]) -> Tensor:
 def _gather(tensor: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     if not (tensor.dim() and index.dim()):
         return _gather(tensor.reshape(-1), 0, index.reshape(-1)).reshape(index.shape)
+    # PopTorch joins its own gathers into one, also if their shapes differ.
     dim = axis(tensor, dim)
-    wide = _cropped(_wide(tensor), index, dim)
-    return cast(emit("gather", [wide, dim, index], index.shape, wide.dtype), tensor.dtype)
+    steps = [math.prod(tensor.shape[each + 1 :]) for each in range(tensor.dim())]
+    others = (
+        along(torch.arange(size), each, index) * steps[each] for each, size in enumerate(index.shape) if each != dim
+    )
+    starts = sum(others, torch.tensor(0))
+    places = (index if steps[dim] == 1 else index * steps[dim]) + starts
+    return _index_select(tensor.reshape(-1), 0, places).reshape(index.shape)
 
 
 def _scattered(name: str, tensor: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:

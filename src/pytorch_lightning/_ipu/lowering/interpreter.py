@@ -65,6 +65,6 @@ class Interpreter:
 def _narrowed(constant: Tensor) -> Tensor:
     """The ends of the 64-bit types, as masks use them, become those of the device's."""
     if constant.dtype in _ON_DEVICE:
-        limit = torch.finfo(torch.float).max
+        limit, constant = torch.finfo(torch.float).max, constant.double()
         return torch.where(constant.isinf(), constant, constant.clamp(-limit, limit)).float()
     return constant.clamp(-(2**31), 2**31 - 1) if constant.dtype == torch.long else constant

@@ -6,10 +6,10 @@ from typing import Any, Collection, Dict, List, NamedTuple, Optional, Protocol, 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._mode_utils import no_dispatch
 
 from ...utilities.exceptions import MisconfigurationException
 from ..base.calls import bound, substitute, tensors_in
+from ..base.private import no_dispatch
 from ..tape.derivatives import Derivative, SumOfReplicas
 from ..tape.graph import Call, Kind, Node, Operand, Value, ancestors
 from . import derivatives, layers, numbers, pointwise, rewrites  # noqa: F401

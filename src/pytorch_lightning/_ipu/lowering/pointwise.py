@@ -6,8 +6,8 @@ from typing import Any, Callable, List, Optional, Tuple
 
 import torch
 from torch import Tensor
-from torch.utils._mode_utils import no_dispatch
 
+from ..base.private import no_dispatch
 from . import core
 from .builder import REWRITES, current, emit, has_gradient, is_constant, rewrite
 from .terms import Unsupported

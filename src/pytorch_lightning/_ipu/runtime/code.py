@@ -6,12 +6,12 @@ from typing import Any, Dict, FrozenSet, List, NamedTuple, Optional, Protocol, S
 import torch
 from torch import Tensor
 
-from ..batching.call import joined, within_32_bits
+from ..batching.call import extremes, joined, within_32_bits
 from ..lowering import lower
 from ..lowering.interpreter import Interpreter
 from ..lowering.stages import Schedule
 from ..lowering.terms import Term
-from ..tape.graph import Kind, Value, ancestors
+from ..tape.graph import Form, Kind, Limits, Node, Value, ancestors
 from ..tape.plan import Plan
 from ..update.native import mark_loss
 
@@ -94,6 +94,13 @@ class Code:
         self._outputs = list(dict.fromkeys(term for each in self.lowered for term in each.outputs))
         positions = {term: position for position, term in enumerate(self._outputs)}
         self._positions = [[positions[term] for term in each.outputs] for each in self.lowered]
+        self._indices = [
+            (position, node, limits)
+            for node in nodes
+            for index, limits in getattr(node, "limits", {}).items()
+            for position, (_, value, _) in enumerate(self._tensors)
+            if value is node.operands[index]
+        ]
         self._served: Dict[Plan, Optional[int]] = {}
 
     def changed_constant(self) -> Any:
@@ -125,6 +132,8 @@ class Code:
         inputs = [
             joined(column(count, value, term.dtype == torch.half), term.dtype) for count, value, term in self._tensors
         ]
+        for position, node, limits in self._indices:
+            _check_indices(inputs[position], node, limits)
         floats = [column(count, value) for count, value, _ in self._floats]
         for variant in range(len(self.variants) if self._is_masked else 0):
             floats.append([float(commits and count == variant) for count in own])
@@ -170,14 +179,34 @@ class Code:
 
     def hand_out(self, outputs: Sequence[Tensor], slots: Sequence[Optional[Slot]]) -> None:
         """Gives each slot the values that it does not know yet."""
-        count = len(slots)
+        rows: Dict[int, Sequence[Tensor]] = {}
         for row, slot in enumerate(slots):
             variant = None if slot is None else self.variant_of(slot.plan)
             if slot is None or variant is None:
                 continue
             for value, position in zip(self.variants[variant].outputs, self._positions[variant]):
-                form, output = value.form, outputs[position]
-                if value not in slot.known:
-                    # PopTorch returns a constant only once, and its tensors have an attribute that does not pickle.
-                    part = output if output.numel() == form.size else output.view(count, -1)[row]
-                    slot.known[value] = torch.empty(form.shape, dtype=form.dtype).copy_(part.view(form.shape))
+                if position not in rows:
+                    rows[position] = _rows_of(outputs[position], value.form, len(slots))
+                part = rows[position][row]
+                is_fit = (part.shape, part.dtype) == value.form[:2]
+                slot.known.setdefault(value, part if is_fit else part.to(value.form.dtype).reshape(value.form.shape))
+
+
+def _rows_of(output: Tensor, form: Form, count: int) -> Sequence[Tensor]:
+    """PopTorch returns a constant only once, and its tensors have an attribute that does not pickle."""
+    if output.numel() == form.size:
+        return [torch.empty(form.shape, dtype=form.dtype).copy_(output.view(form.shape))] * count
+    return torch.empty((count, *form.shape), dtype=form.dtype).copy_(output.view(count, *form.shape)).unbind()
+
+
+def _check_indices(indices: Tensor, node: Node, limits: Limits) -> None:
+    """An IPU would take another element without a word."""
+    (allowed, ignored), (low, high) = limits, extremes(indices)
+    if allowed.start <= low and high < allowed.stop:
+        return
+    wrong = indices[((indices < allowed.start) | (indices >= allowed.stop))].tolist()
+    for index in (each for each in wrong if each != ignored):
+        raise IndexError(
+            f"`{node.name}` gets the index {index}, but takes {allowed.start} to {allowed.stop - 1}. Check the labels"
+            f" or the ids against the size of the layer.{'' if node.line is None else node.line.quoted()}"
+        )

@@ -183,7 +183,7 @@ class Device:
     def _translator(self, program: Program, twin: Twin) -> StateTranslator:
         if twin.recipe.attributes.get("use_combined_accum"):  # its state has the weights in it
             self._weights.pull()
-        return StateTranslator(twin.host, program.tensors, twin.recipe.loss_scaling)
+        return StateTranslator(twin.host, twin.recipe.kind, program.tensors, twin.recipe.loss_scaling)
 
     def _hand_over_training(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
         self._journal = None
@@ -211,9 +211,11 @@ class Device:
         with torch.inference_mode(False):
             self._random.fetch_device_state(program.executor)
             self._variables = {name: value.clone() for name, value in variables.items() if "___" not in name}
-            return self._translator(program, twin).to_host(
-                variables, lambda weight: steps_before.get(weight, 0) + updates
-            )
+            translator = self._translator(program, twin)
+            state = translator.to_host(variables, lambda weight: steps_before.get(weight, 0) + updates)
+        for name in twin.without_momentum():
+            state.get(program.tensors[name], {}).pop("momentum_buffer", None)
+        return state
 
     def _end_training(self) -> None:
         """Leaves the newest state with the host optimizer."""

@@ -10,14 +10,16 @@ from ..base.calls import find
 from ..base.errors import refusal
 from ..base.interrupts import uninterrupted
 from ..base.modes import plain_torch
+from ..base.patching import shadowed
+from ..base.private import without_subclasses
 from ..lowering.lower import CannotLower
 from ..tape.graph import Kind, Value, ancestors
 from ..tape.patches import without_torch_compile
 from ..tape.plan import SMALL, Plan
 from ..tape.recorder import Recorder
-from ..tape.script import Script
+from ..tape.script import Script, forms_of
 from ..tape.stand_ins import StandIn
-from ..tape.step import Step
+from ..tape.step import HAVE_NO_CPU_FORM, Step
 from . import crosscheck
 from .cache import Needs, ProgramCache
 from .code import Slot
@@ -37,6 +39,7 @@ class Job(NamedTuple):
     upcoming: Callable[[int], Optional[List[Any]]]  #: at most so many of the next batches, if they can be foreseen
     may_skip_python: bool = False
     starts_epoch: bool = False
+    is_remainder: bool = False  #: whether it holds the few samples that are left of a loader
     on_repeat: Callable[[Step], None] = lambda step: None  #: makes up for the Python that was skipped
 
 
@@ -54,29 +57,51 @@ class StepQueue:
         self.waiting: List[Step] = []
         self._plans: Dict[Hashable, Plan] = {}
         self._static: List[StaticStep] = []
-        self._count = 0
+        self._count = self._generation = 0
         self._job: Optional[Job] = None
+        self._remainder: Optional[Step] = None
 
     def add(self, job: Job) -> Any:
         """Returns the step's result, with stand-ins."""
         is_untouched = self.weights.is_untouched()
         if not is_untouched:
             self._follow_weights()
+        static = self._static_for(job.batch) if job.may_skip_python else None
+        if static is not None and is_untouched and not (job.starts_epoch or self._is_check_due()):
+            step = self._repeated(static, job.batch)
+            job.on_repeat(step)
+            return static.result_of(step)
         step, self._job = Step(self, job.batch, self.waiting[-1] if self.waiting else None), job
         self._count, self.running = self._count + 1, step
-        static = (
-            next((each for each in self._static if each.script.fits(job.batch)), None) if job.may_skip_python else None
-        )
         try:
-            if static is not None and is_untouched and not job.starts_epoch and self._count & (self._count - 1):
-                result = static.repeat(step)
-                job.on_repeat(step)
-            else:
-                result = self._record(step, job, static)
+            result = self._record(step, job, static)
         finally:
             step.is_running, self._job, self.running = False, None, None
         self.waiting.append(step)
+        self._remainder = step if job.is_remainder else self._remainder
         return result
+
+    def repeat(self, batch: Any) -> Optional[Step]:
+        """Adds a step without its Python, if that may be left out. Only its call's first looks at the weights."""
+        static = None if self._is_check_due() else self._static_for(batch)
+        if static is None or not (self.waiting or self.weights.is_untouched()):
+            return None
+        return self._repeated(static, batch)
+
+    def _is_check_due(self) -> bool:
+        """At the steps 1, 2, 4, 8 and so on."""
+        return not self._count & (self._count + 1)
+
+    def _static_for(self, batch: Any) -> Optional[StaticStep]:
+        forms = forms_of(batch) if self._static else None
+        return next((each for each in self._static if each.script.forms == forms), None)
+
+    def _repeated(self, static: StaticStep, batch: Any) -> Step:
+        step = Step(self, batch, self.waiting[-1] if self.waiting else None)
+        static.repeat(step)
+        step.is_running, self._count = False, self._count + 1
+        self.waiting.append(step)
+        return step
 
     def _follow_weights(self) -> None:
         self.weights.refresh(self._before_edit)
@@ -93,6 +118,9 @@ class StepQueue:
         if tracker.graph.is_overgrown() and not self.waiting:
             tracker.graph.prune(node for program in self._cache.programs for node in program.code.nodes)
             self._forget_plans()
+        if self._generation != self.weights.generation:
+            self._generation = self.weights.generation
+            tracker.follow_weights()
         tracker.begin(step, job.halved, self._writes_weights())
         recorder.updates = self._updates
         self._forecaster.begin()
@@ -104,12 +132,13 @@ class StepQueue:
         finally:
             recorder.autograd.reset()
         is_own = step.supplier is self  # another queue may have taken over
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             returned = result_template(result, job.batch, recorder.template) if job.may_skip_python and is_own else None
             for_forecast = Script(tracker.log, step.known) if step.reads and is_own and self._forecasts else None
             for_repeat = returned and Script(tracker.log)
             step.draws, writes, kept = tracker.log.draws(), tracker.weight_writes(), tracker.end()
         wanted = [*kept, *step.reads, *find([each.arguments for each in (*step.effects, *step.logs)], Value)]
+        wanted += [] if loss is None else [loss]  # for the checks against the host and against overflow
         step.plan = self._plan(loss, writes, wanted, step)
         self._check_forecast(step)
         if for_forecast is not None:
@@ -134,8 +163,9 @@ class StepQueue:
 
     def _follow_rebinding(self) -> None:
         """``self.total = self.total + x`` rebinds what the device keeps in one place."""
-        for store, key, name in self.weights.rebound():
-            old, new = self.weights.tensors.get(name), store.get(key)
+        for slot in self.weights.rebound():
+            store, key, name = slot
+            old, new = self.weights.tensors.get(name), slot.held()
             if isinstance(old, nn.Parameter):
                 if type(new) is StandIn:
                     store[key] = old
@@ -268,15 +298,29 @@ class StepQueue:
         with plain_torch():
             while self._lacking():
                 first, *later = self._lacking()
+                if self._is_for_host(first):
+                    self._compute_on_host(first)
+                    continue
                 program = self._program_for([first])
                 if program is not None:
                     alike = [step for step in later if not step.awaits_others() and self._cache.find([step]) is program]
                     self._call(program, [first, *alike][: program.geometry.micro_batches])
 
+    def _is_for_host(self, step: Step) -> bool:
+        """One small batch takes the host less time than a compile, and than two switches of programs in each epoch."""
+        needs_device = (node.name in (*HAVE_NO_CPU_FORM, "ipu_print_tensor") for node in step.plan.nodes)
+        return step is self._remainder and self._cache.find([step]) is None and not any(needs_device)
+
+    def _compute_on_host(self, step: Step) -> None:
+        with shadowed(self, _is_calling=True):
+            for output in step.plan.outputs:
+                step.compute(output)
+        step.drop_intermediates()
+
     def compile(self) -> None:
         """Compiles what the waiting steps need, and runs nothing."""
         for step in self._lacking():
-            _ = self._program_for([step]) or self._program_for([step])
+            _ = self._is_for_host(step) or self._program_for([step]) or self._program_for([step])
         self.waiting = []
 
     def prepare(self) -> None:
@@ -284,6 +328,6 @@ class StepQueue:
 
     def deliver(self) -> None:
         """Turns the stand-ins of the waiting steps into real tensors."""
-        steps, self.waiting = self.waiting, []
+        steps, self.waiting, self._remainder = self.waiting, [], None
         for step in steps:
             step.deliver()

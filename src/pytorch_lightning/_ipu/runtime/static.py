@@ -44,12 +44,13 @@ class StaticStep:
         )
         self._numbers = {value: number for value, number in step.known.items() if value.node.kind is Kind.NUMBER}
 
-    def repeat(self, step: Step) -> Any:
-        """Fills ``step``, and returns its result."""
-        step.known.update(self._numbers)
-        step.known.update(self.script.play(step.batch))
+    def repeat(self, step: Step) -> None:
+        step.known = {**self._numbers, **self.script.play(step.batch)}
         step.plan, step.effects, step.logs = self._plan, self._effects, self._logs
-        step.promised = {value: step.run_effects for effect in self._effects for value in effect.results}
+        for effect in self._effects:
+            step.promised.update(dict.fromkeys(effect.results, step.run_effects))
+
+    def result_of(self, step: Step) -> Any:
         leaves: List[Any] = []
 
         def real(leaf: Any) -> Any:

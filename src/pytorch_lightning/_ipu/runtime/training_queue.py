@@ -73,7 +73,7 @@ class TrainingQueue(StepQueue):
 
     def _follow_weights(self) -> None:
         super()._follow_weights()
-        self.update.follow_weights()
+        self.update.follow_weights(has_gradients=len(self.waiting) > self.trained)
 
     def _before_edit(self, names: List[str]) -> None:
         """The waiting steps have used the old values. A buffer becomes an input, so that each step has its own."""
@@ -140,7 +140,7 @@ class TrainingQueue(StepQueue):
     # Calls
 
     def _trains(self, slot: Any) -> bool:
-        return not slot.plan.trained.isdisjoint(self.update.recipe.trained)
+        return not slot.plan.trained.isdisjoint(self.update.trained)
 
     def _active(self, slots: Sequence[Any]) -> List[Any]:
         """``None`` for each that wants nothing of the device."""
@@ -158,6 +158,9 @@ class TrainingQueue(StepQueue):
 
     def _is_one_call(self, slots: Sequence[Any]) -> bool:
         """Each iteration of a program moves all the weights that it trains."""
+        are_alike = all(slot.plan is slots[0].plan and not getattr(slot, "promised", None) for slot in slots)
+        if are_alike and len(slots) == self.geometry.micro_batches:
+            return self._trains(slots[0])
         updates = self._updates_in(slots)
         if len(updates) != self.geometry.device_iterations or not all(any(map(self._trains, each)) for each in updates):
             return False
@@ -182,10 +185,8 @@ class TrainingQueue(StepQueue):
 
     def _on_host(self, steps: Sequence[Step]) -> None:
         """For steps that no update follows."""
-        with shadowed(self, _is_calling=True):
-            for step in steps:
-                for output in step.plan.outputs:
-                    step.compute(output)
+        for step in steps:
+            self._compute_on_host(step)
         for name, values in self._written_by(steps).items():
             self.weights.tensors[name].data.copy_(values)
         if any(step.plan.writes for step in steps):

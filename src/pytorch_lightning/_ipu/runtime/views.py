@@ -7,9 +7,9 @@ from types import SimpleNamespace
 from typing import Dict, List, Tuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from ..base.private import base_of, has_storage
 from ..base.storages import count_users, storage_id
 
 _PLAIN_TYPES = {Tensor, nn.Parameter}
@@ -38,7 +38,7 @@ class Views:
     def _settle(self, weights: List[Tensor], candidates: List[Tensor]) -> None:
         storages = {storage_id(weight): weight for weight in weights}
         users = [*weights, *(tensor for tensor in candidates if storage_id(tensor) in storages)]
-        users += [user._base for user in users if type(user._base) in _PLAIN_TYPES]  # type: ignore[misc]
+        users += [base_of(user) for user in users if type(base_of(user)) in _PLAIN_TYPES]
         distinct = {id(user): user for user in users}
         counts = Counter(map(storage_id, distinct.values()))
         self.are_incomplete = any(count_users(weight) > counts[key] for key, weight in storages.items())
@@ -51,7 +51,7 @@ def _tensors_in_containers() -> List[Tensor]:
     """Leaves out a tensor that only a NumPy array refers to, since the array is read without it."""
     held = gc.get_referents(*gc.get_objects())
     tensors = compress(held, map(_PLAIN_TYPES.__contains__, map(type, held)))
-    return [tensor for tensor in tensors if torch._C._has_storage(tensor) and tensor.is_cpu]
+    return [tensor for tensor in tensors if has_storage(tensor) and tensor.is_cpu]
 
 
 def overlapping(tensors: Dict[str, Tensor]) -> List[Tuple[str, str]]:

@@ -7,6 +7,7 @@ device has trained and ends the watch; the next step then looks for edits. A run
 
 import sys
 from itertools import chain
+from operator import methodcaller
 from typing import Any, Callable, Collection, Dict, List, NamedTuple, Optional, Set, Tuple
 
 import torch
@@ -17,6 +18,7 @@ from ...utilities.exceptions import MisconfigurationException
 from ..base.calls import function_name
 from ..base.interrupts import uninterrupted
 from ..base.modes import in_plain_torch
+from ..base.private import own_buffers, own_modules, own_parameters, without_subclasses
 from ..tape.stand_ins import StandIn
 from .views import Views, overlapping
 
@@ -32,6 +34,13 @@ class Slot(NamedTuple):
     store: Dict[str, Any]
     key: str
     name: str
+
+    def held(self) -> Any:
+        return self.store[self.key] if self.key in self.store else None  # noqa: SIM401  # TorchScript's has no `get`
+
+
+def _contents_of(stores: List[Any]) -> List[Any]:
+    return list(chain.from_iterable(map(methodcaller("values"), stores)))
 
 
 def _device_modules(root: nn.Module) -> Dict[str, nn.Module]:
@@ -71,7 +80,7 @@ class Weights:
         return self._is_watching and not self._has_new_contents()
 
     def _has_new_contents(self) -> bool:
-        contents = list(chain(*map(dict.values, self._stores)))
+        contents = _contents_of(self._stores)
         if list(map(id, contents)) == self._identities:
             return False
         changed = [old for old, new in zip(self._contents, contents) if old is not new]
@@ -81,7 +90,7 @@ class Weights:
     def rebound(self) -> List[Slot]:
         """The slots that hold another tensor now."""
         return (
-            [slot for slot in self._slots if slot.store.get(slot.key) is not self.tensors[slot.name]]
+            [slot for slot in self._slots if slot.held() is not self.tensors[slot.name]]
             if self._has_new_contents()
             else []
         )
@@ -111,7 +120,7 @@ class Weights:
         names: Dict[int, str] = {}
         modules = _device_modules(self._module)
         for path, module in modules.items():
-            for store in (module._parameters, module._buffers):
+            for store in (own_parameters(module), own_buffers(module)):
                 for key, tensor in store.items():
                     name = names.get(id(tensor)) or f"{path}.{key}".lstrip(".")
                     if type(tensor) is StandIn:
@@ -126,10 +135,10 @@ class Weights:
         self._stores = [
             store
             for each in modules.values()
-            for store in (each._parameters, each._buffers, each._modules)
+            for store in (own_parameters(each), own_buffers(each), own_modules(each))
             if store or hasattr(each, "__len__")  # a container may be filled later
         ]
-        self._contents = list(chain(*map(dict.values, self._stores)))
+        self._contents = _contents_of(self._stores)
         self._identities = list(map(id, self._contents))
 
     @in_plain_torch
@@ -212,7 +221,7 @@ class Weights:
         if self._fetch is not None:
             self._fetch()
             self._require_finite()
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 for name in self.changed_on_device & self.tensors.keys():
                     self.tensors[name].data.copy_(self.mirrors[name])
             self._fetch = None
@@ -221,7 +230,7 @@ class Weights:
     def _require_finite(self) -> None:
         """The module keeps the last weights that were."""
         trained = [name for name in self.changed_on_device if isinstance(self.tensors.get(name), nn.Parameter)]
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             for name in sorted(trained) if self._may_overflow else ():
                 if not _is_finite(self.mirrors[name]) and _is_finite(self.tensors[name].data):
                     self._fetch = None
@@ -241,7 +250,7 @@ class Weights:
         def torch_function(cls: type, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function_name(func) not in _READS_NO_VALUES and getattr(func, "__self__", None) is not Tensor.grad:
                 self.pull()
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **(kwargs or {}))
 
         def after_pull(name: str) -> Callable:
@@ -272,12 +281,12 @@ class Weights:
             mirror, (*path, key) = self.mirrors[name], name.split(".")
             holder = root
             for part in path:
-                holder = holder._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
+                holder = own_modules(holder).setdefault(part, nn.Module())
             # Each executor wraps its tensors in classes of its own, so each gets its own views of the mirrors.
             if isinstance(self.tensors.get(name), nn.Parameter) and not as_buffers:
-                parameters[name] = holder._parameters[key] = nn.Parameter(mirror, requires_grad=name in trained)
+                parameters[name] = own_parameters(holder)[key] = nn.Parameter(mirror, requires_grad=name in trained)
             else:
-                holder._buffers[key] = mirror.detach()
+                own_buffers(holder)[key] = mirror.detach()
         return parameters
 
 

@@ -142,6 +142,15 @@ class WholeStepQueue(StepQueue):
         super()._forget_plans()
         self._local.clear()
 
+    def is_alike_in_replicas(self, value: Value) -> bool:
+        """As a spectral norm's vectors are, which follow from the weights alone."""
+
+        def is_alike() -> bool:
+            nodes = ancestors([value], lambda each: isinstance(each.node, SumOfReplicas))
+            return not any(node.kind is Kind.INPUT or getattr(node, "is_random", False) for node in nodes)
+
+        return self._are_steps_parallel and self.recorder.tracker.graph.once(("is alike", value), is_alike)
+
     # Values that a step asks for
 
     def _call_for(self, step: Step, wanted: Value, plan: Plan) -> None:
@@ -318,6 +327,7 @@ class WholeStepQueue(StepQueue):
             if step not in done:
                 self._notes[step].undo()
                 del self._notes[step]
+        del self.waiting[self._done :]
 
     def compile(self) -> None:
         """Compiles a call of the waiting steps, and runs nothing."""

@@ -18,11 +18,11 @@ from typing import (
 
 import torch
 from torch import Tensor
-from torch.utils._mode_utils import no_dispatch
 from torch.utils.hooks import RemovableHandle
 
 from ..base.errors import refusal
 from ..base.modes import in_plain_torch
+from ..base.private import accumulation_hooks, gradient_hooks, no_dispatch, without_modes
 from . import derivatives
 from .graph import Call, Kind, Node, Value
 from .rehearsal import saves_operand
@@ -38,6 +38,7 @@ class Pass(NamedTuple):
     seeds: Dict[Value, Optional[Value]]  #: each root and its gradient, or ``None`` for 1
     inputs: Optional[List[Value]]
     keeps_graph: bool
+    divisor: int = 1  #: of each gradient that is ``None``
 
 
 class Keeper(Protocol):
@@ -92,7 +93,7 @@ class Autograd:
         """For what the host has computed from the device's values. It may be used, but no gradient passes it."""
         tracker = self._tracker
         with no_dispatch():
-            value = tracker.value(result.detach())
+            value = tracker.value(result.detach() if result.requires_grad else result)
         tracker.step.carried.add(value)
         value = tracker.derive(derivatives.as_leaf, [value], value.form._replace(requires_grad=True))
         self._dead_ends[value.node] = name
@@ -150,9 +151,9 @@ class Autograd:
     def _added(self, root: Value, first: Optional[Value], second: Optional[Value]) -> Value:
         return derivatives.add(self._tracker.graph, self._seed(root, first, None), self._seed(root, second, None))
 
-    def _seed(self, root: Value, gradient: Optional[Value], scale: Optional[Value]) -> Value:
+    def _seed(self, root: Value, gradient: Optional[Value], scale: Optional[Value], divisor: int = 1) -> Value:
         graph = self._tracker.graph
-        gradient = gradient or graph.call(filled, [root], False, 1)
+        gradient = gradient or graph.call(filled, [root], False, 1 / divisor)
         return gradient if scale is None else graph.call(scaled, [gradient, scale], gradient.form.requires_grad)
 
     def run(self, request: Pass, scale: Optional[Value], take: Callable[[Tensor, Value], None]) -> None:
@@ -166,7 +167,7 @@ class Autograd:
             else:
                 earlier = None if owner.grad is None else tracker.value(owner.grad)
                 owner.grad = tracker.stand_in(derivatives.add(graph, earlier, gradient))
-            for hook in list((getattr(owner, "_post_accumulate_grad_hooks", None) or {}).values()):
+            for hook in accumulation_hooks(owner):
                 with self._recorder.resumed(), torch.set_grad_enabled(request.keeps_graph):
                     hook(owner)
 
@@ -174,7 +175,9 @@ class Autograd:
         """The weights' gradients in an earlier step, which had no Python on the way."""
         graph, found = self._tracker.graph, {}  # type: ignore[var-annotated]
         for request in requests:
-            seeds = {root: self._seed(root, gradient, scale) for root, gradient in request.seeds.items()}
+            seeds = {
+                root: self._seed(root, gradient, scale, request.divisor) for root, gradient in request.seeds.items()
+            }
             for value, each in derivatives.propagate(
                 graph, seeds, lambda value: value.node.kind is Kind.WEIGHT
             ).items():
@@ -184,7 +187,7 @@ class Autograd:
 
     def _derive(self, request: Pass, scale: Optional[Value]) -> Dict[Value, Value]:
         tracker, owners = self._tracker, self._tracker.owners
-        seeds = {root: self._seed(root, gradient, scale) for root, gradient in request.seeds.items()}
+        seeds = {root: self._seed(root, gradient, scale, request.divisor) for root, gradient in request.seeds.items()}
         self.refuse_dead_ends(seeds)
         if tracker.overwritten:
             self._check_overwritten(seeds)
@@ -194,8 +197,8 @@ class Autograd:
             return value in owners and owners[value].requires_grad if inputs is None else value in inputs
 
         def adjust(value: Value, gradient: Value) -> Value:
-            own = getattr(owners.get(value), "_backward_hooks", None) or {}
-            for hook in (*own.values(), *self._hooks.get(value, {}).values()):
+            own = gradient_hooks(owners[value]) if value in owners else []
+            for hook in (*own, *self._hooks.get(value, {}).values()):
                 tensor = tracker.stand_in(gradient)
                 result = self.call(hook, request.keeps_graph, tensor)
                 gradient = tracker.value(tensor if result is None else result)
@@ -227,7 +230,7 @@ class Autograd:
 
 
 def _has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
+    return bool(gradient_hooks(tensor) or accumulation_hooks(tensor))
 
 
 class _ForThisStep:
@@ -266,7 +269,7 @@ class Engine:
 
     def run_backward(self, roots: Tuple[Any, ...], gradients: Any, *settings: Any, **named: Any) -> Any:
         recorder = self._active()
-        with torch._C.DisableTorchFunction():
+        with without_modes():
             if recorder is not None and recorder.uses_device(roots):
                 _, keeps_graph, inputs, *rest = settings
                 how = {**dict(zip(("allow_unreachable", "accumulate_grad"), rest)), **named}

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Tuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.autograd.function import FunctionCtx
 from torch.utils.hooks import RemovableHandle
 
+from ..base.private import SingleLevelFunction
 from .derivatives import gradient_form
 from .graph import Call, Operand, Value
 
@@ -114,7 +115,7 @@ def apply(recorder: "Recorder", function: Any, args: Tuple[Any, ...], kwargs: Di
     context, tracker = Context(recorder, function, args), recorder.tracker
     inputs = [tracker.value(each) for each, needs in zip(args, context.needs_input_grad) if needs]
     with recorder.resumed(), torch.no_grad():
-        if function.setup_context is _SingleLevelFunction.setup_context:
+        if function.setup_context is SingleLevelFunction.setup_context:
             result = function.forward(context, *args, **kwargs)
         else:
             result = function.forward(*args, **kwargs)

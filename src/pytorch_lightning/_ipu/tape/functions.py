@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._mode_utils import no_dispatch
 
 from ..base.calls import Arguments, Keywords, bound, map_tensors
 from ..base.errors import refusal
+from ..base.private import no_dispatch
 from . import indexing, sequences
+from .derivatives import is_leaf
 from .plan import SMALL
 from .stand_ins import Handle, StandIn
 
@@ -54,6 +55,8 @@ def _in_torch(names: str) -> Callable[[Callable], Callable]:
 def _read(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     if name in ("__deepcopy__", "__reduce_ex__", "data_ptr") and type(args[0]) is not StandIn:
         return recorder.on_weight(func, args, kwargs)
+    if name in ("__array__", "numpy") and type(args[0]) is StandIn and not args[0].requires_grad:
+        recorder.tracker.move_to_host(args[0])  # the array and the tensor share their memory
     host_args, kwargs = map_tensors((args[:1] if name == "__deepcopy__" else args, kwargs), recorder.read)
     return func(*host_args, *args[len(host_args) :], **kwargs)
 
@@ -80,6 +83,13 @@ def _blank(tensor: Tensor) -> Tensor:
         return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
+def _laid_out_like(recorder: "Recorder", tensor: Tensor) -> Tensor:
+    """Random numbers fill it in the order of its memory."""
+    form = recorder.tracker.value(tensor).form
+    with no_dispatch():
+        return torch.empty_strided(form.shape, form.stride, dtype=form.dtype, device="cpu")
+
+
 @_rule("""
     empty_like full_like new new_empty new_empty_strided new_full new_ones new_zeros ones_like rand_like randint_like
     randn_like zeros_like
@@ -91,7 +101,7 @@ def _alike(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: 
     is_uniform = name in ("full_like", "ones_like", "zeros_like") and not kwargs.get("requires_grad")
     if is_uniform and model.numel() > SMALL and recorder.note_state is None:
         return recorder.record(func, name, (model, *args[1:]), kwargs)
-    made = recorder.call(func, _blank(model), *args[1:], **kwargs)
+    made = recorder.call(func, _laid_out_like(recorder, model), *args[1:], **kwargs)
     if recorder.note_state is not None:
         recorder.note_state(made)
     return made
@@ -168,6 +178,7 @@ def _set_data(recorder: "Recorder", func: Any, name: str, args: Arguments, kwarg
             f"The step assigns the shape {tuple(values.shape)} to the `.data` of a tensor of {tuple(tensor.shape)}, or"
             " another type. Assign the new tensor itself to the attribute or variable."
         )
+    recorder.tracker.part_from_views(tensor)
     target = recorder.call(Tensor.data.__get__, tensor)  # type: ignore[attr-defined]
     recorder.call(Tensor.copy_, target, recorder.call(Tensor.detach, values))
 
@@ -196,11 +207,30 @@ def _gradient(recorder: "Recorder", func: Any, name: str, args: Arguments, kwarg
     return func(*args, **kwargs)
 
 
+class _OpaqueFunction:
+    def __init__(self, call: str) -> None:
+        self._call = call
+
+    def name(self) -> str:
+        return f"the gradient of {self._call}"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise refusal(
+            f"`grad_fn.{name}` needs torch's own graph, which a step on the IPU has not. Use `register_hook`."
+        )
+
+
 @_rule("grad_fn")
 def _gradient_function(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     """A module's backward hooks hang on that of a custom function."""
-    is_known = type(args[0]) is StandIn and recorder.autograd.functions
-    return recorder.autograd.functions.get(recorder.tracker.value(args[0]).node) if is_known else func(*args)
+    if type(args[0]) is not StandIn:
+        return func(*args)
+    value = recorder.tracker.value(args[0])
+    if not value.form.requires_grad or is_leaf(value.node):
+        return None
+    return recorder.autograd.functions.get(value.node) or _OpaqueFunction(value.node.name)
 
 
 @_rule("register_hook retain_grad")
@@ -237,7 +267,8 @@ def _draw_in_place(recorder: "Recorder", func: Any, name: str, args: Arguments, 
     target = args[0]
     if recorder.uses_device(args[1:]):
         return recorder.call(Tensor.copy_, target, recorder.call(torch.bernoulli, *args[1:], **kwargs))
-    return recorder.call(Tensor.copy_, target, func(torch.empty(target.shape, dtype=target.dtype), *args[1:], **kwargs))
+    blank = torch.empty_like(_laid_out_like(recorder, target))
+    return recorder.call(Tensor.copy_, target, func(blank, *args[1:], **kwargs))
 
 
 @_in_torch("bernoulli")

@@ -12,11 +12,10 @@ from typing import Any, Callable, Dict, Hashable, Iterable, List, NamedTuple, Op
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverloadPacket
-from torch.utils._mode_utils import no_dispatch
 
 from ..base.calls import Arguments, Keywords, function_name, substitute, tensors_in
 from ..base.errors import Line
+from ..base.private import OpOverloadPacket, no_dispatch
 
 _ORDER = count()
 
@@ -66,6 +65,13 @@ class Operand:
 
     def __init__(self, index: int) -> None:
         self.index = index
+
+
+class Limits(NamedTuple):
+    """What torch accepts as an index."""
+
+    allowed: range
+    ignored: Optional[int] = None
 
 
 class Block(NamedTuple):
@@ -124,6 +130,7 @@ class Call(Node):
         #: What the step gets: an ``Operand`` counts through the results, and then through the operands.
         self.returns: Any = Operand(0)
         self.sources: Dict[int, int] = {}  #: for each result that is a view, the operand that it is a view of
+        self.limits: Dict[int, Limits] = {}  #: of the operands that are indices
         self.is_random = False
         self.origin: Call = self  #: the call whose random numbers it draws
         self.is_poptorchs = False

@@ -47,7 +47,12 @@ def marked(name: str, args: Arguments, kwargs: Keywords) -> Tuple[Arguments, Key
             return Number(float(item) if is_real else item)
         return Number(item) if type(item) is float and (is_elementwise or item not in (0, 1)) else item
 
-    return tuple(map(mark, args)), kwargs and {key: mark(item) for key, item in kwargs.items()}
+    def mark_named(key: str, item: Any) -> Any:
+        """torch reads a factor that is given as a tensor, such as a learning rate."""
+        is_factor = key in ("alpha", "value") and type(item) is Tensor and not (item.dim() or item.requires_grad)
+        return mark(item.item() if is_factor else item)
+
+    return tuple(map(mark, args)), kwargs and {key: mark_named(key, item) for key, item in kwargs.items()}
 
 
 def constant(name: str, number: Any, in_optimizer: bool) -> Optional[Any]:

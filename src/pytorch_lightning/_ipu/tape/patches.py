@@ -1,6 +1,5 @@
 """What a step uses that is no torch function. Outside a step of this thread, each acts as it always does."""
 
-import sys
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any, Callable, ContextManager, Iterator, List
@@ -8,13 +7,23 @@ from typing import Any, Callable, ContextManager, Iterator, List
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.autograd.function import _SingleLevelFunction
 
 from ..base.calls import map_tensors, tensors_in
 from ..base.imports import import_poptorch
 from ..base.modes import plain_torch
 from ..base.patching import replaced, wrapped
 from ..base.placement import ipus_of_hook
+from ..base.private import (
+    ENGINE,
+    SingleLevelFunction,
+    block_arguments,
+    compiler_settings,
+    forget_optimizations,
+    forward_pre_hooks,
+    without_modes,
+    without_subclasses,
+    wrapped_layer,
+)
 from . import custom_functions
 from .autograd import Engine
 from .graph import Block
@@ -49,8 +58,8 @@ def _call_block_hook(recorder: Recorder, call: Callable, hook: Any, *_: Any) -> 
 
 
 def _call_block_function(recorder: Recorder, call: Callable, block: Any, *args: Any, **kwargs: Any) -> Any:
-    import_poptorch().Block.start(block._user_id, block._ipu_id)
-    return block._layer_to_call(*args, **kwargs)
+    import_poptorch().Block.start(*block_arguments(block))
+    return wrapped_layer(block)(*args, **kwargs)
 
 
 def _for_loop(recorder: Recorder, original: Callable, count: int, body: Callable, inputs: List[Tensor]) -> List[Tensor]:
@@ -60,10 +69,10 @@ def _for_loop(recorder: Recorder, original: Callable, count: int, body: Callable
 
 
 def _call_on_cpu(recorder: Recorder, call: Callable, layer: Any, *inputs: Tensor) -> Any:
-    with plain_torch(), torch._C.DisableTorchFunctionSubclass():
+    with plain_torch(), without_subclasses():
         inputs = map_tensors(inputs, recorder.read)
     with plain_torch():
-        return layer._layer_to_call(*inputs)
+        return wrapped_layer(layer)(*inputs)
 
 
 def _checkpoint(recorder: Recorder, apply: Callable, function: Callable, preserves_state: bool, *args: Any) -> Any:
@@ -75,28 +84,35 @@ def _checkpoint(recorder: Recorder, apply: Callable, function: Callable, preserv
 def _apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
     """``Function.apply`` ends here, also if it was bound to a name before the run began."""
     recorder = active()
-    with torch._C.DisableTorchFunction():
+    with without_modes():
         if recorder is not None and recorder.uses_device(args):
             return custom_functions.apply(recorder, function, args, kwargs)
-    return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    return super(SingleLevelFunction, function).apply(*args, **kwargs)
 
 
 def _check_recurrent_input(recorder: Recorder, check: Callable, layer: Any, input: Tensor, *args: Any) -> None:
     """torch takes an input of another type than the weights only under its own autocast."""
-    dtype = input.dtype if recorder.precision == "32-true" else layer._flat_weights[0].dtype
+    dtype = input.dtype if recorder.precision == "32-true" else layer.all_weights[0][0].dtype
     check(layer, torch.empty((), dtype=dtype).expand(input.shape), *args)
 
 
 def _make_distribution(recorder: Recorder, make: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
     """Its check of the parameters would read them in every step. PopTorch switches it off too."""
-    self._validate_args = False
-    make(self, *args, **kwargs)
+    given = {**dict(zip(("batch_shape", "event_shape"), args)), **kwargs, "validate_args": False}
+    make(self, **given)
+
+
+def _call_script(recorder: Recorder, call: Callable, script: Any, *args: Any, **kwargs: Any) -> Any:
+    """Once optimized, TorchScript would fuse operators and derive them out of our sight."""
+    with torch.jit.optimized_execution(False):
+        forget_optimizations[type(script)](script)
+        return call(script, *args, **kwargs)
 
 
 @contextmanager
 def following_steps() -> Iterator[None]:
     poptorch = import_poptorch()
-    (hook,) = poptorch.BeginBlock(nn.Identity())._forward_pre_hooks.values()
+    (hook,) = forward_pre_hooks(poptorch.BeginBlock(nn.Identity())).values()
     patches = [
         (poptorch.Block, "start", _in_steps(_start_block, staticmethod)),
         (type(hook), "__call__", _in_steps(_call_block_hook)),
@@ -105,8 +121,10 @@ def following_steps() -> Iterator[None]:
         (poptorch, "for_loop", _in_steps(_for_loop)),
         (poptorch, "isRunningOnIpu", _in_steps(lambda *_: True)),
         (torch.utils.checkpoint.CheckpointFunction, "apply", _in_steps(_checkpoint, staticmethod)),
-        (_SingleLevelFunction, "apply", lambda _: classmethod(_apply_function)),
-        (torch.autograd.Variable, "_execution_engine", lambda stock: Engine(stock, active)),
+        (SingleLevelFunction, "apply", lambda _: classmethod(_apply_function)),
+        (torch.autograd.Variable, ENGINE, lambda stock: Engine(stock, active)),
+        (torch.ScriptFunction, "__call__", _in_steps(_call_script)),
+        (torch.ScriptMethod, "__call__", _in_steps(_call_script)),
         (nn.RNNBase, "check_input", _in_steps(_check_recurrent_input)),
         (torch.distributions.Distribution, "__init__", _in_steps(_make_distribution)),
     ]
@@ -118,5 +136,5 @@ def following_steps() -> Iterator[None]:
 
 def without_torch_compile() -> ContextManager:
     """For the length of a step, a compiled layer is the plain one."""
-    dynamo = sys.modules.get("torch._dynamo")
-    return nullcontext() if dynamo is None else replaced(dynamo.config, "disable", True)
+    settings = compiler_settings()
+    return nullcontext() if settings is None else replaced(settings, "disable", True)

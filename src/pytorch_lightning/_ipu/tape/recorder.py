@@ -9,13 +9,23 @@ from typing import Any, Callable, ContextManager, Hashable, Iterator, List, Opti
 import numpy as np
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._mode_utils import no_dispatch
+from torch.overrides import TorchFunctionMode
 
 from ..base.calls import Arguments, Keywords, function_name, map_tensors, substitute, tensors_in
 from ..base.errors import users_line
-from ..base.modes import DispatchMode, plain_torch, with_torch_functions
+from ..base.modes import plain_torch, with_autograd, with_torch_functions
+from ..base.private import (
+    DispatchMode,
+    OpOverload,
+    OpOverloadPacket,
+    function_modes,
+    is_transformed,
+    no_dispatch,
+    owner_of,
+    unsafe_view,
+    without_modes,
+    without_subclasses,
+)
 from . import functions, numbers, precision
 from .autograd import Autograd
 from .graph import NUMBER, Call, Kind, Node, Operand, Value
@@ -26,6 +36,8 @@ from .tracker import DeviceWeights, Tracker
 from .widening import run_operator
 
 _PLAIN = {int, str, type(None), torch.dtype, type(Ellipsis), torch.device, torch.memory_format, torch.layout}
+# torch has chosen these by the strides of a stand-in, which are not those of its values.
+_FOR_ANY_LAYOUT = dict.fromkeys([torch.ops.aten.view.default, unsafe_view], torch.reshape)
 
 
 class _Functions(TorchFunctionMode):
@@ -36,16 +48,17 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
         name, is_poptorchs = _describe_function(func)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             if name in METADATA and name != "grad_fn":
                 return func(*args, **kwargs)
             if is_poptorchs or recorder.uses_device(args) or (kwargs and recorder.uses_device(kwargs.values())):
-                return recorder.on_device(func, name, args, kwargs)
+                # A transform hands us plain operators.
+                return func(*args, **kwargs) if is_transformed() else recorder.on_device(func, name, args, kwargs)
         return func(*args, **kwargs)
 
 
 class _Operators(DispatchMode):
-    """Sees what runs on the host, and the calls that bypass Python: TorchScript's, and some of torch's own."""
+    """Sees what runs on the host, and the calls that bypass Python: TorchScript's, functorch's and some of torch's."""
 
     def __init__(self, recorder: "Recorder") -> None:
         super().__init__()
@@ -53,9 +66,10 @@ class _Operators(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with without_modes():
             if recorder.uses_device((args, *kwargs.values()), counts_leaves=False):
-                return recorder.record(op, function_name(op), args, kwargs, is_hidden=True)
+                with with_autograd():
+                    return recorder.on_operator(op, args, kwargs)
             if "pin_memory" in kwargs and torch.is_inference_mode_enabled():
                 with torch.inference_mode(False):  # torch 2.0 cannot finish a new inference tensor that we hold
                     result = run_operator(op, args, kwargs)
@@ -68,8 +82,7 @@ class _Operators(DispatchMode):
 @functools.lru_cache(maxsize=4096)
 def _describe_function(func: Callable) -> Tuple[str, bool]:
     """Its name, and whether it is one of PopTorch's operations."""
-    owner = getattr(func, "_qualified_op_name", None) or getattr(func, "__module__", None) or ""
-    return function_name(func), owner.startswith("poptorch")
+    return function_name(func), owner_of(func).startswith("poptorch")
 
 
 @functools.lru_cache(maxsize=None)
@@ -84,7 +97,7 @@ def _opened(func: Any) -> Callable:
 
 def active() -> Optional["Recorder"]:
     """The recorder of the step that this thread is running."""
-    return next((mode.recorder for mode in _get_current_function_mode_stack() if isinstance(mode, _Functions)), None)
+    return next((mode.recorder for mode in function_modes() if isinstance(mode, _Functions)), None)
 
 
 class Recorder:
@@ -106,7 +119,7 @@ class Recorder:
     @staticmethod
     def paused() -> ContextManager:
         """For our own work with the tracker, where it is not a torch call that has led to it."""
-        return torch._C.DisableTorchFunction()
+        return without_modes()
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
@@ -140,6 +153,15 @@ class Recorder:
             return kwargs["out"]
         return self.record(func, name, args, kwargs)
 
+    def on_operator(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        name = function_name(op)
+        if name in ("squeeze_", "t_", "transpose_", "unsqueeze_") and type(args[0]) is StandIn:
+            view = self.record(getattr(Tensor, name[:-1]), name[:-1], args, kwargs, is_hidden=True)
+            with no_dispatch(), torch.no_grad():
+                op(*args, **kwargs).handle = view.handle
+            return args[0]
+        return self.record(_FOR_ANY_LAYOUT.get(op, op), name, args, kwargs, is_hidden=True)
+
     def record(
         self,
         func: Callable,
@@ -151,7 +173,7 @@ class Recorder:
     ) -> Any:
         """``is_hidden`` is for a call from beneath autograd, which sets the results' flags itself."""
         tracker, given = self.tracker, (args, kwargs)
-        if name in numbers.HAVE_NUMBERS:
+        if name in numbers.HAVE_NUMBERS and (not is_hidden or func.__name__.endswith(".Tensor")):
             args, kwargs = numbers.marked(name, args, kwargs)
         operands: List[Any] = []
         values: List[Any] = []
@@ -311,5 +333,5 @@ class Recorder:
 
     def template(self, tree: Any, purpose: str = "kept") -> Any:
         """The tree, with the value that each tensor has now."""
-        with torch._C.DisableTorchFunction():
+        with without_modes():
             return map_tensors(tree, lambda tensor: self.tracker.value(tensor, purpose))

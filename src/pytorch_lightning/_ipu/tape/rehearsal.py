@@ -1,19 +1,20 @@
 """Runs a call once on the CPU, to learn what it returns, what it changes, and whether it looks at values."""
 
 from enum import Enum
-from typing import Any, Callable, List, Optional, Set, Union
+from typing import Any, Callable, Dict, List, Optional, Set, Tuple, Union
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.calls import map_tensors, substitute, tensors_in, written_by
-from ..base.modes import DispatchMode
+from ..base.private import DispatchMode, schema_of
 from ..base.storages import storage_id
-from .graph import Call, Form, Kind, Operand, Value
+from .graph import Call, Form, Kind, Limits, Operand, Value
 from .widening import Widening, run_operator
 
 _READS = {"_local_scalar_dense", "allclose", "equal", "is_nonzero"}
+_INDEX_ALONG = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
 _DROPS_OUT = ("dropout", "attention", "lstm", "gru", "rnn_", "rrelu")
 _EXACT_ONLY_ON_HOST = (torch.double, torch.cfloat, torch.cdouble, torch.bfloat16)
 
@@ -33,9 +34,10 @@ class _Observer(DispatchMode):
         self._alive: List[Any] = []  # so that no storage takes another's identity
         self.obstacles: Set[Obstacle] = set()
         self.written: Set[int] = set()
+        self.limits: Dict[int, Limits] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, op._schema.name[len("aten::") :]
+        kwargs, name = kwargs or {}, schema_of(op).name[len("aten::") :]
         storages = set(map(storage_id, tensors_in((args, kwargs))))
         looked_at = set(map(storage_id, _looked_at(op, name, args, kwargs)))
         if not looked_at.isdisjoint(self._from_device):
@@ -46,6 +48,7 @@ class _Observer(DispatchMode):
             self.obstacles.add(Obstacle.DRAWS)
         self.written.update(map(storage_id, written_by(op, args, kwargs)))
         result = run_operator(op, args, kwargs)
+        self.limits.update({storage_id(index): limits for index, limits in _indices(name.rstrip("_"), args)})
         self._alive.append(result)
         if not (name.endswith("_like") or name.startswith("new_")):
             for origin in (self._from_device, self._from_host):
@@ -62,6 +65,18 @@ def _looked_at(op: Any, name: str, args: Any, kwargs: Any) -> List[Tensor]:
         return [args[1]]
     is_dynamic = torch.Tag.dynamic_output_shape in op.tags and name != "_ctc_loss" and not kwargs.get("output_size")
     return tensors_in(args) if is_dynamic or name in _READS else []
+
+
+def _indices(name: str, args: Any) -> List[Tuple[Tensor, Limits]]:
+    if name == "embedding":
+        return [(args[1], Limits(range(len(args[0]))))]
+    if name in ("nll_loss_forward", "nll_loss2d_forward"):
+        return [(args[1], Limits(range(args[0].shape[min(1, args[0].dim() - 1)]), args[4]))]
+    if name in _INDEX_ALONG and args[0].dim():
+        return [(args[2], Limits(range(args[0].shape[args[1]])))]
+    if name in ("index", "index_put") and all(each.dtype == torch.long for each in tensors_in(args[1])):
+        return [(each, Limits(range(-size, size))) for each, size in zip(args[1], args[0].shape) if each is not None]
+    return []
 
 
 def _example(value: Value, given: Any) -> Any:
@@ -110,6 +125,8 @@ def _try(
     node.writes = [index for index, storage in enumerate(storages) if storage in observer.written]
     if node.func is F.batch_norm and kwargs["training"]:  # its operator keeps quiet about the running statistics
         node.writes = [index for index, each in enumerate(operands) if each is args[1] or each is args[2]]
+    if node.name == "native_batch_norm" and args[5]:
+        node.writes = [index for index, each in enumerate(operands) if each is args[3] or each is args[4]]
     node.is_random = Obstacle.DRAWS in observer.obstacles and _drops_out(node.name, args, kwargs)
     if Obstacle.NEEDS_DEVICE_VALUES in observer.obstacles or not (node.writes or tensors_in(result)):
         return Obstacle.NEEDS_DEVICE_VALUES
@@ -122,6 +139,7 @@ def _try(
         result = map_tensors(
             result, lambda each: each.detach().clone().requires_grad_(needs_gradient and each.is_floating_point())
         )
+    node.limits = {index: observer.limits[each] for index, each in enumerate(storages) if each in observer.limits}
     _note_results(node, result, operands, storages)
     return node
 

@@ -1,5 +1,6 @@
 """What a step does on the host, so that its inputs to the device can be made for another batch without its Python."""
 
+from contextlib import nullcontext
 from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
 
 import torch
@@ -62,7 +63,8 @@ class Script:
         """With ``inputs`` it makes only those, and changes nothing that outlives a step."""
         entries = log.entries if inputs is None else _needed(log.entries, set(inputs))
         self.draws = any(_draws(entry.op) for entry in entries)
-        self._forms = _forms(log.batch)
+        self._computes = not all(type(entry.op) is Value for entry in entries)
+        self.forms = forms_of(log.batch)
         slots = {id(tensor): position for position, tensor in enumerate(log.batch)}
         self._size = len(log.batch)
         self._lines: List[Tuple[Any, Any, List[int]]] = []
@@ -87,7 +89,7 @@ class Script:
             self._lines.append((op, arguments, [slot(tensor) for tensor in tensors_in(result)]))
 
     def fits(self, batch: Any) -> bool:
-        return _forms(trees.tensors_of(batch)) == self._forms
+        return forms_of(batch) == self.forms
 
     def is_like(self, other: "Script") -> bool:
         def plain(script: Script) -> Any:
@@ -99,22 +101,28 @@ class Script:
         )
 
     def play(self, batch: Any) -> Dict[Value, Tensor]:
-        tensors = {**dict(enumerate(trees.tensors_of(batch))), **self._kept}
+        tensors = dict(enumerate(trees.tensors_of(batch)))
+        tensors.update(self._kept)
+        if self._copies_first:
+            tensors = {position: tensor.detach().clone() for position, tensor in tensors.items()}
         inputs = {}
-        with torch.no_grad():
-            if self._copies_first:
-                tensors = {position: tensor.clone() for position, tensor in tensors.items()}
-            for op, arguments, results in self._lines:
-                args, kwargs = substitute(arguments, Operand, lambda operand: tensors[operand.index])
-                if isinstance(op, Value):
-                    inputs[op] = args[0].detach().clone()
-                else:
-                    tensors.update(zip(results, tensors_in(run_operator(op, args, kwargs))))
+        with torch.no_grad() if self._computes else nullcontext():
+            for op, (args, kwargs), results in self._lines:
+                if type(op) is Value:
+                    inputs[op] = copy_of(tensors[args[0].index])
+                    continue
+                args, kwargs = substitute((args, kwargs), Operand, lambda operand: tensors[operand.index])
+                result = run_operator(op, args, kwargs)
+                tensors.update(zip(results, [result] if type(result) is Tensor else tensors_in(result)))
         return inputs
 
 
-def _forms(tensors: List[Tensor]) -> List[Any]:
-    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+def copy_of(tensor: Tensor) -> Tensor:
+    return (tensor.detach() if tensor.requires_grad else tensor).clone()
+
+
+def forms_of(batch: Any) -> List[Any]:
+    return [(tensor.shape, tensor.dtype) for tensor in trees.tensors_of(batch)]
 
 
 def _needed(entries: List[Entry], inputs: Set[Value]) -> List[Entry]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..base.calls import function_name, substitute
 from ..base.modes import plain_torch
+from ..base.private import make_subclass, without_subclasses
 from .graph import Value
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class StandIn(Tensor):
     def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Only reached outside the step, which intercepts all calls itself."""
         if function_name(func) in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **(kwargs or {}))
         args, kwargs = substitute((args, kwargs or {}), StandIn, _resolved)
         return func(*args, **kwargs)
@@ -84,7 +85,7 @@ def make(handle: Handle, requires_grad: bool) -> StandIn:
     if value.template is None:
         with plain_torch(), torch.inference_mode(False):
             value.template = torch.zeros((), dtype=value.form.dtype, device="cpu").expand(value.form.shape)
-    stand_in = Tensor._make_subclass(StandIn, value.template, requires_grad)
+    stand_in = make_subclass(StandIn, value.template, requires_grad)
     stand_in.handle = handle
     return stand_in
 

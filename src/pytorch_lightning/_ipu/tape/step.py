@@ -10,6 +10,7 @@ from torch import Tensor
 from ..base.calls import substitute
 from ..base.errors import refusal
 from ..base.modes import in_plain_torch
+from ..base.private import base_of, without_subclasses
 from . import stand_ins
 from .graph import Call, Kind, Value, ancestors
 from .plan import Plan
@@ -127,9 +128,12 @@ class Step:
             waiting.append(waiting[-1].previous)
         for step in reversed(waiting):
             while step._effects_run < len(step.effects):
-                effect = step.effects[step._effects_run]
-                step._effects_run += 1
-                step.known.update(zip(effect.results, step.run(effect)))
+                position = step._effects_run
+                effect = step.effects[position]
+                args, kwargs = substitute(effect.arguments, Value, step.in_full_precision)
+                if position == step._effects_run:  # the device may have needed its result first
+                    step._effects_run += 1
+                    step.known.update(zip(effect.results, effect.function(*args, **kwargs)))
         self.previous = None
 
     def fill(self, stand_in: StandIn) -> None:
@@ -140,7 +144,9 @@ class Step:
             owner = None if memory is None else self._real_memory(memory)
             if owner is None:
                 values = self.read(handle.value)
-                is_shared = values.is_inference() or values._base is not None or handle.value.node.kind is not Kind.CALL
+                is_shared = (
+                    values.is_inference() or base_of(values) is not None or handle.value.node.kind is not Kind.CALL
+                )
                 stand_ins.become(stand_in, values.clone() if is_shared else values)
             else:
                 view = owner.as_strided(form.shape, form.stride, form.offset)
@@ -165,6 +171,9 @@ class Step:
 
     def deliver(self) -> None:
         """Once the device's outputs are known."""
+        if not (self.effects or self.on_host or self.stand_ins):
+            self.previous = None
+            return
         self.run_effects()
         for memory in list(self.on_host):
             self._write_back(memory)
@@ -175,7 +184,7 @@ class Step:
 
 
 def _is_at(stand_in: Tensor, view: Tensor) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         return stand_in.data_ptr() == view.data_ptr()
 
 

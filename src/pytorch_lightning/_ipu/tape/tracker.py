@@ -1,19 +1,20 @@
 """Knows which value each tensor of a step has at the moment. Writes and views end here: the graph has neither."""
 
-from typing import Any, Callable, Collection, Container, Dict, Hashable, List, Optional, Protocol, Set, Tuple
+from typing import Any, Callable, Collection, Dict, Hashable, List, Optional, Protocol, Set, Tuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._mode_utils import no_dispatch
 
 from ..base.errors import refusal, users_line
+from ..base.modes import plain_torch
+from ..base.private import base_of, no_dispatch, to_dense
 from ..base.storages import count_users, storage_id
 from . import stand_ins
 from .derivatives import as_leaf, is_leaf
 from .graph import Call, Form, Graph, Kind, Node, Operand, Value
 from .plan import SMALL
-from .script import HostLog
+from .script import HostLog, copy_of
 from .stand_ins import Handle, Link, Memory, StandIn
 from .step import Step
 from .windows import Window, read_window, replace_window
@@ -50,6 +51,7 @@ class Tracker:
     def __init__(self, weights: DeviceWeights) -> None:
         self.graph, self._weights = Graph(), weights
         self._weight_leaves: Dict[Hashable, Value] = {}
+        self._weight_values: Dict[str, Tuple[Tensor, bool, Value]] = {}
         self._adopted: Dict[int, Memory] = {}  # real tensors that await a value, by their storage
         self.results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  #: those that the user has kept
         self.step: Step
@@ -60,8 +62,8 @@ class Tracker:
         """``halved`` has the batch's tensors in float16, by their identity."""
         self.step, self.log, self.place = step, HostLog(step.batch), self.graph.start
         self.writes_weights, self._halved = writes_weights, halved
-        #: The weights that the step may change in any case, since it makes the update itself.
-        self.updatable: Container[str] = ()
+        #: Which new values the weights may get in any case, since the step makes the update itself.
+        self.may_write: Callable[[str, Value], bool] = lambda name, value: False
         #: Those that PopART is going to change, although the step has called the optimizer already.
         self.outdated: Collection[str] = ()
         #: Has the step make the update itself, and is told why.
@@ -73,7 +75,6 @@ class Tracker:
         self._host_leaves: Dict[int, Tuple[Tensor, Memory]] = {}
         self._counts: Dict[int, int] = {}
         self._inputs: Dict[Tuple[int, str], Tuple[Tensor, Value]] = {}
-        self._weight_values: Dict[str, Tuple[bool, Value]] = {}
         self._weight_memories: Dict[str, Memory] = {}
         self.padded: Dict[Value, Value] = {}  #: the data of packed sequences, and what it was packed from
         if self._adopted:
@@ -140,11 +141,15 @@ class Tracker:
 
     def _weight(self, name: str, tensor: Tensor) -> Value:
         requires_grad, known = tensor.requires_grad, self._weight_values.get(name)
-        if known is None or known[0] != requires_grad:
-            known = self._weight_values[name] = requires_grad, self.stored_value(tensor)
-            if requires_grad:
-                self.owners[known[1]] = tensor
-        return known[1]
+        if known is None or known[0] is not tensor or known[1] != requires_grad:
+            known = self._weight_values[name] = tensor, requires_grad, self.stored_value(tensor)
+        if requires_grad:
+            self.owners[known[2]] = tensor
+        return known[2]
+
+    def follow_weights(self) -> None:
+        """They may have other shapes or types."""
+        self._weight_values.clear()
 
     def stored_value(self, weight: Tensor) -> Value:
         """As a step finds it."""
@@ -209,7 +214,7 @@ class Tracker:
         with no_dispatch():
             earlier = self._inputs.get((id(tensor), purpose))
             if tensor.layout is not torch.strided:
-                return self._new_input(self._logged(torch.ops.aten._to_dense.default, tensor), purpose)
+                return self._new_input(self._logged(to_dense, tensor), purpose)
             if earlier is not None and is_same(self.step.known[earlier[1]], tensor):
                 return earlier[1]
             if 0 in tensor.stride() and tensor.numel() > SMALL:
@@ -241,7 +246,7 @@ class Tracker:
         if node.constant is not None and not is_same(node.constant, tensor):
             node.constant = None
         value = node.results[0]
-        step.known[value] = tensor.detach().clone() if node.constant is None else node.constant
+        step.known[value] = copy_of(tensor) if node.constant is None else node.constant
         if id(tensor) in self.results:
             step.carried.add(value)
         if id(tensor) in self._halved and not self.log.has_written(tensor):
@@ -285,8 +290,9 @@ class Tracker:
 
     def _placed(self, value: Value, form: Form) -> Value:
         """The same values, as they lie in a memory."""
-        form = form._replace(requires_grad=value.form.requires_grad)
-        return value if value.form == form else self.derive(Tensor.clone, [value], form)
+        if value.form[:4] == form[:4]:
+            return value
+        return self.derive(Tensor.clone, [value], form._replace(requires_grad=value.form.requires_grad))
 
     # Views
 
@@ -384,11 +390,11 @@ class Tracker:
     def _assign(self, handle: Handle, new: Value, is_statistic: bool = False) -> None:
         memory: Memory = handle.memory  # type: ignore[assignment]
         if memory.weight is not None:
-            self._check_weight_write(memory, is_statistic)
+            self._check_weight_write(memory, new, is_statistic)
         old, form, owner = memory.value, handle.value.form, self.owners.get(memory.value)
         if owner is not None and memory.host is None and id(owner) in self._host_leaves:
             self._await_value(memory, owner)
-        whole = old.form._replace(requires_grad=old.form.requires_grad or new.form.requires_grad)
+        whole = old.form._replace(requires_grad=True) if new.form.requires_grad > old.form.requires_grad else old.form
         if form[:4] == whole[:4]:
             new = self._placed(new, whole)
         else:
@@ -415,7 +421,27 @@ class Tracker:
                 if each.handle.memory is memory and not each.handle.detached_by and each.is_leaf:
                     each.requires_grad = True
 
-    def _check_weight_write(self, memory: Memory, is_statistic: bool) -> None:
+    def move_to_host(self, stand_in: StandIn) -> None:
+        """Makes it a real tensor at once, unless it has views."""
+        self.value(stand_in)
+        if stand_in.handle.memory is None:
+            with plain_torch():
+                stand_ins.become(stand_in, self.step.read(stand_in.handle.value).clone())
+            self.results[id(stand_in)] = stand_in
+
+    def part_from_views(self, tensor: Tensor) -> None:
+        """Gives it a memory of its own, as assigning to its ``.data`` does. Its views keep the old one."""
+        name = self._weights.names.get(id(tensor))
+        if name in self._weight_memories:
+            old = self._weight_memories[name]
+            self._weight_memories[name], old.weight = Memory(self.step, old.value, name), None
+        elif type(tensor) is StandIn:
+            tensor.handle = Handle(self.step, self.value(tensor))
+        elif name is None and not tensor.requires_grad:
+            with no_dispatch():
+                tensor.data = tensor.clone()
+
+    def _check_weight_write(self, memory: Memory, new: Value, is_statistic: bool) -> None:
         name: str = memory.weight  # type: ignore[assignment]
         is_trained = self._weights.tensors[name].requires_grad
         if is_trained and self.take_over_update is not None:
@@ -425,7 +451,7 @@ class Tracker:
                 f"The step changes the trained parameter `{name}`, which on an IPU only training can. Change it in a"
                 " batch-end hook, or freeze it with `requires_grad_(False)`."
             )
-        if not (self.writes_weights or is_statistic or is_trained or name in self.updatable):
+        if not (self.writes_weights or is_statistic or is_trained or self.may_write(name, new)):
             del self._weight_memories[name]
             memory.weight = None
             self._await_value(memory, self._weights.leave_on_host(name))
@@ -440,7 +466,7 @@ class Tracker:
 
     def adopt(self, tensor: Tensor) -> Handle:
         """The step writes values of the device into a real tensor."""
-        root = tensor if tensor._base is None else tensor._base
+        root = tensor if base_of(tensor) is None else base_of(tensor)
         size = root.untyped_storage().nbytes() // root.element_size()
         whole = root
         if not root.numel() == Form.of(root).span == size:

@@ -1,18 +1,24 @@
 """float16 on the host, where torch 2.0 lacks most operators for it and later versions are slow."""
 
+from functools import lru_cache
 from typing import Any, Dict
 
 import torch
 from torch import Tensor
 
 from ..base.calls import Arguments, Keywords, map_tensors, tensors_in, written_by
-from ..base.modes import DispatchMode
+from ..base.private import DispatchMode, schema_of
 
 _SLOW = {"addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "mm", "mkldnn_rnn_layer"}
 
 
+@lru_cache(maxsize=None)
+def _is_slow(op: Any) -> bool:
+    return schema_of(op).name[len("aten::") :] in _SLOW
+
+
 def run_operator(op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    if op._schema.name[len("aten::") :] in _SLOW and _has_half(args, kwargs):
+    if _is_slow(op) and _has_half(args, kwargs):
         return _widened(op, args, kwargs)
     try:
         return op(*args, **kwargs)

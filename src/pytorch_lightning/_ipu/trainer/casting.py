@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..base import trees
+from ..base.private import version_of
 from ..batching.halving import halved
 from ..tape.step import Step
 
@@ -41,7 +42,7 @@ class BatchCaster:
                     half = halved(leaf.detach(), "", "")
             except ValueError:  # it is refused if a float16 operator does take it
                 return leaf
-            self._cast.append((position, half, leaf, half._version))
+            self._cast.append((position, half, leaf, version_of(half)))
             return half
 
         cast = trees.map_leaves(batch, cast_leaf)
@@ -52,7 +53,7 @@ class BatchCaster:
         halves, self._positions = {}, {}
         with torch.inference_mode(False):
             for position, tensor, original, version in self._cast:
-                if tensor._version != version:  # a hook has changed it
+                if version_of(tensor) != version:  # a hook has changed it
                     tensor.data = tensor.float()
                     continue
                 half = halves[id(tensor)] = tensor.detach()

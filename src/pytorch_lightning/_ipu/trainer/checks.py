@@ -2,14 +2,13 @@
 
 from typing import TYPE_CHECKING, List
 
-from torch.nn.modules.batchnorm import _BatchNorm
-
 from ... import core
 from ...trainer.states import RunningStage
 from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import rank_zero_info, rank_zero_warn
 from ...utilities.signature_utils import is_param_in_hook_signature
 from ..base.options import Geometry
+from ..base.private import BatchNorm, has_old_backward_hook
 from . import internals
 from .steps import HOOKS
 
@@ -33,7 +32,7 @@ def check_trainer(trainer: "Trainer", stages: List[RunningStage], world_size: in
 
 
 def check_training(trainer: "Trainer", geometry: Geometry) -> None:
-    has_batch_norm = any(isinstance(module, _BatchNorm) for module in trainer.lightning_module.modules())
+    has_batch_norm = any(isinstance(module, BatchNorm) for module in trainer.lightning_module.modules())
     has_replicas = geometry.replicas * trainer.world_size > 1
     refusals = [
         (
@@ -54,7 +53,7 @@ def check_training(trainer: "Trainer", geometry: Geometry) -> None:
 
 def check_backward_hooks(module: "core.LightningModule") -> None:
     for name, each in module.named_modules():
-        if each._backward_hooks and not each._is_full_backward_hook:
+        if has_old_backward_hook(each):
             raise MisconfigurationException(
                 f"The hook from `register_backward_hook` on `{name or 'the module'}` needs torch's own graph, which a"
                 " step on the IPU has not. Use `register_full_backward_hook`."

@@ -26,9 +26,7 @@ class EvaluationLoop:
         self._loop, self._predicts = internals.loop_of(trainer, stage), stage is RunningStage.PREDICTING
         self._waiting: List[Tuple[Ticket, Any]] = []  # each with the indices of its samples
         self._place = 0, 0
-        per_batch, at_end = (
-            ("_predict_step", "on_run_end") if self._predicts else ("_evaluation_step", "_store_dataloader_outputs")
-        )
+        per_batch, at_end = internals.PREDICTION_METHODS if self._predicts else internals.EVALUATION_METHODS
         self._stock_batch: Callable = getattr(self._loop, per_batch)
         self._stock_end: Callable = getattr(self._loop, at_end)
         undo.enter_context(shadowed(self._loop, **{per_batch: self._run_batch, at_end: self._end_loader}))

@@ -5,16 +5,19 @@ from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Iterator, List, Optional, Sequence, Set
 
 from ... import callbacks, core
+from ...profilers import PassThroughProfiler
 
 if TYPE_CHECKING:
     from ... import Trainer
 
-AROUND_UPDATE = (
+_AROUND_UPDATE = (
     "on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward",
     "on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients", "optimizer_step",
 )  # fmt: skip
-BATCH_END = ("on_train_batch_end",)
-BETWEEN_STEPS = (*BATCH_END, "on_train_batch_start", "on_train_epoch_end", "on_train_end")
+_OF_STRATEGY = ("backward", "optimizer_step", "post_backward", "post_training_step", "pre_backward")
+_OF_PRECISION = ("backward", "clip_gradients", "optimizer_step", "post_backward", "pre_backward")
+_LIGHTNING = __name__.partition("._ipu")[0], "lightning_fabric.", "lightning.fabric."
+BETWEEN_STEPS = ("on_train_batch_end", "on_train_batch_start", "on_train_epoch_end", "on_train_end")
 _DEPTH = 4
 _LEAVE_GRADIENTS_ALONE = {"_apply", "cpu", "to", "zero_grad"}
 
@@ -29,8 +32,27 @@ def _own_hooks(trainer: "Trainer", hooks: Sequence[str]) -> Iterator[Any]:
                 yield owner, hook, method
 
 
-def has_own(trainer: "Trainer", hooks: Sequence[str]) -> bool:
-    return any(_own_hooks(trainer, hooks))
+def held(trainer: "Trainer", kind: Any) -> List[Any]:
+    """The attributes of this kind, of the module and the callbacks."""
+    owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
+    return [each for owner in owners for each in vars(owner).values() if isinstance(each, kind)]
+
+
+def watches_update(trainer: "Trainer") -> bool:
+    """Whether anybody has a part in the closure, or times it."""
+    strategy, plugin = trainer.strategy, trainer.precision_plugin
+    own = [getattr(strategy, name) for name in _OF_STRATEGY] + [getattr(plugin, name) for name in _OF_PRECISION]
+    is_stock = all(getattr(method, "__module__", "").startswith(_LIGHTNING) for method in own)
+    return any(_own_hooks(trainer, _AROUND_UPDATE)) or not is_stock or type(trainer.profiler) is not PassThroughProfiler  # type: ignore[attr-defined]
+
+
+def watches_batches(trainer: "Trainer") -> bool:
+    """Lightning's own progress bars, checkpoints and timer are content with the last batch of each call."""
+    content = (callbacks.ModelCheckpoint, callbacks.RichProgressBar, callbacks.TQDMProgressBar, callbacks.Timer)
+    harmless = [each.on_train_batch_end for each in content]
+    return any(
+        getattr(method, "__func__", None) not in harmless for *_, method in _own_hooks(trainer, BETWEEN_STEPS[:2])
+    )
 
 
 def reader_of_gradients(trainer: "Trainer", hooks: Sequence[str]) -> Optional[str]:

@@ -6,6 +6,7 @@ from copy import deepcopy
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -21,22 +22,23 @@ from typing import (
 )
 
 import torch
+from torchmetrics import SumMetric
 
+from ...strategies.strategy import Strategy
 from ...trainer.states import RunningStage
 from ...utilities.combined_loader import CombinedLoader
 from ...utilities.exceptions import MisconfigurationException
 from ...utilities.model_helpers import is_overridden
+from ..base import private as torchs
 from ..base.patching import replaced, shadowed, wrapped
-from ..base.private import ROOT, private
 
 if TYPE_CHECKING:
     from ... import LightningModule, Trainer
 
+ROOT = __name__.rsplit(".", 3)[0]
 _NEEDED = {
     "core.module": ["LightningModule._on_before_batch_transfer", "LightningModule._apply_batch_transfer_handler"],
     "overrides.distributed": ["_IndexBatchSamplerWrapper"],
-    "strategies.ddp": ["_sync_ddp_if_available"],
-    "strategies.parallel": ["_all_gather_ddp_if_available"],
     "trainer.call": ["_call_callback_hooks", "_call_lightning_module_hook"],
     "trainer.connectors.data_connector": [
         "_DataConnector._prepare_dataloader",
@@ -46,26 +48,45 @@ _NEEDED = {
     "utilities.exceptions": ["_TunerExitException"],
 }
 _NEEDED_ON_TRAINER = [
+    "_accelerator_connector._layer_sync",
     "_accelerator_connector.use_distributed_sampler",
+    "_data_connector",
+    "_detect_anomaly",
     "_logger_connector.update_eval_step_metrics",
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
     "fit_loop._data_source",
+    "fit_loop._should_accumulate",
     "fit_loop.epoch_loop._accumulated_batches_reached",
     "fit_loop.epoch_loop._num_ready_batches_reached",
-    "fit_loop.epoch_loop.automatic_optimization._make_backward_fn",
     "fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn",
-    "fit_loop.epoch_loop.automatic_optimization._on_before_zero_grad",
-    "fit_loop.epoch_loop.automatic_optimization._optimizer_zero_grad",
     "fit_loop.epoch_loop.automatic_optimization._skip_backward",
+    "lightning_module._current_fx_name",
+    "lightning_module._trainer",
     "predict_loop._predict_step",
+    "predict_loop._predictions",
+    "predict_loop._return_predictions",
+    "strategy._accelerator",
+    "strategy._precision_plugin",
     "validate_loop._evaluation_step",
+    "validate_loop._has_run",
     "validate_loop._max_batches",
     "validate_loop._seen_batches_per_dataloader",
     "validate_loop._store_dataloader_outputs",
 ]
+_NEEDED_ON_LOADER, _NEEDED_ON_METRIC = ["_mode"], ["_defaults", "_forward_cache", "_update_count"]
+#: What a loop calls for each batch, and when a loader has ended.
+PREDICTION_METHODS, EVALUATION_METHODS = (
+    ("_predict_step", "on_run_end"),
+    ("_evaluation_step", "_store_dataloader_outputs"),
+)
+
 # While Lightning asks for a loader, it patches `DataLoader` for the whole process. Two threads undo each other's patch.
 _LOADER_REQUEST = threading.RLock()
+
+
+def private(module: str, name: str) -> Any:
+    return attrgetter(name)(import_module(f"{ROOT}.{module}"))
 
 
 def _exists(look_up: Callable[..., Any], *args: Any) -> bool:
@@ -76,14 +97,22 @@ def _exists(look_up: Callable[..., Any], *args: Any) -> bool:
     return True
 
 
-def missing_names() -> List[str]:
-    return [f"{path}.{name}" for path, names in _NEEDED.items() for name in names if not _exists(private, path, name)]
+def _lacking(example: Any, names: List[str]) -> List[str]:
+    return [f"{type(example).__name__}.{name}" for name in names if not _exists(attrgetter(name), example)]
 
 
 def require_names(trainer: Any = None) -> None:
-    missing = missing_names()
+    if torchs.MISSING:
+        raise MisconfigurationException(
+            f"IPU support does not work with torch {torch.__version__}, which lacks {', '.join(torchs.MISSING)}."
+            " Install a torch from 2.0 to 2.13, or a newer pytorch-lightning-ipu."
+        )
+    missing = [
+        f"{path}.{name}" for path, names in _NEEDED.items() for name in names if not _exists(private, path, name)
+    ]
     if trainer is not None:
-        missing += [f"Trainer.{name}" for name in _NEEDED_ON_TRAINER if not _exists(attrgetter(name), trainer)]
+        missing += _lacking(trainer, _NEEDED_ON_TRAINER) + _lacking(CombinedLoader([[]]), _NEEDED_ON_LOADER)
+        missing += _lacking(SumMetric(), _NEEDED_ON_METRIC)
     if missing:
         raise MisconfigurationException(
             f"IPU support does not work with {ROOT} {import_module(ROOT).__version__}, which lacks"
@@ -144,6 +173,10 @@ def _update_progress(trainer: "Trainer") -> Any:
     return loop.manual_optimization.optim_step_progress
 
 
+def count_updates(trainer: "Trainer") -> int:
+    return _update_progress(trainer).total.completed
+
+
 def count_optimizer_step(trainer: "Trainer") -> None:
     """Moves ``global_step``."""
     progress = _update_progress(trainer)
@@ -153,7 +186,7 @@ def count_optimizer_step(trainer: "Trainer") -> None:
 
 
 def uncount_optimizer_steps(trainer: "Trainer", count: int) -> None:
-    for tracker in (_update_progress(trainer).total, _update_progress(trainer).current):
+    for tracker in (_update_progress(trainer).total, _update_progress(trainer).current) if count else ():
         tracker.ready, tracker.completed = tracker.ready - count, tracker.completed - count
 
 
@@ -180,8 +213,30 @@ def rewound(progress: Any, batches: int) -> Iterator[None]:
 
 def leave_batch(trainer: "Trainer", loop: Any) -> None:
     trainer.lightning_module._current_fx_name = None
-    loop.batch_progress.increment_processed()
-    loop.batch_progress.increment_completed()
+    count_batch(loop.batch_progress)
+
+
+def begin_batch(progress: Any) -> None:
+    progress.increment_ready()
+    progress.increment_started()
+
+
+def count_batch(progress: Any) -> None:
+    progress.increment_processed()
+    progress.increment_completed()
+
+
+def count_uneventful_batches(trainer: "Trainer", fetcher: Any) -> int:
+    """How many of the next training batches are known to be followed by another, and by no validation."""
+    loop, progress = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.batch_progress
+    meets_others = trainer.world_size > 1 and hasattr(loop, "_broadcast_sigterm_tensor")
+    if fetcher.length is None or loop.restarting or meets_others or skips_backward(trainer):
+        return 0
+    count, period = int(trainer.num_training_batches) - progress.current.ready - 1, trainer.val_check_batch
+    if trainer.enable_validation and isinstance(period, int):
+        seen = progress.total.ready if trainer.check_val_every_n_epoch is None else progress.current.ready
+        count = min(count, -(seen + 1) % period)
+    return max(count, 0)
 
 
 def enter_batch(trainer: "Trainer", batch: Any, dataloader_idx: Optional[int]) -> None:
@@ -194,12 +249,6 @@ def inside_hook(module: "LightningModule", hook: str) -> ContextManager:
 
 def running_hook(module: "LightningModule") -> Optional[str]:
     return module._current_fx_name
-
-
-def clear_gradients(automatic: Any, batch_idx: int, optimizer: Any) -> None:
-    """With the hooks, as Lightning does before the first backward pass of an update."""
-    automatic._on_before_zero_grad(optimizer)
-    automatic._optimizer_zero_grad(batch_idx, optimizer)
 
 
 def end_batch(trainer: "Trainer", hook: str, *arguments: Any) -> None:
@@ -225,23 +274,6 @@ def keep_prediction(trainer: "Trainer", prediction: Any, dataloader_idx: int) ->
         )
 
 
-def counting_calls() -> ContextManager:
-    """Has ``estimated_stepping_batches`` divide by the batches of a step, for a strategy that tells them."""
-
-    def wrap(stock: Any) -> property:
-        def estimated_stepping_batches(trainer: "Trainer") -> Any:
-            estimate = stock.fget(trainer)  # it may load the data
-            per_step = getattr(trainer.strategy, "batches_per_step", trainer.accumulate_grad_batches)
-            if per_step == trainer.accumulate_grad_batches:
-                return estimate
-            with replaced(trainer, "accumulate_grad_batches", per_step):
-                return stock.fget(trainer)
-
-        return property(estimated_stepping_batches, doc=stock.__doc__)
-
-    return wrapped(private("trainer", "Trainer"), "estimated_stepping_batches", wrap)
-
-
 def loop_of(trainer: "Trainer", stage: RunningStage) -> Any:
     if stage is RunningStage.VALIDATING and trainer.state.fn == "fit":
         return trainer.fit_loop.epoch_loop.val_loop
@@ -261,8 +293,18 @@ def loaders_of_batch(trainer: "Trainer", stage: RunningStage, dataloader_idx: in
         count = min(loop.max_batches, steps) if steps > 0 else loop.max_batches
         return [(combined.iterables, count)] if combined.flattened[0] is combined.iterables else []
     is_alone = mode_of(combined) == "sequential"
-    counts = loop.max_batches if stage is RunningStage.PREDICTING else loop._max_batches
-    return [(combined.flattened[dataloader_idx], counts[dataloader_idx])] if is_alone else []
+    return [(combined.flattened[dataloader_idx], _count_batches(loop)[dataloader_idx])] if is_alone else []
+
+
+def _count_batches(loop: Any) -> List[float]:
+    return getattr(loop, "_max_batches", None) or loop.max_batches
+
+
+def ends_loader(trainer: "Trainer", stage: RunningStage, batch_idx: int, dataloader_idx: int) -> bool:
+    """For a batch of an evaluation."""
+    loop = loop_of(trainer, stage)
+    is_last = loop._data_fetcher is not None and loop._data_fetcher.done
+    return is_last or batch_idx + 1 == _count_batches(loop)[dataloader_idx]
 
 
 def upcoming_items(trainer: "Trainer", stage: RunningStage, count: int) -> List[Any]:
@@ -277,27 +319,14 @@ def mode_of(combined: CombinedLoader) -> Any:
 
 
 @contextmanager
-def intercepted_loaders(
-    trainer: "Trainer", stages: List[RunningStage], combine: Callable[[Any, RunningStage], Any], prepare: Callable
-) -> Iterator[None]:
-    """``combine`` gets a stage's loaders, and ``prepare`` each of them, after the method with which Lightning would."""
-
-    def intercept(stage: RunningStage) -> None:
-        loop = loop_of(trainer, stage)
-        request, setup_data = loop._data_source.dataloader, loop.setup_data
-
-        def setup_data_alone() -> None:
-            with _LOADER_REQUEST:
-                setup_data()
-
-        stack.enter_context(shadowed(loop._data_source, dataloader=lambda: combine(request(), stage)))
-        stack.enter_context(shadowed(loop, setup_data=setup_data_alone))
+def loaders_set_up_alone(trainer: "Trainer", stages: List[RunningStage]) -> Iterator[None]:
+    def alone(setup_data: Callable[[], None]) -> None:
+        with _LOADER_REQUEST:
+            setup_data()
 
     with ExitStack() as stack:
-        connector = trainer._data_connector
-        stack.enter_context(shadowed(connector, _prepare_dataloader=partial(prepare, connector._prepare_dataloader)))
-        for stage in stages:
-            intercept(stage)
+        for loop in (loop_of(trainer, stage) for stage in stages):
+            stack.enter_context(shadowed(loop, setup_data=partial(alone, loop.setup_data)))
         yield
 
 
@@ -318,6 +347,11 @@ def before_transfer(module: "LightningModule", batch: Any, dataloader_idx: int) 
 
 def run_transfer_hooks(module: "LightningModule", batch: Any, dataloader_idx: int) -> Any:
     return module._apply_batch_transfer_handler(batch, torch.device("cpu"), dataloader_idx)
+
+
+def is_state(name: str, attributes: Dict[str, Any]) -> bool:
+    """Of the torchmetrics object that has these attributes."""
+    return name == "_update_count" or name in attributes.get("_defaults", ())
 
 
 def step_value(metric: Any) -> Any:
@@ -349,3 +383,70 @@ def with_counts_in_batches(
 def leave_run() -> NoReturn:
     """Ends ``fit``, ``validate``, ``test`` or ``predict`` early, with Lightning's usual teardown."""
     raise private("utilities.exceptions", "_TunerExitException")()
+
+
+# The extension points, for a Lightning that lacks them
+
+
+@contextmanager
+def extension_points(trainer: "Trainer", stages: List[RunningStage]) -> Iterator[None]:
+    """Has Lightning ask the strategy about accumulation, the optimization of a batch, and the loaders."""
+    strategy: Any = trainer.strategy
+    with ExitStack() as stack:
+        if not hasattr(Strategy, "batches_per_update"):
+            _follow_accumulation(trainer, strategy, stack)
+        if not hasattr(Strategy, "optimize_batch"):
+            loop = trainer.fit_loop.epoch_loop
+            for part in (loop.automatic_optimization, loop.manual_optimization):
+                stack.enter_context(shadowed(part, run=partial(_optimize_batch, strategy, part.run)))
+        if not hasattr(Strategy, "select_dataloaders"):
+            _follow_loaders(trainer, strategy, stages, stack)
+        yield
+
+
+def _optimize_batch(strategy: Any, stock: Callable, *args: Any) -> Any:
+    return strategy.optimize_batch(partial(stock, *args), args[-1])
+
+
+def _follow_accumulation(trainer: "Trainer", strategy: Any, stack: ExitStack) -> None:
+    loop: Any = trainer.fit_loop.epoch_loop
+    automatic = loop.automatic_optimization
+    make_zero_grad, wrap_result = automatic._make_zero_grad_fn, automatic.output_result_cls.from_training_step_output
+
+    def _make_zero_grad_fn(*args: Any) -> Any:
+        with replaced(trainer, "accumulate_grad_batches", strategy.batches_per_update):
+            return make_zero_grad(*args)
+
+    def counting_calls(stock: Any) -> property:
+        def estimated_stepping_batches(any_trainer: "Trainer") -> Any:
+            estimate = stock.fget(any_trainer)  # it may load the data
+            if not hasattr(any_trainer.strategy, "batches_per_step"):
+                return estimate
+            with replaced(any_trainer, "accumulate_grad_batches", any_trainer.strategy.batches_per_step):
+                return stock.fget(any_trainer)
+
+        return property(estimated_stepping_batches, doc=stock.__doc__)
+
+    results = SimpleNamespace(
+        from_training_step_output=lambda result, _: wrap_result(result, strategy.batches_per_update)
+    )
+    is_done = lambda: strategy.ends_accumulation(loop.batch_progress.current.ready)
+    stack.enter_context(shadowed(automatic, _make_zero_grad_fn=_make_zero_grad_fn, output_result_cls=results))
+    stack.enter_context(shadowed(loop, _accumulated_batches_reached=is_done))
+    stack.enter_context(wrapped(private("trainer", "Trainer"), "estimated_stepping_batches", counting_calls))
+
+
+def _follow_loaders(trainer: "Trainer", strategy: Any, stages: List[RunningStage], stack: ExitStack) -> None:
+    connector = trainer._data_connector
+    prepare = connector._prepare_dataloader
+
+    def _prepare_dataloader(loader: Any, **settings: Any) -> Any:
+        return strategy.prepare_dataloader(loader, partial(prepare, **settings))
+
+    def requested(request: Callable[[], Any], stage: RunningStage) -> Any:
+        return strategy.select_dataloaders(request(), stage)
+
+    stack.enter_context(shadowed(connector, _prepare_dataloader=_prepare_dataloader))
+    for stage in stages:
+        source = loop_of(trainer, stage)._data_source
+        stack.enter_context(shadowed(source, dataloader=partial(requested, source.dataloader, stage)))

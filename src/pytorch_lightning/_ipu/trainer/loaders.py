@@ -32,17 +32,13 @@ class LoaderConverter:
             self._combined = LoopLoader(loaders.iterables, internals.mode_of(loaders))
         else:
             self._combined = LoopLoader(loaders, "max_size_cycle" if stage is RunningStage.TRAINING else "sequential")
-        self.stage = stage
+        self.stage = RunningStage.VALIDATING if stage is RunningStage.SANITY_CHECKING else stage
         return self._combined
 
-    def prepare(self, stock: Callable, loader: Any, **settings: Any) -> Any:
+    def prepare(self, loader: Any, stock: Callable[[Any], Any]) -> Any:
         """Lightning would rebuild a loader of PopTorch's, and pad the shares of several processes."""
         loader = poptorch_loaders.original(loader)
-        return (
-            loader
-            if isinstance(loader, self._poptorch_loader) or self._processes.count > 1
-            else stock(loader, **settings)
-        )
+        return loader if isinstance(loader, self._poptorch_loader) or self._processes.count > 1 else stock(loader)
 
     def convert(self, loader: Any, options: Any) -> Any:
         stage, loader = self.stage, poptorch_loaders.original(loader)

@@ -36,7 +36,7 @@ class Run:
         self._trainer, self._strategy, self._processes = trainer, strategy, processes
         self._stages: List[RunningStage] = _STAGES[trainer.state.fn]
         self._is_fit = trainer.state.fn == TrainerFn.FITTING
-        self._loaders = LoaderConverter(trainer, processes)
+        self.loaders = LoaderConverter(trainer, processes)
         self._undo = ExitStack()
         self._has_announced = False
         self._loops: Dict[RunningStage, Any] = {}
@@ -47,16 +47,14 @@ class Run:
         trainer, strategy, undo = self._trainer, self._strategy, self._undo
         internals.require_names(trainer)
         checks.check_trainer(trainer, self._stages, self._processes.count)
-        undo.enter_context(internals.counting_calls())
+        undo.enter_context(internals.extension_points(trainer, self._stages))
         undo.enter_context(gathering.accepting_uneven_lists(trainer.lightning_module, self._processes))
         if strategy.autoreport:
             undo.enter_context(autoreport.reporting(strategy.autoreport_dir))
-        undo.enter_context(
-            internals.intercepted_loaders(trainer, self._stages, self._loaders.combine, self._loaders.prepare)
-        )
+        undo.enter_context(internals.loaders_set_up_alone(trainer, self._stages))
 
     def convert_loader(self, loader: Any) -> Any:
-        return self._loaders.convert(loader, self._strategy.options_for(self._loaders.stage))
+        return self.loaders.convert(loader, self._strategy.options_for(self.loaders.stage))
 
     def prepare_device(self) -> None:
         """Once the module has its weights and its optimizer."""
@@ -75,6 +73,7 @@ class Run:
         lockstep = undo.enter_context(Lockstep(self._processes)) if is_shared else None
         undo.enter_context(following_steps())
         runner = self._runner = StepRunner(trainer, self._stages, self._processes, lockstep)
+        undo.enter_context(runner.metrics.watched())
         for stage in self._stages:
             is_training = stage is RunningStage.TRAINING
             self._loops[stage] = (
@@ -86,6 +85,11 @@ class Run:
         if strategy.compile_only:
             ahead_of_time.compile_stages(trainer, self._loops, runner)
             internals.leave_run()
+
+    @property
+    def training_loop(self) -> Any:
+        """``None`` outside a fit, and before the module has its optimizer."""
+        return self._loops.get(RunningStage.TRAINING)
 
     def receive(self, batch: Any, dataloader_idx: int) -> Any:
         """The transfer hooks, and then the cast."""

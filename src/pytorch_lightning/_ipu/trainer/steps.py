@@ -12,6 +12,7 @@ from ..base import placement
 from ..base.interrupts import finish
 from ..base.options import for_whole_step
 from ..base.processes import Processes
+from ..batching.batches import count_samples
 from ..batching.poptorch_loaders import original
 from ..runtime.cache import ProgramCache, Stage
 from ..runtime.device import Device
@@ -30,6 +31,7 @@ from ..update.native import NativeUpdate
 from . import internals, shapes
 from .casting import BatchCaster
 from .logging import Logging
+from .metrics import Metrics
 from .updates import Updates
 
 if TYPE_CHECKING:
@@ -76,9 +78,9 @@ class StepRunner:
         self._broadcast = broadcast if processes.count > 1 else None
         self.device = Device(self.weights, RandomStream(self._broadcast))
         self.caster = BatchCaster(self._strategy.precision_plugin)
-        self._logging, self._clock = Logging(self._module), _Clock()
+        self._logging, self.metrics, self._clock = Logging(self._module), Metrics(self._module), _Clock()
         self.has_transfer_hooks = internals.overrides_any(trainer, _TRANSFER_HOOKS)
-        self._dataloader_idx = 0
+        self._dataloader_idx = self._first_size = 0
         self._surveyed: Set[Tuple[RunningStage, int]] = set()
         self.queues: Dict[Any, Any] = {}
         self.updates: Optional[Updates] = None
@@ -162,15 +164,17 @@ class StepRunner:
         trains = queue is self.queues.get(RunningStage.TRAINING)
         self._dataloader_idx, halved = place[1], self.caster.restore(batch)
         if not place[0]:
-            self._logging.follow_module()
+            self.metrics.follow_module()
         may_skip, upcoming = (
             self._strategy.static_graph and on_repeat is not None,
             partial(self._upcoming, stage, trains),
         )
-        job = Job(batch, halved, partial(self._clock.timed, run), upcoming, may_skip, starts_epoch=not place[0])
+        is_remainder = stage is not RunningStage.TRAINING and self._is_remainder(stage, batch, place)
+        job = Job(batch, halved, partial(self._clock.timed, run), upcoming, may_skip, not place[0], is_remainder)
         with self._logging.deferring():
             result = queue.add(job if on_repeat is None else job._replace(on_repeat=on_repeat))
         step = queue.waiting[-1]
+        self.metrics.note_calls(step)
         if trains:
             self.device.draws_on_host |= step.draws
         if trains and on_repeat is not None and not self._strategy.static_graph:
@@ -181,6 +185,11 @@ class StepRunner:
                 shapes.check(original(loader), batches, step, HOOKS[stage], self._strategy.max_compiles)
         self.caster.learn(stage, place[1], step)
         return Ticket(step, result, *place)
+
+    def _is_remainder(self, stage: RunningStage, batch: Any, place: Tuple[int, int]) -> bool:
+        if not place[0]:
+            self._first_size = count_samples(batch)
+        return internals.ends_loader(self._trainer, stage, *place) and count_samples(batch) < self._first_size
 
     def evaluate(
         self, queue: StepQueue, stage: RunningStage, arguments: Sequence[Any], place: Tuple[int, int]

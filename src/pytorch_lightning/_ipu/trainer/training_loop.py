@@ -11,7 +11,9 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional
 
 from ...trainer.states import RunningStage
+from ...utilities.signature_utils import is_param_in_hook_signature
 from ..base.interrupts import SignalHold, finish, uninterrupted
+from ..base.options import Geometry
 from ..base.patching import shadowed
 from . import hook_scan, internals
 from .steps import Deferred, StepRunner, Ticket
@@ -32,7 +34,7 @@ class TrainingLoop:
     def __init__(self, trainer: "Trainer", runner: StepRunner, undo: ExitStack) -> None:
         self._trainer, self._runner = trainer, runner
         loop: Any = trainer.fit_loop.epoch_loop
-        self._loop, self._step = loop, TrainingStep(trainer, runner, undo)
+        self._loop, self.step = loop, TrainingStep(trainer, runner)
         self._stock = SimpleNamespace(
             run=loop.run, advance=loop.advance, update_schedulers=loop.update_lr_schedulers, validate=loop.val_loop.run
         )
@@ -44,55 +46,87 @@ class TrainingLoop:
         self._rates_before: List[Any] = []
         self._scheduler_steps_before: Dict[str, int] = {}
         self._accumulation = trainer.accumulate_grad_batches
+        self._takes_index = is_param_in_hook_signature(trainer.lightning_module.training_step, "batch_idx", min_args=2)
         undo.enter_context(
             shadowed(
                 loop,
                 run=self._run_epoch,
                 advance=self._run_batch,
                 update_lr_schedulers=self._step_schedulers,
-                _accumulated_batches_reached=self._ends_call,
             )
         )
         undo.enter_context(shadowed(loop.val_loop, run=self._validate))
-        for part in (loop.automatic_optimization, loop.manual_optimization):
-            undo.enter_context(shadowed(part, run=partial(self._optimize, part.run)))
 
     @property
     def _queue(self) -> Any:
         return self._runner.queues[_STAGE]
 
-    def _follow_accumulation(self) -> Any:
+    @property
+    def geometry(self) -> Geometry:
         if self._accumulation != self._trainer.accumulate_grad_batches and not self._waiting:
             self._accumulation = self._trainer.accumulate_grad_batches
             self._queue.follow_options()
         return self._queue.geometry
 
-    def _ends_call(self) -> bool:
+    def ends_accumulation(self, batches: int) -> bool:
         """Within a step, Lightning is told whether it ends an update, so that it calls the optimizer for each."""
-        geometry = self._follow_accumulation()
-        period = geometry.per_update if self._step.is_running else geometry.micro_batches
-        return self._loop.batch_progress.current.ready % period == 0
+        geometry = self.geometry
+        return batches % (geometry.per_update if self.step.is_running else geometry.micro_batches) == 0
 
-    def _optimize(self, stock: Callable, *args: Any) -> Any:
+    def _begin_call(self) -> None:
+        trainer, loop = self._trainer, self._loop
+        self._global_step_before = loop.global_step
+        self._rates_before = [group.get("lr") for each in trainer.optimizers for group in each.param_groups]
+        self._queue.expect_batches(trainer.num_training_batches)
+
+    def optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any]) -> Any:
         """Takes the place of Lightning's automatic or manual optimization of one batch."""
-        trainer, loop, ends_call = self._trainer, self._loop, not internals.is_accumulating(self._trainer)
+        trainer, geometry, count = self._trainer, self.geometry, self._loop.batch_progress.current.ready
+        is_last = internals.is_last_training_batch(trainer)
+        ends_update, ends_call = (
+            is_last or count % each == 0 for each in (geometry.per_update, geometry.micro_batches)
+        )
         if not self._waiting:
-            self._global_step_before = loop.global_step
-            self._rates_before = [group.get("lr") for each in trainer.optimizers for group in each.param_groups]
-            self._queue.expect_batches(trainer.num_training_batches)
+            self._begin_call()
         if internals.skips_backward(trainer):
-            self._waiting.append(self._step.forward_only(partial(stock, *args), args[-1]))
+            self._waiting.append(self.step.forward_only(stock, arguments))
             return self._waiting[-1].result
         if ends_call:
             self._scheduler_steps_before, self._calls_before = {}, self._runner.device.training_calls
-        self._waiting.append(self._step.record(partial(stock, *args), args[-1], loop.batch_idx, ends_call))
+        self._waiting.append(self.step.record(stock, arguments, count - 1, ends_update, ends_call))
         if ends_call:
             self._begin_update()
-        elif not (self._shows_gradients and self._step.may_run_alone()):
+        elif not (self._shows_gradients and self.step.may_run_alone()):
             raise Deferred
-        self._queue.train(is_last=internals.is_last_training_batch(trainer))
+        self._queue.train(is_last)
         self._queue.deliver()
         return self._waiting[-1].result
+
+    def _take_unheard_batches(self, fetcher: Any) -> bool:
+        """Those before the last of the call, without Lightning's loop. Tells whether there were any."""
+        trainer, step, geometry = self._trainer, self.step, self.geometry
+        if geometry.micro_batches == 1 or step.has_listeners or not step.is_plain or self._runner.has_transfer_hooks:
+            return False
+        progress = self._loop.batch_progress
+        first = progress.current.ready
+        count = min(-(first + 1) % geometry.micro_batches, internals.count_uneventful_batches(trainer, fetcher))
+        if count and not self._waiting:
+            self._begin_call()
+        for batch_idx in range(first, first + count):
+            batch, ends_update = next(fetcher)[0], (batch_idx + 1) % geometry.per_update == 0
+            internals.begin_batch(progress)
+            if batch is not None:
+                batch = self._runner.caster.as_seen_by_step(trainer.precision_plugin.convert_input(batch))
+                ticket = step.repeat(batch, batch_idx, ends_update)
+                if ticket is None:
+                    arguments = dict(list({"batch": batch, "batch_idx": batch_idx}.items())[: 1 + self._takes_index])
+                    trainer.strategy.on_train_batch_start(batch, batch_idx)
+                    ticket = step.record(lambda: None, arguments, batch_idx, ends_update, ends_call=False)
+                self._waiting.append(ticket)
+            internals.count_batch(progress)
+            if trainer.should_stop:
+                break
+        return count > 0
 
     def compile(self, batches: Iterator[List[Any]]) -> None:
         """For the first update. Each of ``batches`` holds the arguments of a step."""
@@ -105,7 +139,8 @@ class TrainingLoop:
                 automatic = loop.automatic_optimization
                 optimize = partial(type(automatic).run, automatic, trainer.optimizers[0], batch_idx, arguments)
             with shadowed(progress, ready=batch_idx + 1):
-                self._step.record(optimize, arguments, batch_idx, ends_call=False)
+                ends_update = batch_idx + 1 == self.geometry.per_update or internals.is_last_training_batch(trainer)
+                self.step.record(optimize, arguments, batch_idx, ends_update, ends_call=False)
         self._queue.compile()
 
     def _begin_update(self) -> None:
@@ -118,6 +153,7 @@ class TrainingLoop:
         self._calls_before = None
 
     def _run_epoch(self, *args: Any) -> None:
+        self.step.follow_hooks()
         try:
             self._stock.run(*args)
         except BaseException:
@@ -126,31 +162,34 @@ class TrainingLoop:
         if self._waiting:  # it was told to stop, or its loader was shorter than it said
             self._finish_call(trains_all=self._trainer.world_size > 1 and not self._trainer.should_stop)
 
-    def _run_batch(self, *args: Any) -> None:
+    def _run_batch(self, fetcher: Any) -> None:
+        if self._take_unheard_batches(fetcher):
+            return
         try:
-            with self._whole_update():
-                self._stock.advance(*args)
+            self._stock.advance(fetcher)
         except Deferred:
             internals.leave_batch(self._trainer, self._loop)
             return
+        except BaseException:
+            self._complete_update()
+            raise
         if self._waiting and not internals.is_accumulating(self._trainer):  # the loader has yielded `None`
             self._finish_call(trains_all=True)
 
-    @contextmanager
-    def _whole_update(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if self._calls_before is not None:
-                finish([self._make_up, self._end_update])
-            raise
+    def _complete_update(self) -> None:
+        if self._calls_before is not None:
+            finish([self._make_up, self._end_update])
 
     def _finish_call(self, trains_all: bool) -> None:
-        with self._whole_update():
+        try:
             self._begin_update()
             self._queue.train(is_last=True) if trains_all else self._queue.run()
+            if not trains_all and len(self._waiting) < self._queue.geometry.per_update:
+                self._calls_before = self._runner.device.training_calls  # it has only added to the gradients
             self._queue.deliver()
-            finish([self._make_up, self._end_update])
+            self.step.updates.forget_earlier_steps()
+        finally:
+            self._complete_update()
         self._catch_up(self._waiting, 0)
 
     def _validate(self) -> Any:
@@ -180,10 +219,13 @@ class TrainingLoop:
         """``later`` batches have been started since the last of these."""
         trainer, self._waiting = self._trainer, []
         for count, ticket in enumerate(tickets):
-            internals.enter_batch(trainer, ticket.step.batch, None)
-            self._runner.replay_logs(ticket, _STAGE)
-            with self._as_before_update(len(tickets) - 1 - count + later):
-                internals.end_batch(trainer, "on_train_batch_end", ticket.result, ticket.step.batch, ticket.batch_idx)
+            batch = ticket.step.batch
+            if self.step.has_listeners or ticket.step.logs:
+                internals.enter_batch(trainer, batch, None)
+                self._runner.replay_logs(ticket, _STAGE)
+            if self.step.has_listeners:
+                with self._as_before_update(len(tickets) - 1 - count + later):
+                    internals.end_batch(trainer, "on_train_batch_end", ticket.result, batch, ticket.batch_idx)
 
     @contextmanager
     def _as_before_update(self, batches: int) -> Iterator[None]:
@@ -195,6 +237,7 @@ class TrainingLoop:
         def rewind() -> None:
             stack.enter_context(internals.rewound(self._loop.batch_progress, batches))
             stack.enter_context(internals.without_updates(trainer, updates))
+            self.step.hold_schedulers(stack)
             for group, rate in zip(groups, self._rates_before):
                 if group.get("lr") is not rate:
                     stack.callback(_restore_rate, group, rate, group["lr"])

@@ -4,9 +4,9 @@ While it is PopART's, a step's calls of ``zero_grad``, ``backward``, clipping an
 the step needs more, they are made up for on the tape, and the rest of the run goes on in that way.
 """
 
-from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Sequence, Set
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, Dict, FrozenSet, List, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from ...utilities.rank_zero import rank_zero_info
 from ..base.errors import refusal, users_line
 from ..base.modes import plain_torch
 from ..base.patching import shadowed
+from ..base.private import note_step
 from ..runtime.training_queue import TrainingQueue
 from ..runtime.whole_step_queue import WholeStepQueue
 from ..tape.autograd import Pass
@@ -24,7 +25,7 @@ from ..tape.step import Step
 from ..update import loss_scale
 from ..update.attribute import own_gradient, set_own_gradient
 from ..update.kinds import NotNative
-from ..update.twin import note_step
+from ..update.optimizers import parameters_of
 from . import hook_scan
 from .whole_step import WholeStep
 
@@ -46,7 +47,10 @@ class Updates:
         self.whole: Optional[WholeStep] = None
         self.reason: Optional[str] = None  #: why the update is not PopART's
         self._consumed: Set[str] = set()  # gradients that the CPU would still have, and PopART has dropped
+        self._unkept: Set[str] = set()  # the same, of weights that the optimizer does not hold
         self._zeroed: Set[str] = set()
+        self._ever_updated: Set[str] = set()
+        self._rates: List[float] = []
         self._lent: List[Tensor] = []
         self._open: Dict[Step, List[Pass]] = {}  # the earlier steps of this update
         self._has_updated = self._is_in_step = self._has_skipped = False
@@ -67,12 +71,14 @@ class Updates:
         """Before the first step, by what is known then."""
         trainer = self._trainer
         reader = hook_scan.reader_of_gradients(trainer, hook_scan.BETWEEN_STEPS)
+        found = (*trainer.optimizers, *hook_scan.held(trainer, torch.optim.Optimizer))
+        optimizers = {id(each.param_groups) for each in found}  # Lightning's wrapper shares them
         try:
             if is_forced:
                 raise NotNative("`whole_step=True` asks for it", "Leave that out")
-            if len(trainer.optimizers) > 1:
+            if len(optimizers) > 1:
                 raise NotNative(
-                    f"there are {len(trainer.optimizers)} optimizers",
+                    f"there are {len(optimizers)} optimizers",
                     "Give one optimizer a parameter group for each part, and steer the gradients with `.detach()`",
                 )
             if reader is not None:
@@ -120,25 +126,22 @@ class Updates:
         if self.whole is not None:
             self.whole.gradients.take_back()
 
-    @contextmanager
-    def stepping(self, ends_update: bool) -> Iterator[None]:
-        """Within the recording."""
-        trainer, tracker = self._trainer, self._recorder.tracker
+    def run_step(self, optimize: Callable[[], Any], ends_update: bool) -> Tuple[Any, Optional[Tensor]]:
+        """Within the recording. Gives the result of ``optimize``, and the loss if PopART is to derive it."""
+        tracker, plugin = self._recorder.tracker, self._trainer.precision_plugin
         self._reset(ends_update)
         self._recorder.autograd.keeper, tracker.take_over_update = self, self._because
-        plugin = trainer.precision_plugin
-        with ExitStack() as stack:
-            for optimizer in trainer.optimizers:
-                step = wraps(optimizer.step)(partial(self._step, optimizer, optimizer.step))
+        clip = partial(self._clip, plugin.clip_grad_by_norm)
+        with ExitStack() as stack, shadowed(plugin, clip_grad_by_norm=clip), shadowed(self, _is_in_step=True):
+            for optimizer in self._trainer.optimizers:
+                step: Any = partial(self._step, optimizer, optimizer.step)
+                vars(step).update(getattr(optimizer.step, "__dict__", {}), __wrapped__=optimizer.step)  # for schedulers
                 stack.enter_context(shadowed(optimizer, step=step))
-            stack.enter_context(shadowed(plugin, clip_grad_by_norm=partial(self._clip, plugin.clip_grad_by_norm)))
-            stack.enter_context(shadowed(self, _is_in_step=True))
             if self.whole is not None:
                 self.whole.begin(ends_update)
-            yield
+            return optimize(), self._finish()
 
-    def finish(self) -> Optional[Tensor]:
-        """Gives the loss, if PopART is to derive it."""
+    def _finish(self) -> Optional[Tensor]:
         with self._recorder.paused():
             if self.whole is None:
                 self._check_pattern()
@@ -160,7 +163,7 @@ class Updates:
     def note_repeat(self, step: Step, ends_update: bool) -> None:
         """For a step whose Python has been skipped."""
         self._has_skipped = not ends_update
-        self._consumed = {*self._native.update.recipe.trained} if ends_update else set()
+        self._consumed = {*self._native.update.trained} if ends_update else set()
         self._note_native_step(step, [], ends_update)
 
     def _note_native_step(self, step: Step, passes: List[Pass], ends_update: bool) -> None:
@@ -170,13 +173,24 @@ class Updates:
                 rank_zero_info("IPU: PopART derives the gradients and makes the update")
             self._open, self._has_updated, self._has_skipped = {}, True, False
 
+    def forget_earlier_steps(self) -> None:
+        """The epoch has ended in the middle of an update."""
+        self._open, self._has_skipped = {}, False
+
     def note_division(self, divided: Tensor, loss: Tensor) -> None:
         """Lightning divides the loss by the number of micro-batches. PopART takes their mean itself."""
         if self.whole is None:
             self._undivided[self._recorder.template(divided, "operand")] = loss
 
     def _names(self, weights: Sequence[Tensor]) -> List[str]:
-        return [self._weights.names[id(weight)] for weight in weights if self.holds(weight)]
+        return list(filter(None, map(self._weights.names.get, map(id, weights))))
+
+    def backward_from(self, loss: Tensor, divisor: int) -> None:
+        """As Lightning would, from ``loss / divisor``."""
+        with self._recorder.paused():
+            root = self._recorder.tracker.value(loss)
+            self._undivided[root] = loss
+            self.backward(Pass({root: None}, None, False, divisor))
 
     def backward(self, request: Pass) -> None:
         self._recorder.autograd.refuse_dead_ends(request.seeds)
@@ -189,6 +203,7 @@ class Updates:
             return self.whole.backward(request)
         self._noted.append(lambda whole: whole.backward(request))
         self._passes.append(request)
+        self._native.update.note_backward(self._reached([request]))
         self._losses += [self._loss(root, gradient) for root, gradient in request.seeds.items()]
         return None
 
@@ -254,19 +269,36 @@ class Updates:
             raise NotNative("there are more optimizers, or gradients from outside the step")
         if self._has_updated and self._passes and self._clip_norm != update.clip_norm:
             raise NotNative("the clipping changes from step to step")
+        self._check_rates(optimizer)
         update.hold(self._clip_norm)
-        trained = {*update.recipe.trained}
+        trained = update.trained
         if not (self._passes or self._consumed.isdisjoint(trained)):
             raise refusal(f"`optimizer.step()` would apply the last update's gradients again. {_SAY_SO}")
         passes = [*self._passes, *(each for passes in self._open.values() for each in passes)]
-        reached = self._reached(passes) & trained
-        if (self._zeroed & trained) - reached:
+        reached = trained & self._reached(passes)
+        if self._zeroed and self._zeroed.intersection(self._names(parameters_of(optimizer))) - reached:
             raise NotNative("`zero_grad(set_to_none=False)` leaves a gradient to a weight that the step does not use")
+        is_late = self._has_updated and not reached <= self._ever_updated
+        if is_late and any(group.get("dampening") for group in optimizer.param_groups):
+            raise NotNative("torch's SGD leaves `dampening` out of each weight's first update", "Use `dampening=0`")
         note_step(optimizer)
         self._has_stepped, self._recorder.tracker.outdated = True, reached
         self._consumed, self._zeroed = self._consumed | reached, set()
+        self._ever_updated |= reached
+        self._unkept |= self._reached(passes) - trained
 
-    def _reached(self, passes: List[Pass]) -> Set[str]:
+    def _check_rates(self, optimizer: Any) -> None:
+        """In manual optimization, the replicas' steps make one update together."""
+        if self._is_automatic:
+            return
+        earlier, self._rates = self._rates, [float(group["lr"]) for group in optimizer.param_groups]
+        if self._open and earlier != self._rates:
+            raise refusal(
+                "The replicas make each update together, but their steps have different learning rates. Use a"
+                " scheduler, or set the rate from `self.global_step`, which they share."
+            )
+
+    def _reached(self, passes: List[Pass]) -> FrozenSet[str]:
         roots = tuple(dict.fromkeys(root for each in passes for root in each.seeds))
         return self._recorder.tracker.graph.once((reached_by_gradient, *roots), reached_by_gradient, list(roots))
 
@@ -287,8 +319,9 @@ class Updates:
             self._because("the step sets a gradient").gradients.set(self._names([weight])[0], gradient)
 
     def _require_known(self, name: str) -> None:
-        if name in self._consumed and not (self.whole is not None and self.whole.gradients.has(name)):
-            raise refusal(f"The gradient of `{name}` is used after its update, and PopART has dropped it. {_SAY_SO}")
+        is_new = self.whole is not None and self.whole.gradients.has(name)
+        if name in self._unkept or (name in self._consumed and not is_new):
+            raise refusal(f"The gradient of `{name}` is used after an update, and PopART has dropped it. {_SAY_SO}")
 
     # The gradients, anywhere
 
@@ -300,6 +333,7 @@ class Updates:
             names = self._names(weights)
             had = self._consumed.intersection(names)
             self._consumed -= had
+            self._unkept.difference_update(names)
             if self.whole is None and not self._has_stepped and self._is_pending(names):
                 self._because("gradients are cleared before their update")
             if self.whole is not None:

@@ -1,7 +1,7 @@
 """The update as the step's own work: torch's backward pass, the hooks and the optimizers all go onto the tape."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, List, Optional
+from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, List, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from ..tape.graph import Value
 from ..tape.step import Effect, Step
 from ..update.attribute import own_gradient, set_own_gradient
 from ..update.gradients import Accumulation, number_leaf
+from ..update.host_state import HostState
 from ..update.loss_scale import LossScale
-from ..update.optimizers import HostState, OptimizerSteps
+from ..update.optimizers import OptimizerSteps
 from ..update.twin import require_module_parameters
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class WholeStep:
         self._is_automatic, self._scale_leaf = trainer.lightning_module.automatic_optimization, number_leaf()
         self._before: List[HostState] = []
         self._ends_update = True
-        self._latest: Dict[int, HostState] = {}
+        self._latest: Dict[int, Tuple[HostState, Step]] = {}
         for optimizer in trainer.optimizers:
             if isinstance(optimizer, (torch.optim.LBFGS, torch.optim.SparseAdam)):
                 raise MisconfigurationException(
@@ -67,7 +68,9 @@ class WholeStep:
 
     def begin(self, ends_update: bool) -> None:
         self._before, self._ends_update, self._optimizers.creates_state = [], ends_update, False
-        self._recorder.tracker.updatable = self.queue.shared_weights
+        self._recorder.tracker.may_write = lambda name, value: (
+            name in self.queue.shared_weights or self.queue.is_alike_in_replicas(value)
+        )
         self.queue.note(self._recorder.tracker.step, self._notes(Accumulation({}, False)))
 
     def _notes(self, accumulation: Accumulation) -> Notes:
@@ -94,18 +97,27 @@ class WholeStep:
             return function(*args)
 
     def step(self, optimizer: Any, stock: Callable, closure: Optional[Callable]) -> Any:
-        before = HostState(optimizer, self._recorder.tracker.is_on_device)
+        self._await_new_state(optimizer)
+        before, step = HostState(optimizer, self._recorder.tracker.is_on_device), self._recorder.tracker.step
         self._before.append(before)
         result, is_finite = self._optimizers.step(optimizer, stock, closure, checks=self._scale.is_needed)
+        before.note_end()
         if is_finite is not None:
-            self._latest[id(optimizer)] = before
+            self._latest[id(optimizer)] = before, step
             effect = partial(self._after_update, optimizer, before) if self._ends_update else lambda is_finite: ()
-            self._recorder.tracker.step.effects.append(Effect(effect, ((is_finite,), {}), []))
+            step.effects.append(Effect(effect, ((is_finite,), {}), []))
         return result
 
+    def _await_new_state(self, optimizer: Any) -> None:
+        """If the update that has made it is skipped, this one has to make it again."""
+        before, step = self._latest.get(id(optimizer), (None, None))
+        is_alone = self._is_automatic or self.queue.geometry.per_update == 1
+        if before is not None and step is not None and before.has_created and is_alone and not step.is_running:
+            step.run_effects()
+
     def _after_update(self, optimizer: Any, before: HostState, is_finite: Tensor) -> Any:
-        if not is_finite and self._latest[id(optimizer)] is before:
-            before.restore_counts()
+        if not is_finite:
+            before.restore(but=["lr"]) if self._latest[id(optimizer)][0] is before else before.uncount()
         self._scale.note_update(bool(is_finite))
         return ()
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.patching import wrapped
+from ..base.private import convert_module, without_modes
 from ..tape import recorder
 
 _STOCK: Any = Tensor.grad
@@ -27,12 +28,12 @@ _HOLDERS: List[Holder] = []
 
 
 def own_gradient(weight: Tensor) -> Optional[Tensor]:
-    with torch._C.DisableTorchFunction():
+    with without_modes():
         return _STOCK.__get__(weight)
 
 
 def set_own_gradient(weight: Tensor, gradient: Optional[Tensor]) -> None:
-    with torch._C.DisableTorchFunction():
+    with without_modes():
         _STOCK.__set__(weight, gradient)
 
 
@@ -43,7 +44,7 @@ def _holder_of(weight: Tensor) -> Optional[Holder]:
 def _get(weight: Tensor) -> Optional[Tensor]:
     """A step's recorder sees the stock attribute. Moving a module is no use of its gradients."""
     holder = _holder_of(weight) if recorder.active() is None else None
-    if holder is not None and sys._getframe(1).f_code is not nn.Module._apply.__code__:
+    if holder is not None and sys._getframe(1).f_code is not convert_module.__code__:
         holder.lend(weight)
     return _STOCK.__get__(weight)
 

@@ -7,7 +7,10 @@ import torch
 
 from ...utilities.exceptions import MisconfigurationException
 from ..base.imports import import_poptorch
+from ..base.private import has_step_hooks
 
+_STOCK = ("poptorch", "torch.")  # their schedulers wrap `step`
+SWITCHES = ("amsgrad", "maximize", "differentiable")
 _ADAM_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 #: What the device reads from each parameter group.
 SETTINGS = {
@@ -48,15 +51,17 @@ def kind_of(optimizer: Any) -> str:
     if kind is None or _defining_class(type(optimizer), "step") not in bases[kind].__mro__:
         raise NotNative(f"PopART has no `{name}`", "Use SGD, Adam, AdamW or RMSprop, or one from `poptorch.optim`")
     groups = optimizer.param_groups
-    for flag in ("amsgrad", "maximize", "differentiable"):
+    for flag in SWITCHES:
         if any(group.get(flag) for group in groups):
             remedy = "Return the negated loss instead" if flag == "maximize" else "Leave it off"
             raise NotNative(f"PopART has no `{name}({flag}=True)`", remedy)
     for flag in ("centered", "decoupled_weight_decay"):
         if len({bool(group.get(flag)) for group in groups}) > 1:
             raise NotNative(f"`{flag}` differs between the groups of `{name}`", "Make it the same in all")
-    if _has_step_hooks(optimizer):
-        raise NotNative("the optimizer has step hooks", "Move their work into `on_train_batch_end`")
+    if has_more_than_step(optimizer):
+        raise NotNative("the optimizer's `step` has hooks or a wrapper", "Move their work into `on_train_batch_end`")
+    if any(len(set(map(id, group["params"]))) < len(group["params"]) for group in groups):
+        raise NotNative("the optimizer holds a parameter twice", "List each once")
     if kind == "AdamW" and not getattr(optimizer, "bias_correction", True):
         raise MisconfigurationException(
             "PopTorch ignores `AdamW(bias_correction=False)` and corrects the bias all the same. Leave it out."
@@ -64,8 +69,13 @@ def kind_of(optimizer: Any) -> str:
     return "AdamW" if kind == "Adam" and groups[0].get("decoupled_weight_decay") else kind
 
 
-def _has_step_hooks(optimizer: Any) -> bool:
-    return any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+def has_more_than_step(optimizer: Any) -> bool:
+    if has_step_hooks(optimizer):
+        return True
+    step = vars(optimizer).get("step")
+    while step is not None and getattr(step, "__globals__", {"__name__": "torch."})["__name__"].startswith(_STOCK):
+        step = getattr(step, "__wrapped__", None)
+    return step is not None
 
 
 def _defining_class(cls: type, attribute: str) -> type:

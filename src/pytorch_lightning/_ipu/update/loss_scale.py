@@ -13,7 +13,10 @@ from ..tape.graph import Call, Value, ancestors
 from ..tape.step import HAVE_NO_CPU_FORM, Step
 from ..tape.widening import Widening
 
-_LARGEST_GRADIENT = 256.0  # it may grow 256 times, and one that is 4e9 times smaller still counts
+# The largest gradient becomes 32: it may grow 2,000 times, and one that is 5e8 times smaller still counts.
+_LARGEST_GRADIENT = 32.0
+# A tiny gradient may be the start of a warm-up. So a scale beyond the first number lifts it only to the second.
+_USUAL_SCALE, _LARGEST_TINY_GRADIENT = 4096.0, 0.125
 _LIMIT = 2.0**40
 _CALM_UPDATES, _MOST_OVERFLOWS = 2000, 50
 
@@ -49,7 +52,10 @@ def measure(step: Step, roots: Sequence[Value]) -> float:
                 tensors[value] = result
         torch.autograd.backward([tensors[root].sum() for root in roots])
     peak = max(filter(math.isfinite, largest), default=0.0)
-    return min(max(2.0 ** math.floor(math.log2(_LARGEST_GRADIENT / peak)), 1 / _LIMIT), _LIMIT) if peak else 1.0
+    if not peak:
+        return 1.0
+    scale = min(_LARGEST_GRADIENT / peak, max(_USUAL_SCALE, _LARGEST_TINY_GRADIENT / peak))
+    return min(max(2.0 ** math.floor(math.log2(scale)), 1 / _LIMIT), _LIMIT)
 
 
 def _with_flag(tensor: Tensor, value: Value) -> Tensor:

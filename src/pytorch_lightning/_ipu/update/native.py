@@ -1,7 +1,7 @@
 """The update that PopART makes itself, with its own backward pass and optimizer."""
 
 import math
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, FrozenSet, List, Optional
 
 from torch import Tensor
 
@@ -28,6 +28,8 @@ class NativeUpdate:
         self.clip_norm, self._watch = clip_norm, HyperparameterWatch()
         self._recipe: Optional[Recipe] = None
         self._held_groups: Optional[List[Dict[str, Any]]] = None
+        self._trained: FrozenSet[str] = frozenset()
+        self._reached: FrozenSet[str] = frozenset()
         self.is_unsent = False  #: whether the device has other settings
 
     @property
@@ -42,8 +44,13 @@ class NativeUpdate:
     def recipe(self) -> Recipe:
         if self._recipe is None:
             scaling = self.scale.setting or (self.scale.value if self.takes_measured_scale else None)
-            self._recipe = make_recipe(self.optimizer, self._weights(), scaling, self.clip_norm)
+            self._recipe = make_recipe(self.optimizer, self._weights(), self._reached, scaling, self.clip_norm)
+            self._trained = frozenset(self._recipe.trained)
         return self._recipe
+
+    @property
+    def trained(self) -> FrozenSet[str]:
+        return self.recipe and self._trained
 
     @property
     def takes_measured_scale(self) -> bool:
@@ -56,14 +63,20 @@ class NativeUpdate:
         if self._watch.has_changed(self.optimizer, self.groups):
             self.is_unsent, self._recipe = True, None
 
-    def follow_weights(self) -> None:
+    def follow_weights(self, has_gradients: bool = False) -> None:
         """A parameter may have been frozen."""
-        self._recipe = None
+        self._recipe, self._reached = None, self._reached if has_gradients else frozenset()
+
+    def note_backward(self, reached: FrozenSet[str]) -> None:
+        if not reached <= self._reached:
+            self._recipe, self._reached = None, self._reached | reached
 
     def hold(self, clip_norm: Optional[float]) -> None:
         """For ``optimizer.step()``: a scheduler may move on before the device is called."""
         groups = self.optimizer.param_groups
-        self._held_groups = [{key: float(v) if isinstance(v, Tensor) else v for key, v in g.items()} for g in groups]
+        self._held_groups = list(map(dict, groups))
+        for group in self._held_groups if self._watch.may_hold_tensors else ():
+            group.update({key: float(each) for key, each in group.items() if isinstance(each, Tensor)})
         if clip_norm != self.clip_norm:
             self.clip_norm, self._recipe = clip_norm, None
         self.follow_optimizer()

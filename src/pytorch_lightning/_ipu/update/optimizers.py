@@ -14,6 +14,7 @@ from ..tape.graph import Form, Value
 from ..tape.recorder import Recorder
 from ..tape.stand_ins import StandIn
 from .gradients import Gradients, WeightStore
+from .host_state import with_inner
 
 _FLOATS = (torch.float, torch.half)
 
@@ -22,56 +23,12 @@ def parameters_of(optimizer: Any) -> List[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _with_inner(optimizer: Any) -> List[Any]:
-    """A wrapper such as Lookahead has the state of another."""
-    inner = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
-    return [optimizer, *inner]
-
-
 def are_finite(*gradients: Tensor) -> Tensor:
     return torch.stack([(gradient * 0).sum().float() for gradient in gradients]).sum() == 0
 
 
 def unless_overflow(new: Tensor, old: Tensor, is_finite: Tensor) -> Tensor:
     return torch.where(is_finite, new, old).contiguous()
-
-
-class HostState:
-    """All of an optimizer that stays on the host, such as its step counts, as it was at one moment."""
-
-    def __init__(self, optimizer: Any, is_on_device: Callable[[Tensor], bool]) -> None:
-        def saved(item: Any) -> Any:
-            return item.clone() if isinstance(item, Tensor) and not is_on_device(item) else item
-
-        self._stores: List[Tuple[Any, Dict[Any, Any]]] = []
-        self._numbers: List[Tuple[Any, Dict[Any, Any]]] = []
-        self._states = [each.state for each in _with_inner(optimizer)]
-        with plain_torch():
-            for each in _with_inner(optimizer):
-                self._stores.append((each.state, dict(each.state)))
-                for state in each.state.values():
-                    if isinstance(state, dict):
-                        self._stores.append((state, {key: saved(item) for key, item in state.items()}))
-                for store in (vars(each), *each.param_groups):  # a scheduler may have moved the rate for good since
-                    counts = {key: item for key, item in store.items() if type(item) is int and key != "_step_count"}
-                    self._numbers.append((store, counts))
-
-    def restore(self) -> None:
-        for store, saved in self._stores:
-            store.clear()
-            store.update(saved)
-        for store, counts in self._numbers:
-            store.update(counts)
-
-    def restore_counts(self) -> None:
-        """For an update that the device has skipped. State that it has created stays there, with nothing counted."""
-        known = {id(store) for store, _ in self._stores}
-        new = [state for each in self._states for state in each.values() if id(state) not in known]
-        for store, saved in (*self._stores, *self._numbers):
-            store.update(saved)
-        for state in (*new, *(store for store, saved in self._stores if not saved)):
-            if isinstance(state, dict) and "step" in state:
-                state["step"] = state["step"] * 0
 
 
 class OptimizerSteps:
@@ -85,7 +42,7 @@ class OptimizerSteps:
 
     def _entries(self, optimizer: Any) -> Iterator[Tuple[str, Tensor, Dict[str, Any], str]]:
         """Each tensor of its state: the name on the device, its weight, and where it is kept."""
-        for each in _with_inner(optimizer):
+        for each in with_inner(optimizer):
             number = self._numbers.setdefault(id(each.state), (len(self._numbers), each.state))[0]
             for weight, state in each.state.items():
                 name = self._weights.names.get(id(weight))

@@ -23,9 +23,8 @@ _OLD_PREFIXES = ("", "_forward_module.", "module.")
 
 
 class StateTranslator:
-    def __init__(self, optimizer: Any, weights: Mapping[str, Tensor], loss_scaling: float) -> None:
-        self._optimizer, self._loss_scaling = optimizer, loss_scaling
-        self._kind = kinds.kind_of(optimizer)
+    def __init__(self, optimizer: Any, kind: str, weights: Mapping[str, Tensor], loss_scaling: float) -> None:
+        self._optimizer, self._kind, self._loss_scaling = optimizer, kind, loss_scaling
         groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
         self._members = {name: (weight, groups[id(weight)]) for name, weight in weights.items() if id(weight) in groups}
 
@@ -115,4 +114,4 @@ def load_state(optimizer: Any, saved: Mapping[str, Any], weights: Mapping[str, T
     if variables:
         scalings = [value for name, value in (saved.get("ipu_param") or {}).items() if name.startswith("lossScaling_")]
         scaling = float(scalings[0]) if scalings else getattr(optimizer, "loss_scaling", 1.0)
-        StateTranslator(optimizer, weights, scaling).take_old_state(variables, updates)
+        StateTranslator(optimizer, kinds.kind_of(optimizer), weights, scaling).take_old_state(variables, updates)

@@ -1,7 +1,7 @@
 """Builds the ``poptorch.optim`` optimizer that a program is compiled with, and keeps its hyper-parameters current."""
 
 import math
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple, Union
+from typing import Any, Container, Dict, List, NamedTuple, Optional, Tuple, Union
 
 from torch import Tensor, nn
 
@@ -38,14 +38,21 @@ def require_module_parameters(optimizer: Any, names: Dict[int, str]) -> None:
 
 
 def make_recipe(
-    optimizer: Any, weights: Dict[str, Tensor], loss_scaling: Union[float, str, None], clip_norm: Optional[float]
+    optimizer: Any,
+    weights: Dict[str, Tensor],
+    reached: Container[str],
+    loss_scaling: Union[float, str, None],
+    clip_norm: Optional[float],
 ) -> Recipe:
+    """Those that a backward pass has ``reached`` are trained, even if they have been frozen since."""
     kind = kinds.kind_of(optimizer)
     names = {id(tensor): name for name, tensor in weights.items()}
     require_module_parameters(optimizer, names)
     groups = []
     for index, group in enumerate(optimizer.param_groups):
-        trained = [parameter for parameter in group["params"] if parameter.requires_grad and parameter.numel()]
+        trained = [
+            each for each in group["params"] if (each.requires_grad and each.numel()) or names.get(id(each)) in reached
+        ]
         if trained:
             groups.append((index, tuple(names[id(parameter)] for parameter in trained)))
     if not groups:
@@ -99,6 +106,11 @@ class Twin:
             settings["dampening"] = 0.0
         return settings
 
+    def without_momentum(self) -> List[str]:
+        """The weights whose velocity torch leaves alone. The device has one for all, if any group needs it."""
+        pairs = zip(self.recipe.groups, self.recipe.switches) if self._is_host_torchs else ()
+        return [name for (_, names), (momentum, _, _) in pairs if not momentum for name in names]
+
     def follow(self, groups: List[Dict[str, Any]], undampened: List[int]) -> None:
         for (index, _), group in zip(self.recipe.groups, self.optimizer.param_groups):
             group.update(self._settings(groups[index], first_update=index in undampened))
@@ -122,10 +134,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return tuple(map(float, value))
     return value if isinstance(value, bool) else float(value)
-
-
-def note_step(optimizer: Any) -> None:
-    """Tells torch's schedulers that the optimizer has stepped. Its real ``step`` would read every weight."""
-    optimizer._opt_called = True
-    if hasattr(optimizer, "_step_count"):
-        optimizer._step_count += 1

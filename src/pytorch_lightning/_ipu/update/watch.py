@@ -19,15 +19,20 @@ class HyperparameterWatch:
     def __init__(self) -> None:
         self._optimizer: Any = None
         self._values: Any = None
+        self.may_hold_tensors = True
 
     def has_changed(self, optimizer: Any, groups: List[Dict[str, Any]]) -> bool:
         if optimizer is not self._optimizer:
             self._optimizer, self._values = optimizer, None
             names = kinds.SETTINGS[kinds.kind_of(optimizer)]
-            self._read = itemgetter(*names)
-            self._holds_tensors = any(isinstance(g[name], Tensor) for g in optimizer.param_groups for name in names)
-        values = (*map(self._read, groups), *map(len, map(itemgetter("params"), groups)))
-        changed = self._holds_tensors or values != self._values  # a scheduler changes a tensor in place
+            self._read = itemgetter(*names, *(name for name in kinds.SWITCHES if all(name in each for each in groups)))
+            self.may_hold_tensors = any(isinstance(g[name], Tensor) for g in optimizer.param_groups for name in names)
+        values = (
+            *map(self._read, groups),
+            *map(len, map(itemgetter("params"), groups)),
+            kinds.has_more_than_step(optimizer),
+        )
+        changed = self.may_hold_tensors or values != self._values  # a scheduler changes a tensor in place
         self._values = values
         return changed
 
