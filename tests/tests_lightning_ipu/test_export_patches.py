@@ -12,6 +12,7 @@ from tests_lightning_ipu.interpreters import CHECKOUT, TRAIN, Environment, commi
 
 PACKAGE = "src/lightning/pytorch"
 CONNECTOR = f"{PACKAGE}/trainer/connectors/accelerator_connector.py"
+FOLDERS = ["base", "batching", "tape", "lowering", "update", "runtime", "trainer"]
 #: What a clone has and a release lacks, cut down to what the export and our tests need.
 BESIDE_THE_PACKAGE = {
     ".gitignore": "__pycache__/\ndata/\n",
@@ -69,8 +70,8 @@ for patch in sys.argv[1:]:
     subprocess.check_call(["git", "am", "--quiet", patch])
     importlib.invalidate_caches()
     files = subprocess.check_output(["git", "diff", "--name-only", "HEAD~"], text=True).split()
-    # The first patch's tests start processes and take long, and our own suite runs them.
-    options = ["--collect-only"] if patch == sys.argv[1] else []
+    # The tests of the first and the last patch take long, and our own suite runs them.
+    options = ["--collect-only"] if patch in (sys.argv[1], sys.argv[-1]) else []
     in_fork(run_tests, *options, *(file for file in files if "/test_" in file))
 in_fork(train_on_emulator)
 """
@@ -121,17 +122,24 @@ def series(upstream, tmp_path_factory):
 def test_the_clone_is_untouched_and_ruff_is_content(series):
     assert not series.clone_changed
     assert series.done.stdout.splitlines() == list(map(str, series.patches))
-    assert [patch.name[:5] for patch in series.patches] == ["0001-", "0002-", "0003-", "0004-"]
+    assert [patch.name[:5] for patch in series.patches] == [f"{number:04}-" for number in range(1, 15)]
     assert "object to" not in series.done.stderr
 
 
-def test_each_patch_has_code_tests_and_a_changelog_line(series):
+def test_each_patch_has_code_and_tests_and_at_most_one_folder(series):
+    folders = []
     for patch in series.patches:
         files, text = files_of(patch), patch.read_text(encoding="utf-8")
-        assert any(file.startswith(PACKAGE) and file.endswith(".py") for file in files)
+        sources = [file for file in files if file.startswith(PACKAGE) and file.endswith(".py")]
+        assert sources or patch == series.patches[-1]
         assert any("/test_" in file for file in files)
-        assert len(re.findall(r"^\+- Added .*/pull/123\)\)$", text, re.MULTILINE)) == 1
-    assert not re.search(r"\bipu|IPU[A-Z]", series.patches[0].read_text(encoding="utf-8"))
+        folders.append(sorted({*re.findall(r"/_ipu/(\w+)/", " ".join(sources))}))
+        is_public = any("/_ipu/" not in file for file in sources)
+        assert len(re.findall(r"^\+- Added .*/pull/123\)\)$", text, re.MULTILINE)) == is_public
+        assert "extension_points" not in text
+    assert list(filter(None, folders)) == [[each] for each in FOLDERS]
+    for patch in series.patches[:4]:
+        assert not re.search(r"\bipu|IPU[A-Z]", patch.read_text(encoding="utf-8"))
 
 
 def test_all_our_files_arrive_in_upstreams_form(series, clone):

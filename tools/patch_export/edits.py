@@ -31,6 +31,10 @@ def before_line(path: str, line: str, new: str) -> Edit:
     return Edit(path, f"the line `{line}`", rf"^ *{re.escape(line)}", lambda match: new + match[0])
 
 
+def in_place_of(path: str, old: str, new: str) -> Edit:
+    return Edit(path, f"`{old}`", re.escape(old), lambda match: new)
+
+
 def add_import(path: str, module: str, names: str) -> Edit:
     """Puts the import in its alphabetical place in the first run of imports from ``lightning.pytorch``."""
 

@@ -27,7 +27,8 @@ def export(upstream: Path, out: Path, pull_request: Optional[int]) -> List[Path]
             for path in paths:
                 workspace.write(path, files[path])
             workspace.unignore(paths)
-            for edit in (*patch.edits, add_to_changelog(patch.changelog, pull_request)):
+            notes = [] if patch.changelog is None else [add_to_changelog(patch.changelog, pull_request)]
+            for edit in (*patch.edits, *notes):
                 workspace.write(edit.path, edit.apply(workspace.read(edit.path)))
             complaints = ruff and lint.polish(ruff, workspace.folder, sorted(paths))
             if complaints:

@@ -1,9 +1,9 @@
 """What each patch of the series holds."""
 
 import re
-from typing import Dict, List, NamedTuple, Set, Tuple
+from typing import Dict, List, NamedTuple, Optional, Set, Tuple
 
-from . import PACKAGE, TESTS, ExportError
+from . import PACKAGE, TESTS, ExportError, extension_points
 from .edits import Edit, add_import, add_to_all, before_line
 from .sources import imported_names, with_imports
 
@@ -30,9 +30,9 @@ _REQUIRE_IPU = """\
 class Patch(NamedTuple):
     subject: str
     body: str
-    changelog: str
-    #: It also brings the files that this one imports.
-    module: str
+    changelog: Optional[str]
+    #: How the paths of its new sources begin. It also brings the files that they import.
+    sources: Optional[str]
     #: A pattern for the paths of its tests.
     tests: str
     edits: List[Edit]
@@ -41,6 +41,10 @@ class Patch(NamedTuple):
 def _export(package: str, module: str, *names: str) -> List[Edit]:
     path = f"{PACKAGE}/{package}/__init__.py"
     return [add_import(path, f"lightning.pytorch.{module}", ", ".join(names)), *(add_to_all(path, n) for n in names)]
+
+
+def _folder(name: str, subject: str, body: str) -> Patch:
+    return Patch(f"IPU: {subject}", body, None, f"_ipu/{name}/", rf"_ipu/test_{name}_alone", [])
 
 
 SERIES = [
@@ -56,6 +60,32 @@ SERIES = [
         _export("strategies", "strategies.ddp_step_sync", "StepSyncDDPStrategy"),
     ),
     Patch(
+        "Let a strategy say how many batches an update takes",
+        "A device may spread one update over replicas, or make several updates in one call. The Trainer's flag stays as"
+        " the user set it.",
+        "Added `Strategy.batches_per_update`, `batches_per_step` and `ends_accumulation`",
+        None,
+        r"test_own_accumulation",
+        extension_points.ACCUMULATION,
+    ),
+    Patch(
+        "Let a strategy own the backward pass",
+        "A device that compiles the whole training step has no use for `zero_grad` and `backward` on the host.",
+        "Added `Strategy.optimize_batch`, which runs the optimization of one training batch",
+        None,
+        r"test_own_optimization",
+        extension_points.OPTIMIZATION,
+    ),
+    Patch(
+        "Let a strategy prepare the loaders",
+        "One that shards the data itself, or reads ahead, can now keep Lightning from rebuilding a loader.",
+        "Added `Strategy.select_dataloaders` and `prepare_dataloader`",
+        None,
+        r"test_own_loaders",
+        extension_points.LOADERS,
+    ),
+    _folder("base", "add the shared words", "Options, nested batches, errors, signals and processes."),
+    Patch(
         "Add the IPU accelerator",
         "It finds Graphcore IPUs through PopTorch, which it imports on first use, and `RunIf(ipu=True)` marks the tests"
         " that need one. It is registered only together with its strategy: alone, it would train on the CPU.",
@@ -70,10 +100,10 @@ SERIES = [
             before_line(f"{TESTS}/conftest.py", '"tpu": "PL_RUN_TPU_TESTS",', '        "ipu": "PL_RUN_IPU_TESTS",\n'),
         ],
     ),
+    _folder("batching", "turn loaders into the inputs of a call", "One call of the device takes several batches."),
     Patch(
         "Add the IPU precision plugin",
-        "An IPU has no autocast. The 16-bit modes cast each batch on the host, which also halves what is streamed to"
-        " the device.",
+        "The 16-bit modes cast on the host, which halves what is streamed to the device.",
         "Added an experimental `IPUPrecision` plugin",
         "plugins/precision/ipu.py",
         r"plugins/precision/",
@@ -82,13 +112,25 @@ SERIES = [
             *_export("plugins/precision", "plugins.precision.ipu", "IPUPrecision", "IPUPrecisionPlugin"),
         ],
     ),
+    _folder(
+        "tape",
+        "record a step's work with the weights",
+        "The step's Python runs on the host for every batch. Its calls on the weights give stand-ins and form a graph.",
+    ),
+    _folder(
+        "lowering",
+        "lower the graph to a core of operators",
+        "PopTorch fails or is silently wrong on many ordinary forms, so a program holds only a short list of them.",
+    ),
+    _folder("update", "turn a loss into new weights", "With PopART's optimizer, or with torch's own on the tape."),
+    _folder("runtime", "compile and run programs", "Their cache, their weights, and the steps that wait for them."),
     Patch(
         "Add the IPU strategy, and let the Trainer choose it",
-        "Each step is compiled by PopTorch, and one step is one call of the device. The accelerator connector picks the"
+        "This is `_ipu/trainer/`, which alone knows of Lightning's loops. The accelerator connector picks the"
         " accelerator, the strategy and the precision plugin together, since none of them works without the others.",
         'Added an experimental `IPUStrategy`, which `Trainer(accelerator="ipu")` selects',
         "strategies/ipu.py",
-        r"",
+        r"accelerators/|plugins/|deprecated_api/|test_ipu_wiring|test_layout",
         [
             *_export("accelerators", "accelerators.ipu", "IPUAccelerator"),
             *_export("strategies", "strategies.ipu", "IPUStrategy"),
@@ -96,22 +138,26 @@ SERIES = [
             before_line(_CONNECTOR, "self._check_config_and_set_final_flags(", _CHOOSE_IPU),
         ],
     ),
+    Patch(
+        "IPU: test whole runs against the CPU Trainer", "They need PopTorch, or an emulator of it.", None, None, r"", []
+    ),
 ]
 
 
 def share_out(files: Dict[str, str]) -> List[Tuple[Patch, Set[str]]]:
-    """Gives each patch its files. A test that needs a later patch waits for the last, which takes all that is left."""
+    """Gives each patch its files. A test that needs the strategy waits for it, and the last takes all that is left."""
     shares = []
     given: Set[str] = set()
     for patch in SERIES[:-1]:
-        module = f"{PACKAGE}/{patch.module}"
-        if module not in files:
-            raise ExportError(f"{patch.module} is not among our sources. Adapt tools/patch_export/series.py.")
-        present = given | with_imports([module], files)
+        own = [path for path in files if patch.sources and path.startswith(f"{PACKAGE}/{patch.sources}")]
+        if patch.sources and not own:
+            raise ExportError(f"{patch.sources} is not among our sources. Adapt tools/patch_export/series.py.")
+        present = given | with_imports(own, files)
         for path in files:
             if path.startswith(TESTS) and "/test_" in path and re.search(patch.tests, path):
                 needed = with_imports([path], files)
-                if not any(_needs_later_patch(each, files[each]) for each in needed - present):
+                has_strategy = f"{PACKAGE}/strategies/ipu.py" in present
+                if has_strategy or not any(_needs_later_patch(each, files[each]) for each in needed - present):
                     present |= needed
         shares.append((patch, present - given))
         given = present

@@ -16,6 +16,11 @@ _FOLDERS = (
 )
 _STAND_INS = {f"{TESTS}/helpers/runif.py"}
 _RELATIVE_IMPORT = re.compile(r"^(\s*from )(\.[\w.]*)(?= import )", re.MULTILINE)
+# The series gives Lightning these itself.
+_BACKPORT = re.compile(
+    r"\n\n# The extension points, for a Lightning that lacks them\n(?s:.*)|^ *.*internals\.extension_points\(.*\n",
+    re.MULTILINE,
+)
 _HEADER = """\
 # Copyright The Lightning AI team.
 #
@@ -46,7 +51,7 @@ def collect() -> Dict[str, str]:
 
 def convert(path: str, text: str) -> str:
     package = ".".join(PurePosixPath(path).parts[1:-1])
-    text = _RELATIVE_IMPORT.sub(lambda match: match[1] + resolve_name(match[2], package), text)
+    text = _RELATIVE_IMPORT.sub(lambda match: match[1] + resolve_name(match[2], package), _BACKPORT.sub("", text))
     # In the sources, a quoted bare name is an entry in a list of packages, which holds both spellings.
     end = r"\b(?!\")" if path.startswith(PACKAGE) else r"\b"
     text = re.sub(rf"\bpytorch_lightning{end}", "lightning.pytorch", text)

@@ -1,0 +1,30 @@
+"""From batches to the inputs of a call, without a Trainer."""
+
+import pytest
+import torch
+from pytorch_lightning._ipu.batching import batches, call
+from pytorch_lightning._ipu.batching.lookahead import LoopLoader
+
+
+def test_cutting_and_filling_keep_each_sample_with_its_name():
+    first, last = batches.split({"x": torch.arange(5), "names": list("abcde")}, [3, 2])
+    last = batches.filled(last, 3)
+    assert (first["x"].tolist(), first["names"]) == ([0, 1, 2], list("abc"))
+    assert (last["x"].tolist(), last["names"]) == ([3, 4, 3], list("ded"))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_input_that_the_device_cannot_hold_is_refused(count):
+    assert call.joined([torch.tensor([1.5, torch.inf])] * count, torch.half).tolist() == [1.5, torch.inf] * count
+    with pytest.raises(ValueError, match="70000, which would overflow"):
+        call.joined([torch.tensor([70_000.0])] * count, torch.half)
+    with pytest.raises(ValueError, match="2147483648, which would wrap"):
+        call.joined([torch.tensor([2**31])] * count, torch.long)
+
+
+def test_looking_ahead_loses_no_batch():
+    loader = iter(LoopLoader(range(3), "max_size_cycle"))
+    assert [item[0] for item in loader.peek(2)] == [0, 1]
+    assert next(loader)[0] == 0
+    assert [item[0] for item in loader.peek(5)] == [next(loader)[0], next(loader)[0]] == [1, 2]
+    assert next(loader, None) is None
