@@ -1,5 +1,8 @@
 import importlib.util
+import linecache
 import os
+import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -43,3 +46,18 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_report_header(config):
     return "PopTorch device: " + ("IPU hardware" if config.on_hardware else "the emulator, on the CPU (not an IPU)")
+
+
+def pytest_make_parametrize_id(val):
+    """In place of `<lambda>3` and `flags0`: what the function does, or the value itself."""
+    if getattr(val, "__name__", "") == "<lambda>":
+        text = linecache.getline(val.__code__.co_filename, val.__code__.co_firstlineno)
+        text = text.partition("lambda")[2].partition(":")[2]
+    elif isinstance(val, partial):
+        text = f"{getattr(val.func, '__name__', '')}{val.args or ''}{val.keywords or ''}"
+    elif isinstance(val, (dict, list, tuple)):
+        text = repr(val)
+    else:
+        return None
+    text = re.sub(r" at 0x\w+|[<>'\"]", "", text)  # all workers must arrive at the same
+    return " ".join(text.split()).rstrip(",")[:60]

@@ -28,6 +28,7 @@ from tests_pytorch.helpers.ipu import (
     compiles,
     cpu_trainer,
     fit_both,
+    fit_with_replicas,
     ipu_trainer,
     loader,
     samples,
@@ -540,3 +541,17 @@ def test_two_losses_may_have_different_numbers_of_classes():
         return F.cross_entropy(self(batch[0]), labels) + F.cross_entropy(self.net[0](batch[0]), labels + 3)
 
     fit_both(with_step(step))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_an_embedding_limits_its_norms_in_training_and_in_validation(replicas):
+    class Model(Validated):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(12, 4, max_norm=1.0)
+
+        def forward(self, inputs):
+            return self.net(self.table((inputs[:, 0].abs() * 3).long() + 2 * (not self.training)))
+
+    cpu, ipu = fit_with_replicas(Model, replicas, val=loader, max_epochs=2)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)

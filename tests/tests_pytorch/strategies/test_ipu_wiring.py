@@ -1,4 +1,4 @@
-"""Which PopTorch calls the strategy makes, and in which order. These tests need neither an IPU nor PopTorch."""
+"""How the Trainer chooses the strategy, and what crosses to the device. These tests need no PopTorch."""
 
 import sys
 from unittest import mock

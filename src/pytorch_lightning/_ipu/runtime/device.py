@@ -54,9 +54,6 @@ class Device:
         if program.executor.isAttachedToDevice():  # compiling attaches, unless the options say otherwise
             self._attached, self._weights.edited = program, set()
 
-    def is_attached(self, program: Program) -> bool:
-        return program is self._attached
-
     def run(
         self,
         program: Program,

@@ -19,7 +19,7 @@ from ..tape.plan import SMALL, Plan
 from ..tape.recorder import Recorder
 from ..tape.script import Script, forms_of
 from ..tape.stand_ins import StandIn
-from ..tape.step import HAVE_NO_CPU_FORM, Step
+from ..tape.step import HAVE_NO_CPU_FORM, Effect, Step
 from . import crosscheck
 from .cache import Needs, ProgramCache
 from .code import Slot
@@ -46,7 +46,7 @@ class Job(NamedTuple):
 class StepQueue:
     """Evaluation. The steps do not affect each other on the device, so they may share calls in any way."""
 
-    _updates, _forecasts = False, True
+    _trains_weights, _is_native, _forecasts = False, False, True
 
     def __init__(self, cache: ProgramCache, weights: Weights, device: Device, recorder: Recorder, name: str) -> None:
         self._cache, self.weights, self.device, self.name = cache, weights, device, name
@@ -59,6 +59,7 @@ class StepQueue:
         self._static: List[StaticStep] = []
         self._count = self._generation = 0
         self._job: Optional[Job] = None
+        self._has_edits = False
         self._remainder: Optional[Step] = None
 
     def add(self, job: Job) -> Any:
@@ -122,7 +123,7 @@ class StepQueue:
             self._generation = self.weights.generation
             tracker.follow_weights()
         tracker.begin(step, job.halved, self._writes_weights())
-        recorder.updates = self._updates
+        recorder.is_native = self._is_native
         self._forecaster.begin()
         try:
             with without_torch_compile(), recorder.recording():
@@ -137,6 +138,9 @@ class StepQueue:
             for_forecast = Script(tracker.log, step.known) if step.reads and is_own and self._forecasts else None
             for_repeat = returned and Script(tracker.log)
             step.draws, writes, kept = tracker.log.draws(), tracker.weight_writes(), tracker.end()
+        if not self._trains_weights:
+            step.effects += [Effect(self._edit_weight, ((name, value), {}), []) for name, value in writes.items()]
+            self._has_edits, writes = bool(writes), {}
         wanted = [*kept, *step.reads, *find([each.arguments for each in (*step.effects, *step.logs)], Value)]
         wanted += [] if loss is None else [loss]  # for the checks against the host and against overflow
         step.plan = self._plan(loss, writes, wanted, step)
@@ -147,9 +151,16 @@ class StepQueue:
             step.drop_intermediates()
         if returned is not None and for_repeat is not None:
             keeps_more = not {*kept} <= {*find(returned.leaves, Value), *wanted[len(kept) :]}
-            outlives = step.reads or step.on_host or keeps_more or step.carried - step.effect_results()
+            outlives = (
+                self._has_edits or step.reads or step.on_host or keeps_more or step.carried - step.effect_results()
+            )
             self._check_static(static, StaticStep(step, for_repeat, returned), may_repeat=not outlives)
         return result
+
+    def _edit_weight(self, name: str, values: Tensor) -> Tuple[()]:
+        """An inference program cannot change a parameter. So the host does, before the next step."""
+        self.weights.tensors[name].data.copy_(values)
+        return ()
 
     def _check_static(self, earlier: Optional[StaticStep], new: StaticStep, may_repeat: bool) -> None:
         difference = None if earlier is None else earlier.difference(new)
@@ -266,7 +277,7 @@ class StepQueue:
     def is_due(self) -> bool:
         latest = self._cache.programs[:1]
         slots = (latest[0].geometry if latest else self.geometry).micro_batches
-        return len(self.waiting) >= slots or not self._lacking()
+        return len(self.waiting) >= slots or self._has_edits or not self._lacking()
 
     def _program_for(self, steps: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
         """``None`` if the steps have new plans, which leave to the host what the device cannot do."""

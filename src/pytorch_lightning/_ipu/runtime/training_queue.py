@@ -25,7 +25,7 @@ from .weights import Weights
 
 
 class TrainingQueue(StepQueue):
-    _updates = True
+    _trains_weights = _is_native = True
 
     def __init__(
         self,

@@ -90,7 +90,7 @@ class WholeStepQueue(StepQueue):
     of their gradients. Otherwise only the last makes one, and a row is merely a faster way to take them in turn.
     """
 
-    _forecasts = False
+    _trains_weights, _forecasts = True, False
 
     def __init__(self, native: TrainingQueue, cache: WholeStepCache, are_steps_parallel: bool) -> None:
         recorder = native.recorder

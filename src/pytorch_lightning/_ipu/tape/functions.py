@@ -316,6 +316,19 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
     return NotImplemented if num_classes < 0 else (tensor.unsqueeze(-1) == torch.arange(num_classes)).long()
 
 
+@_in_torch("embedding")
+def _embedding(
+    input: Tensor, weight: Tensor, *args: Any, max_norm: Any = None, norm_type: float = 2, **rest: Any
+) -> Any:
+    if max_norm is None:
+        return NotImplemented
+    with torch.no_grad():
+        is_used = torch.zeros(len(weight)).index_add(0, input.reshape(-1), torch.ones(input.numel())).unsqueeze(1) > 0
+        norms = weight.norm(norm_type, 1, keepdim=True)
+        weight.copy_(torch.where(is_used & (norms > max_norm), weight * (max_norm / (norms + 1e-7)), weight))
+    return F.embedding(input, weight, **rest)
+
+
 @_in_torch("masked_select")
 def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
     input, mask = torch.broadcast_tensors(input, mask) if input.shape != mask.shape else (input, mask)
@@ -372,7 +385,7 @@ def _norm(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: K
         return recorder.call(functional, input, mean, variance, weight, bias, *settings[:3])
     given = bound(func, args, kwargs)
     input, mean, variance = (given.pop(key) for key in ("input", "running_mean", "running_var"))
-    is_kept = name == "batch_norm" and recorder.updates and recorder.tracker.is_weight(mean)
+    is_kept = name == "batch_norm" and recorder.is_native and recorder.tracker.is_weight(mean)
     if is_kept or mean is None or not given.get("training", given.get("use_input_stats")):
         return recorder.record(func, name, (input, mean, variance), given)
     with recorder.functions, torch.no_grad():

@@ -106,7 +106,7 @@ class Recorder:
     def __init__(self, weights: DeviceWeights, precision: str) -> None:
         self.tracker, self.precision, self._weights = Tracker(weights), precision, weights
         self.autograd = Autograd(self)
-        self.updates = False  #: whether the running step is part of a training program
+        self.is_native = False  #: whether PopART is going to train on the running step
         #: While an optimizer runs: gets each tensor that it makes in the likeness of another.
         self.note_state: Optional[Callable[[Tensor], None]] = None
         self.functions, self._operators = _Functions(self), _Operators(self)

@@ -446,11 +446,6 @@ class Tracker:
         is_trained = self._weights.tensors[name].requires_grad
         if is_trained and self.take_over_update is not None:
             self.take_over_update(f"the step changes the trained parameter `{name}`")
-        elif is_trained:
-            raise refusal(
-                f"The step changes the trained parameter `{name}`, which on an IPU only training can. Change it in a"
-                " batch-end hook, or freeze it with `requires_grad_(False)`."
-            )
         if not (self.writes_weights or is_statistic or is_trained or self.may_write(name, new)):
             del self._weight_memories[name]
             memory.weight = None
