@@ -1,7 +1,7 @@
 """Configurations that Graphcore has published as fitting must come out below the chip."""
 
-import logging
 import re
+from unittest import mock
 
 import poptorch
 import pytest
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers as hf
+from pytorch_lightning._ipu.runtime import memory
 from pytorch_lightning.strategies import IPUStrategy
 from torch.utils.data import DataLoader
 
@@ -25,10 +26,8 @@ class Shown(BaseException):
 
 
 def largest_total(module, batch, accumulation=1, state_is_on_chip=True):
-    class Stop(logging.Handler):
-        def emit(self, record):
-            if "lower bound" in record.getMessage():
-                raise Shown(record.getMessage())
+    def stop(message):
+        raise Shown(message)
 
     options = poptorch.Options()
     options.TensorLocations.setOptimizerLocation(poptorch.TensorLocationSettings().useOnChipStorage(state_is_on_chip))
@@ -36,13 +35,8 @@ def largest_total(module, batch, accumulation=1, state_is_on_chip=True):
     trainer = ipu_trainer(
         strategy=strategy, precision="16-true", accumulate_grad_batches=accumulation, limit_val_batches=0
     )
-    logger, handler = logging.getLogger("pytorch_lightning.utilities.rank_zero"), Stop()
-    logger.addHandler(handler)
-    try:
-        with pytest.raises(Shown) as shown:
-            trainer.fit(module, DataLoader([batch], batch_size=None))
-    finally:
-        logger.removeHandler(handler)
+    with mock.patch.object(memory, "rank_zero_info", stop), pytest.raises(Shown) as shown:
+        trainer.fit(module, DataLoader([batch], batch_size=None))
     print(shown.value)
     return max(float(total.replace(",", "")) for total in re.findall(r"([\d,.]+)$", str(shown.value), re.MULTILINE)[1:])
 
