@@ -1,14 +1,18 @@
 """The manual's page and example for Hugging Face."""
 
 import re
+import runpy
 
 import pytest
 
-from tests_lightning_ipu.test_docs import NEEDS_LIBRARIES, output_of, python_blocks
+from tests_lightning_ipu.interpreters import CHECKOUT
+from tests_lightning_ipu.test_docs import NEEDS_LIBRARIES, python_blocks
 
 
-def test_the_example_learns_with_few_compiles(tmp_path):
-    output = output_of("bert.py", cwd=tmp_path)
+def test_the_example_learns_with_few_compiles(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["bert.py"])
+    runpy.run_path(str(CHECKOUT / "examples/bert.py"), run_name="__main__")
+    output = capsys.readouterr().out
     assert int(re.search(r"Training compiles: (\d+)", output)[1]) <= 3
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 95
 

@@ -22,9 +22,13 @@ def run(program, accelerator):
         is_unified = any(base.__module__.startswith("lightning.") for base in type(module).__mro__)
         lightning = importlib.import_module("lightning.pytorch" if is_unified else "pytorch_lightning")
         trainer = lightning.Trainer(accelerator=accelerator, **{**QUIET, "max_epochs": 2, **flags})
-        before = [flat(module.parameters()), flat(module.buffers())]
+        before, buffers = flat(module.parameters()), {name: each.clone() for name, each in module.named_buffers()}
         trainer.fit(module, training, validation)
-        moved = [flat(module.parameters()) - before[0], flat(module.buffers())]
+        # A buffer that stays as it was may never have been initialized.
+        changed = {
+            name: each for name, each in module.named_buffers() if not torch.equal(each, buffers.get(name, -each))
+        }
+        moved = [flat(module.parameters()) - before, flat(changed.values())]
         return moved, {name: float(value) for name, value in trainer.callback_metrics.items()}, trainer
 
     return program.fit(fit)

@@ -14,7 +14,7 @@ _AROUND_UPDATE = (
     "on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward",
     "on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients", "optimizer_step",
 )  # fmt: skip
-_OF_STRATEGY = ("backward", "optimizer_step", "post_backward", "post_training_step", "pre_backward")
+_OF_STRATEGY = ("backward", "batch_to_device", "optimizer_step", "post_backward", "post_training_step", "pre_backward")
 _OF_PRECISION = ("backward", "clip_gradients", "optimizer_step", "post_backward", "pre_backward")
 _LIGHTNING = __name__.partition("._ipu")[0], "lightning_fabric.", "lightning.fabric."
 BETWEEN_STEPS = ("on_train_batch_end", "on_train_batch_start", "on_train_epoch_end", "on_train_end")
