@@ -126,7 +126,7 @@ def test_the_module_and_the_trainer_can_be_copied_after_a_fit():
     trainer.fit(model, loader())
     torch.save(model, file)
     file.seek(0)
-    copies = [copy.deepcopy(model), torch.load(file, weights_only=False), model.to_torchscript()]
+    copies = [copy.deepcopy(model), torch.load(file, weights_only=False), torch.jit.script(model.net)]
     for duplicate in (*copies, pickle.loads(pickle.dumps(trainer)).lightning_module):
         assert torch.equal(duplicate(inputs), model(inputs))
 

@@ -119,7 +119,7 @@ def test_no_entry_is_wrong_and_most_are_right(request):
     named = {f"{entry.name}.{entry.variant_test_name}".rstrip("."): entry for entry in op_db}
     names = [name for name, entry in named.items() if torch.float in entry.supported_dtypes("cpu")]
     names = [name for name in names if not any(part in name for part in NO_FUNCTIONS_OF_VALUES)]
-    is_whole = request.config.getoption("--all-operators")
+    is_whole = request.config.getoption("--all-operators", False)
     outcomes = {"native": {}, "whole step": {}}
     for name in names if is_whole else random.Random(0).sample(names, ENTRIES_IN_A_SAMPLE):
         found = list(islice(cases(named[name]), SAMPLES_OF_EACH))

@@ -317,3 +317,18 @@ def _searchsorted(
 @rewrite("bucketize")
 def _bucketize(values: Any, edges: Tensor, **settings: Any) -> Tensor:
     return _searchsorted(edges, values, **settings)
+
+
+@rewrite("isin")
+def _is_in(elements: Any, members: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    elements, members = (each if isinstance(each, Tensor) else torch.tensor(each) for each in (elements, members))
+    found = (elements.unsqueeze(-1) == members.reshape(-1)).any(-1)
+    return ~found if invert else found
+
+
+@rewrite("block_diag")
+def _block_diagonal(tensors: List[Tensor]) -> Tensor:
+    blocks = [torch.atleast_2d(each) for each in tensors]
+    widths = [block.shape[1] for block in blocks]
+    margins = [(sum(widths[:at]), sum(widths[at + 1 :])) for at in range(len(blocks))]
+    return torch.cat([torch.constant_pad_nd(block, margin) for block, margin in zip(blocks, margins)])

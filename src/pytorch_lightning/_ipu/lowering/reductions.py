@@ -277,3 +277,10 @@ REWRITES.update(
     ),
     trace=lambda tensor: tensor.diagonal().sum(),
 )
+
+
+@rewrite("renorm")
+def _renorm(tensor: Tensor, order: float, dim: int, largest: float) -> Tensor:
+    others = [each for each in range(tensor.dim()) if each != dim % tensor.dim()]
+    norms = torch.linalg.vector_norm(tensor, order, others, keepdim=True)
+    return tensor * torch.where(norms > largest, largest / (norms + 1e-7), 1)

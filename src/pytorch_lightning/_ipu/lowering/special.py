@@ -117,6 +117,8 @@ def _multivariate_log_gamma(tensor: Tensor, dims: int) -> Tensor:
 
 
 REWRITES.update(
+    deg2rad=lambda tensor: real(tensor) * (math.pi / 180),
+    rad2deg=lambda tensor: real(tensor) * (180 / math.pi),
     digamma=_in_float32(lambda tensor: _polygamma(0, tensor)),
     erfinv=_in_float32(_inverse_erf),
     lgamma=_in_float32(_log_gamma),
