@@ -114,6 +114,7 @@ class StepQueue:
     def _writes_weights(self) -> bool:
         return False
 
+    @uninterrupted  # torch's stacks of modes do not survive an exception at just any line
     def _record(self, step: Step, job: Job, static: Optional[StaticStep]) -> Any:
         recorder, tracker = self.recorder, self.recorder.tracker
         if tracker.graph.is_overgrown() and not self.waiting:
@@ -337,6 +338,7 @@ class StepQueue:
     def prepare(self) -> None:
         self._cache.prepare()
 
+    @uninterrupted
     def deliver(self) -> None:
         """Turns the stand-ins of the waiting steps into real tensors."""
         steps, self.waiting, self._remainder = self.waiting, [], None

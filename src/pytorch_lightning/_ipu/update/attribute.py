@@ -1,5 +1,6 @@
 """Notices any use of a weight's ``.grad`` while a fit runs. For all other parameters it stays what it is."""
 
+import inspect
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -79,6 +80,13 @@ def _clearing(parameters_of: Callable[[Any], Any]) -> Callable:
     return wrap
 
 
+def _with_stock_zero_grad() -> List[type]:
+    """In torch 2.0, ``torch.compile`` gives each optimizer a copy of its own."""
+    kinds = [each for each in vars(torch.optim).values() if isinstance(each, type) and "zero_grad" in vars(each)]
+    stock = inspect.unwrap(torch.optim.Optimizer.zero_grad)
+    return [kind for kind in kinds if inspect.unwrap(vars(kind)["zero_grad"]) is stock]
+
+
 @contextmanager
 def following(holder: Holder) -> Iterator[None]:
     in_groups = lambda optimizer: (each for group in optimizer.param_groups for each in group["params"])
@@ -87,5 +95,6 @@ def following(holder: Holder) -> Iterator[None]:
         stack.callback(_HOLDERS.remove, holder)
         stack.enter_context(wrapped(nn.Parameter, "grad", lambda _: property(_get, _set, _set)))
         stack.enter_context(wrapped(nn.Module, "zero_grad", _clearing(nn.Module.parameters)))
-        stack.enter_context(wrapped(torch.optim.Optimizer, "zero_grad", _clearing(in_groups)))
+        for kind in _with_stock_zero_grad():
+            stack.enter_context(wrapped(kind, "zero_grad", _clearing(in_groups)))
         yield
