@@ -18,6 +18,7 @@ import torch
 from pytorch_lightning import Callback
 from pytorch_lightning._ipu.base import interrupts
 from pytorch_lightning.callbacks import OnExceptionCheckpoint
+from pytorch_lightning.strategies import IPUStrategy
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
 
@@ -278,7 +279,9 @@ def test_a_failed_read_of_the_device_still_frees_it(monkeypatch):
     poptorch.inferenceModel(nn.Tanh())(torch.ones(1))
 
 
-def test_a_handler_that_saves_a_checkpoint_sees_a_whole_update():
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("whole_step", [False, True], ids=["native", "whole step"])
+def test_a_handler_that_saves_a_checkpoint_sees_a_whole_update(whole_step, accumulation):
     class Requeue(Callback):
         def on_train_start(self, trainer, module):
             def signal_then_step(*args):
@@ -288,10 +291,13 @@ def test_a_handler_that_saves_a_checkpoint_sees_a_whole_update():
             signal.signal(signal.SIGUSR1, lambda *_: trainer.save_checkpoint(f"{trainer.global_step}.ckpt"))
             step, trainer.strategy.post_training_step = trainer.strategy.post_training_step, signal_then_step
 
-    expected = Regressor()
-    cpu_trainer(max_steps=2).fit(expected, loader())
-    ipu_trainer(callbacks=Requeue(), max_steps=3).fit(Regressor(), loader())
-    torch.testing.assert_close(dict(torch.load("2.ckpt")["state_dict"]), dict(expected.state_dict()))
+    flags = {"accumulate_grad_batches": accumulation}
+    trainer = ipu_trainer(callbacks=Requeue(), max_steps=2, strategy=IPUStrategy(whole_step=whole_step), **flags)
+    trainer.fit(Regressor(), loader())
+    for updates in (1, 2):
+        expected = Regressor()
+        cpu_trainer(max_steps=updates, **flags).fit(expected, loader())
+        torch.testing.assert_close(dict(torch.load(f"{updates}.ckpt")["state_dict"]), dict(expected.state_dict()))
 
 
 def test_a_repeated_ctrl_c_stops_a_compile_that_hangs(monkeypatch, capfd):

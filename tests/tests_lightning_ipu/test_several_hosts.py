@@ -40,6 +40,7 @@ def launcher(name):
 @pytest.mark.parametrize("name", ["torchrun", "mpirun"])
 def test_two_processes_of_two_replicas_equal_one_of_four(name, tmp_path):
     expected = two_hosts.run(tmp_path / "one", replicas=4)
+    expected["metrics"]["train_loss"] = expected["last_losses"].mean()  # each process has one of the last two batches
     folder = tmp_path / "two"
     subprocess.run([*launcher(name), *PROGRAM, str(folder)], env=environment(), check=True, timeout=300)
 

@@ -18,10 +18,12 @@ class Model(Regressor):
     def __init__(self):
         super().__init__(adam)
         self.error = torchmetrics.MeanAbsoluteError()
+        self.losses = []
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
         self.log("train_loss", loss, sync_dist=True)
+        self.losses.append(loss.detach())
         return loss
 
     def validation_step(self, batch, batch_idx):
@@ -60,6 +62,7 @@ def run(folder, replicas, dies=False):
     trainer.fit(model, loader(72, 2, shuffle=True), loader(25, 3))
     metrics = {name: value for name, value in trainer.callback_metrics.items() if name != "stepwise_step"}
     result = {"weights": model.state_dict(), "metrics": metrics, "steps": trainer.global_step, "distinct": distinct}
+    result["last_losses"] = torch.stack(model.losses[-2:])
 
     ready = DataLoader(list(loader(25, 3)), batch_size=None)
     result["predictions"] = torch.cat(trainer.predict(model, ready))

@@ -129,7 +129,7 @@ SERIES = [
         "This is `_ipu/trainer/`, which alone knows of Lightning's loops. The accelerator connector picks the"
         " accelerator, the strategy and the precision plugin together, since none of them works without the others.",
         'Added an experimental `IPUStrategy`, which `Trainer(accelerator="ipu")` selects',
-        "strategies/ipu.py",
+        "_ipu/trainer/",
         r"accelerators/|plugins/|deprecated_api/|test_ipu_wiring|test_layout",
         [
             *_export("accelerators", "accelerators.ipu", "IPUAccelerator"),

@@ -43,11 +43,15 @@ class SignalHold:
     def __call__(self, number: int, frame: Any) -> None:
         if self._is_holding and number not in self._waiting:
             self._waiting[number] = time.monotonic(), frame
-            if self.notice and number == _signal.SIGINT:
-                os.write(2, f"\n{self.notice}\n".encode())  # the handler may have interrupted a buffered write
+            if number == _signal.SIGINT:
+                self.announce()
         elif not self._is_holding or time.monotonic() - self._waiting[number][0] > _PATIENCE_SECONDS:
             self._waiting.pop(number, None)
             self._handlers[number](number, frame)
+
+    def announce(self) -> None:
+        if self.notice and _signal.SIGINT in self._waiting:
+            os.write(2, f"\n{self.notice}\n".encode())  # the handler may have interrupted a buffered write
 
     def end(self) -> None:
         try:
@@ -83,6 +87,7 @@ def announcing(notice: str) -> Iterator[None]:
     hold = handler if isinstance(handler, SignalHold) else SignalHold()
     hold.notice = notice
     try:
+        hold.announce()
         yield
     finally:
         hold.notice = ""

@@ -26,7 +26,7 @@ _STAGE = RunningStage.TRAINING
 
 
 class TrainingLoop:
-    """Signals wait from the device call until Lightning has counted the update and stepped the schedulers.
+    """Signals wait from the last step of a call until Lightning has counted the update and stepped the schedulers.
 
     After any other exception in between, the counting is made up for before a callback hears of the exception.
     """
@@ -92,10 +92,10 @@ class TrainingLoop:
             self._waiting.append(self.step.forward_only(stock, arguments))
             return self._waiting[-1].result
         if ends_call:
-            self._scheduler_steps_before, self._calls_before = {}, self._runner.device.training_calls
+            self._begin_update()
         self._waiting.append(self.step.record(stock, arguments, count - 1, ends_update, ends_call))
         if ends_call:
-            self._begin_update()
+            self._calls_before = self._runner.device.training_calls  # the step may have called for a value
         elif not (self._shows_gradients and self.step.may_run_alone()):
             raise Deferred
         self._queue.train(is_last)

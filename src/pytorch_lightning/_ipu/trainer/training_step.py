@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ...trainer.states import RunningStage
 from ...utilities.exceptions import MisconfigurationException
+from ..base.interrupts import uninterrupted
 from ..base.patching import shadowed
 from ..base.private import note_step
 from ..batching.batches import count_samples, filled
@@ -51,6 +52,7 @@ class TrainingStep:
         """Whether the device can take the last step without the rest of its call."""
         return self.updates.whole is not None and (self._is_automatic or self._queue.geometry.per_update == 1)
 
+    @uninterrupted  # until the count of updates is right again
     def record(
         self, stock: Callable[[], Any], arguments: Dict[str, Any], batch_idx: int, ends_update: bool, ends_call: bool
     ) -> Ticket:
