@@ -22,9 +22,10 @@ test:
 test-hardware-stack:
 	$(HARDWARE) --mpi $(PYTEST) $(ARGS)
 
-test-libraries:
-	$(HARDWARE) --libraries $(PYTEST) tests/libraries $(ARGS)
-	$(CURRENT) --libraries $(PYTEST) tests/libraries $(ARGS)
+test-libraries: test-libraries-hardware test-libraries-current
+
+test-libraries-%:
+	tools/with_stack.sh $* --libraries $(PYTEST) tests/libraries $(ARGS)
 
 test-operators:
 	$(HARDWARE) $(OPERATORS)

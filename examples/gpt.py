@@ -126,7 +126,7 @@ def main():
             accumulate_grad_batches=ACCUMULATION,
             gradient_clip_val=1.0,
             max_steps=last_step,
-            val_check_interval=max(arguments.steps // 6, 1) * ACCUMULATION,
+            val_check_interval=max(arguments.steps // 6, 1) * ACCUMULATION * REPLICAS,
             check_val_every_n_epoch=None,
             num_sanity_val_steps=0,
             callbacks=[checkpoint],

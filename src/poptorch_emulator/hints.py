@@ -22,7 +22,7 @@ def operator(function: _Function) -> _Function:
 
     @wraps(function)
     def overridable(*args: Any, **kwargs: Any) -> Any:
-        tensors = list(leaves((args, kwargs), Tensor))
+        tensors = leaves((args, kwargs), Tensor)
         if Tracer.current is None and has_torch_function(tensors):
             return handle_torch_function(overridable, tensors, *args, **kwargs)
         return function(*args, **kwargs)

@@ -22,16 +22,18 @@ def run(program, accelerator):
         is_unified = any(base.__module__.startswith("lightning.") for base in type(module).__mro__)
         lightning = importlib.import_module("lightning.pytorch" if is_unified else "pytorch_lightning")
         trainer = lightning.Trainer(accelerator=accelerator, **{**QUIET, "max_epochs": 2, **flags})
-        before, buffers = flat(module.parameters()), {name: each.clone() for name, each in module.named_buffers()}
+        before, buffers = flat(module.parameters()), bytes_of_buffers(module)
         trainer.fit(module, training, validation)
         # A buffer that stays as it was may never have been initialized.
-        changed = {
-            name: each for name, each in module.named_buffers() if not torch.equal(each, buffers.get(name, -each))
-        }
-        moved = [flat(module.parameters()) - before, flat(changed.values())]
+        changed = [name for name, each in bytes_of_buffers(module).items() if each != buffers.get(name)]
+        moved = [flat(module.parameters()) - before, flat(map(module.get_buffer, changed))]
         return moved, {name: float(value) for name, value in trainer.callback_metrics.items()}, trainer
 
     return program.fit(fit)
+
+
+def bytes_of_buffers(module):
+    return {name: each.detach().numpy().tobytes() for name, each in module.named_buffers()}
 
 
 def flat(tensors):

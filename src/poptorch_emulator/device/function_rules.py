@@ -105,7 +105,7 @@ class FunctionRules(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("to", "type_as", "ipu"):
             return self._move(name, args, kwargs)
-        tensors = list(leaves((args, kwargs), Tensor))
+        tensors = leaves((args, kwargs), Tensor)
         from_device = any(map(tracer.owns, tensors))
         if kwargs.get("device") is not None:
             on_device = _is_ipu(kwargs["device"])

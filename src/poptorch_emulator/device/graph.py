@@ -1,7 +1,7 @@
 """The recorded program: ATen operators on values that may share storage."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ class Node:
 
     @property
     def reads(self) -> List[Value]:
-        return list(leaves((self.args, self.kwargs), Value))
+        return leaves((*self.args, self.kwargs), Value)
 
     @property
     def results(self) -> List[Value]:
@@ -81,7 +81,7 @@ class Node:
             return []
         if self.name in _OVERWRITES:
             return self.reads[1:]
-        return list(leaves((self.args, {key: each for key, each in self.kwargs.items() if key != "out"}), Value))
+        return leaves((self.args, {key: each for key, each in self.kwargs.items() if key != "out"}), Value)
 
     @property
     def is_view(self) -> bool:
@@ -164,13 +164,15 @@ class Graph:
         return found
 
 
-def leaves(tree: Any, kind: type) -> Iterator[Any]:
-    """Yields the instances of ``kind`` among an operator's arguments or results."""
-    if isinstance(tree, kind):
-        yield tree
-    elif isinstance(tree, (list, tuple, dict)):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item, kind)
+def leaves(tree: Any, kind: Any) -> List[Any]:
+    """The instances of ``kind`` among an operator's arguments or results."""
+    found = []
+    for item in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, (list, tuple)) else (tree,):
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)) and item:
+            found += leaves(item, kind)
+    return found
 
 
 def substitute(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -178,7 +180,7 @@ def substitute(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(tree, kind):
         return change(tree)
     if type(tree) in (list, tuple):
-        return type(tree)(substitute(item, kind, change) for item in tree)
+        return type(tree)([substitute(item, kind, change) for item in tree])
     if type(tree) is dict:
         return {key: substitute(item, kind, change) for key, item in tree.items()}
     return tree

@@ -87,7 +87,7 @@ class Widening:
 
     def __call__(self, op: OpOverload, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
         name = op.__name__.split(".")[0]
-        tensors, dtypes = list(leaves((args, kwargs), Tensor)), list(leaves((args, kwargs), torch.dtype))
+        tensors, dtypes = leaves((args, kwargs), Tensor), leaves((args, kwargs), torch.dtype)
         written = written_tensors(op, args, kwargs)
         if name == "_to_copy" and dtypes == [torch.half] and args[0].dtype == torch.float:
             return self._run(self._round, args, {})

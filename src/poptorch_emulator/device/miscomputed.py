@@ -54,7 +54,7 @@ def drops_last_window(call: Call) -> bool:
     """With ``ceil_mode`` torch leaves out a window that would start in the padding. PopART keeps it."""
     if not (call.ceil_mode and call.stride):
         return False
-    count, result = pooled_dimensions(call), next(leaves(call.result, Tensor))
+    count, result = pooled_dimensions(call), leaves(call.result, Tensor)[0]
     settings = (_per_dimension(call, name) for name in ("kernel_size", "stride", "padding"))
     sizes = [math.ceil((n + 2 * pad - k) / stride) + 1 for n, k, stride, pad in zip(call.x.shape[-count:], *settings)]
     return sizes != list(result.shape[-count:])

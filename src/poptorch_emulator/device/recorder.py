@@ -1,5 +1,6 @@
 """Writes the operators that run into a graph."""
 
+from functools import lru_cache
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from torch import Tensor
@@ -16,15 +17,20 @@ def bound_arguments(op: OpOverload, args: Tuple[Any, ...], kwargs: Dict[str, Any
     return {**{declared.name: arg for declared, arg in zip(op._schema.arguments, args)}, **kwargs}
 
 
+@lru_cache(maxsize=None)
+def _written_names(op: OpOverload) -> List[str]:
+    return [each.name for each in op._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
+
+
 def written_tensors(op: Callable, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> List[Tensor]:
     """The arguments that ``op`` changes in place."""
     if not isinstance(op, OpOverload):
         return []
-    given = bound_arguments(op, args, kwargs)
-    names = [each.name for each in op._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
-    if op.__name__.startswith("native_batch_norm.") and given["training"]:  # its schema keeps quiet about this
-        names += ["running_mean", "running_var"]
-    return list(leaves([given.get(name) for name in names], Tensor))
+    names = _written_names(op)
+    if op.__name__.startswith("native_batch_norm.") and bound_arguments(op, args, kwargs)["training"]:
+        names = [*names, "running_mean", "running_var"]  # its schema keeps quiet about this
+    given = bound_arguments(op, args, kwargs) if names else {}
+    return leaves([given.get(name) for name in names], Tensor)
 
 
 class Recorder:

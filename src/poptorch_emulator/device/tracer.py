@@ -219,7 +219,7 @@ class Tracer:
             tensor.__class__ = ValuelessTensor
 
     def _dispatch(self, op: OpOverload, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
-        tensors = list(leaves((args, kwargs), Tensor))
+        tensors = leaves((args, kwargs), Tensor)
         on_device = any(map(self.owns, tensors))
         name = op.__name__.split(".")[0]
         if not on_device and (not self.creates_on_device or name in _NEEDS_VALUES):

@@ -169,6 +169,8 @@ if hasattr(built_in, "WeightAveraging"):
 def test_built_in_callbacks_give_the_cpus_result(name):
     flags = {"enable_progress_bar": "ProgressBar" in name, "logger": CSVLogger("."), "log_every_n_steps": 1}
     flags["enable_checkpointing"] = "Checkpoint" in name
+    if name == "ThroughputMonitor":  # in Lightning 2.3 its clock may run backwards after a validation, on any device
+        flags["check_val_every_n_epoch"] = 4
     cpu, ipu = fit_both(Finetuned, val=loader, callbacks=lambda: [CALLBACKS[name]()], max_epochs=4, **flags)
     torch.testing.assert_close(ipu.callback_metrics["val_loss"], cpu.callback_metrics["val_loss"])
 

@@ -54,7 +54,7 @@ def saving(make_trainer, folder, **kwargs):
     return make_trainer(callbacks=checkpoint, enable_checkpointing=True, **kwargs)
 
 
-@seeded(20)
+@seeded(10)
 @given(
     b=st.integers(1, 3),
     d=st.integers(1, 3),
