@@ -555,3 +555,34 @@ def test_an_embedding_limits_its_norms_in_training_and_in_validation(replicas):
 
     cpu, ipu = fit_with_replicas(Model, replicas, val=loader, max_epochs=2)
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+def test_only_what_has_no_history_is_a_leaf():
+    def step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        assert [loss.is_leaf, loss.detach().is_leaf, self.net[0].bias.is_leaf] == [False, True, True]
+        return loss
+
+    fit_both(with_step(step))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested.tensor")
+@pytest.mark.parametrize("lengths", [[4, 2, 1], None], ids=["padded at the end", "with gaps"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"norm_first": True}, {"nhead": 1}, {"batch_first": False}, {"activation": torch.tanh}]
+)
+def test_an_encoder_treats_its_padding_as_in_torchs_evaluation(settings, lengths):
+    padding = torch.eye(3, 4).bool() if lengths is None else torch.arange(4) >= torch.tensor(lengths)[:, None]
+
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(4, **{"nhead": 2, "dim_feedforward": 8, "batch_first": True, **settings})
+            self.net = nn.TransformerEncoder(layer, 2, nn.Linear(4, 4))
+
+        def predict_step(self, batch, batch_idx):
+            shape = (3, 4, 4) if settings.get("batch_first", True) else (4, 3, 4)
+            return self.net(batch[0].view(shape), src_key_padding_mask=padding)
+
+    cpu, ipu = (trainer.predict(Model(), loader(24, 12)) for trainer in (cpu_trainer(), ipu_trainer()))
+    torch.testing.assert_close(ipu, cpu)

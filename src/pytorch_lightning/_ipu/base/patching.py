@@ -48,7 +48,7 @@ def wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
     with _LOCK:
         if key not in _WRAPPED:
             _WRAPPED[key] = [vars(owner).get(name, _ABSENT), 0]
-            setattr(owner, name, wrap(getattr(owner, name)))
+            setattr(owner, name, wrap(getattr(owner, name, None)))
         _WRAPPED[key][1] += 1
     try:
         yield

@@ -123,6 +123,7 @@ forget_optimizations = {
     kind: _on(kind, "_debug_flush_compilation_cache", kind.__name__)
     for kind in (torch.ScriptFunction, torch.ScriptMethod)
 }
+validates_arguments = _attribute(torch.distributions.Distribution, "_validate_args")
 
 # Modules
 _MODULE = nn.Module()

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base.calls import Arguments, Keywords, bound, map_tensors
 from ..base.errors import refusal
 from ..base.private import no_dispatch
-from . import indexing, sequences
+from . import checks, indexing, sequences
 from .derivatives import is_leaf
 from .plan import SMALL
 from .stand_ins import Handle, StandIn
@@ -19,7 +19,12 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 Rule = Callable[["Recorder", Any, str, Arguments, Keywords], Any]
-RULES: Dict[str, Rule] = {"__getitem__": indexing.get_item, "__setitem__": indexing.set_item, **sequences.RULES}
+RULES: Dict[str, Rule] = {
+    "__getitem__": indexing.get_item,
+    "__setitem__": indexing.set_item,
+    **checks.RULES,
+    **sequences.RULES,
+}
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
@@ -231,6 +236,11 @@ def _gradient_function(recorder: "Recorder", func: Any, name: str, args: Argumen
     if not value.form.requires_grad or is_leaf(value.node):
         return None
     return recorder.autograd.functions.get(value.node) or _OpaqueFunction(value.node.name)
+
+
+@_rule("is_leaf")
+def _is_leaf(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> bool:
+    return _gradient_function(recorder, func, name, args, kwargs) is None if type(args[0]) is StandIn else func(*args)
 
 
 @_rule("register_hook retain_grad")

@@ -24,7 +24,7 @@ from ..base.private import (
     without_subclasses,
     wrapped_layer,
 )
-from . import custom_functions
+from . import checks, custom_functions, encoders
 from .autograd import Engine
 from .graph import Block
 from .recorder import Recorder, active
@@ -96,12 +96,6 @@ def _check_recurrent_input(recorder: Recorder, check: Callable, layer: Any, inpu
     check(layer, torch.empty((), dtype=dtype).expand(input.shape), *args)
 
 
-def _make_distribution(recorder: Recorder, make: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
-    """Its check of the parameters would read them in every step. PopTorch switches it off too."""
-    given = {**dict(zip(("batch_shape", "event_shape"), args)), **kwargs, "validate_args": False}
-    make(self, **given)
-
-
 def _call_script(recorder: Recorder, call: Callable, script: Any, *args: Any, **kwargs: Any) -> Any:
     """Once optimized, TorchScript would fuse operators and derive them out of our sight."""
     with torch.jit.optimized_execution(False):
@@ -126,7 +120,8 @@ def following_steps() -> Iterator[None]:
         (torch.ScriptFunction, "__call__", _in_steps(_call_script)),
         (torch.ScriptMethod, "__call__", _in_steps(_call_script)),
         (nn.RNNBase, "check_input", _in_steps(_check_recurrent_input)),
-        (torch.distributions.Distribution, "__init__", _in_steps(_make_distribution)),
+        (torch.distributions.Distribution, "__init__", _in_steps(checks.make_distribution)),
+        (nn.TransformerEncoder, "forward", _in_steps(encoders.forward)),
     ]
     with ExitStack() as stack:
         for owner, name, wrap in patches:

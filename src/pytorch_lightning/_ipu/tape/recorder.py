@@ -49,7 +49,7 @@ class _Functions(TorchFunctionMode):
         recorder, kwargs = self.recorder, kwargs or {}
         name, is_poptorchs = _describe_function(func)
         with without_subclasses():
-            if name in METADATA and name != "grad_fn":
+            if name in METADATA and name not in ("grad_fn", "is_leaf"):
                 return func(*args, **kwargs)
             if is_poptorchs or recorder.uses_device(args) or (kwargs and recorder.uses_device(kwargs.values())):
                 # A transform hands us plain operators.
@@ -89,7 +89,11 @@ def _describe_function(func: Callable) -> Tuple[str, bool]:
 def _opened(func: Any) -> Callable:
     """One of torch's Python functions, such that a mode sees the calls inside it."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-    namespace = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    switched_off = dict.fromkeys(checks, lambda *_: False)
+    namespace = {**func.__globals__, **switched_off}
+    if "overrides" in func.__code__.co_names:  # it spells out their module
+        overrides = types.SimpleNamespace(**{**vars(torch.overrides), **switched_off})
+        namespace["torch"] = types.SimpleNamespace(**{**vars(torch), "overrides": overrides})
     opened = types.FunctionType(func.__code__, namespace, func.__name__, func.__defaults__, func.__closure__)
     opened.__kwdefaults__ = func.__kwdefaults__
     return opened
@@ -141,6 +145,8 @@ class Recorder:
         return self.functions.__torch_function__(func, (), args, kwargs)
 
     def on_device(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        if type(func) is types.FunctionType and func.__module__ == torch.nn.init.__name__:
+            return self.open(func, args, kwargs)  # they share their names with methods
         rule = functions.RULES.get(name)
         if rule is not None and not isinstance(func, OpOverload):
             return rule(self, func, name, args, kwargs)

@@ -1,6 +1,7 @@
 """Lightning's loops for validation, testing and prediction, for an IPU that takes several batches in one call."""
 
 from contextlib import ExitStack
+from copy import copy
 from typing import TYPE_CHECKING, Any, Callable, List, Sequence, Tuple
 
 from ...trainer.states import RunningStage
@@ -48,7 +49,9 @@ class EvaluationLoop:
         ticket = self._runner.evaluate(self._queue, self._stage, arguments, self._place)
         indices = self._loop.current_batch_indices if self._predicts else None
         if not self._queue.is_due():
-            self._waiting.append((ticket, indices))
+            # The next step may fill the same container again.
+            result = copy(ticket.result) if type(ticket.result) in (dict, list) else ticket.result
+            self._waiting.append((ticket._replace(result=result), indices))
             raise Deferred
         had_earlier = bool(self._waiting)
         self._finish_call(1)

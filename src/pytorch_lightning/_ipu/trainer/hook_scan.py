@@ -58,7 +58,7 @@ def watches_batches(trainer: "Trainer") -> bool:
 def reader_of_gradients(trainer: "Trainer", hooks: Sequence[str]) -> Optional[str]:
     """By then PopART would have dropped them, so it has to be known beforehand. The code's names tell."""
     for owner, hook, method in _own_hooks(trainer, hooks):
-        if _mentions_grad(method, [owner, trainer.lightning_module], _DEPTH, set()):
+        if mentions({"grad"}, method, [owner, trainer.lightning_module]):
             return f"{type(owner).__name__}.{hook}"
     return None
 
@@ -67,14 +67,19 @@ def _names(code: CodeType) -> Set[str]:
     return {*code.co_names}.union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
-def _mentions_grad(function: Any, owners: List[Any], depth: int, seen: Set[Any]) -> bool:
+def mentions(wanted: Set[str], function: Any, owners: List[Any]) -> bool:
+    """Whether its code has one of these names, or that of a function which it may call. ``owners`` have the methods."""
+    return _mentions(wanted, function, owners, _DEPTH, set())
+
+
+def _mentions(wanted: Set[str], function: Any, owners: List[Any], depth: int, seen: Set[Any]) -> bool:
     function = inspect.unwrap(getattr(function, "__func__", getattr(function, "func", function)))
     if not isinstance(function, FunctionType) or function in seen:
         return False
     seen.add(function)
     names = _names(function.__code__) - _LEAVE_GRADIENTS_ALONE
-    if "grad" in names or not depth:
-        return "grad" in names
+    if names & wanted or not depth:
+        return bool(names & wanted)
     found = [function.__globals__.get(name) for name in names]
     found += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     found += inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ()
@@ -86,4 +91,4 @@ def _mentions_grad(function: Any, owners: List[Any], depth: int, seen: Set[Any])
     helpers = [each for each in found if not isinstance(each, (FunctionType, ModuleType, type(None)))]
     methods = [inspect.getattr_static(helper, name, None) for helper in helpers for name in names]
     functions = (each for each in (*found, *methods) if isinstance(each, (FunctionType, staticmethod)))
-    return any(_mentions_grad(each, owners, depth - 1, seen) for each in functions)
+    return any(_mentions(wanted, each, owners, depth - 1, seen) for each in functions)

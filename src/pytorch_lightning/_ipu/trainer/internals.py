@@ -45,6 +45,7 @@ _NEEDED = {
         "_DataLoaderSource.dataloader",
         "_auto_add_worker_init_fn",
     ],
+    "tuner.lr_finder": ["_LRCallback"],
     "utilities.exceptions": ["_TunerExitException"],
 }
 _NEEDED_ON_TRAINER = [
@@ -53,6 +54,7 @@ _NEEDED_ON_TRAINER = [
     "_data_connector",
     "_detect_anomaly",
     "_logger_connector.update_eval_step_metrics",
+    "_results",
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
     "fit_loop._data_source",
@@ -241,6 +243,20 @@ def count_uneventful_batches(trainer: "Trainer", fetcher: Any) -> int:
 
 def enter_batch(trainer: "Trainer", batch: Any, dataloader_idx: Optional[int]) -> None:
     trainer._logger_connector.on_batch_start(batch, dataloader_idx)
+
+
+@contextmanager
+def inside_batch(trainer: "Trainer", batch: Any) -> Iterator[None]:
+    """For the logs of an earlier training batch, whose size they may need."""
+    with shadowed(trainer._results, batch=batch, batch_size=None):
+        enter_batch(trainer, batch, None)
+        yield
+
+
+def rate_finders(trainer: "Trainer") -> List[Any]:
+    """The callbacks with which ``Tuner.lr_find`` takes its readings."""
+    kind = private("tuner.lr_finder", "_LRCallback")
+    return [each for each in trainer.callbacks if isinstance(each, kind)]  # type: ignore[attr-defined]
 
 
 def inside_hook(module: "LightningModule", hook: str) -> ContextManager:

@@ -1,21 +1,24 @@
 """``self.log`` in a step. It waits for the device, so that the step need not."""
 
 import numbers
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, ContextManager
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator, List
 
 from torch import Tensor
 from torchmetrics import Metric
 
-from ..base.patching import shadowed
+from ..base.modes import in_plain_torch
+from ..base.patching import shadowed, wrapped
 from ..tape.recorder import active
 from ..tape.step import Effect, Step
 from . import internals
 
 if TYPE_CHECKING:
-    from ... import LightningModule
+    from ... import LightningModule, Trainer
 
 _LOG_ARGUMENTS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
+_READERS: Dict[int, Callable[[], None]] = {}  # by the identity of a Trainer
 
 
 class Logging:
@@ -57,5 +60,32 @@ class Logging:
             self._module.log(name, value, **options)
 
     def replay(self, step: Step, syncs: bool) -> None:
-        for log in step.logs:
+        for log in step.logs[step.logs_run :]:
+            step.logs_run += 1
             step.run(log._replace(function=partial(log.function, syncs=syncs)))
+
+    @contextmanager
+    def showing(self, trainer: "Trainer", steps: Callable[[], List[Step]]) -> Iterator[None]:
+        """Whoever reads the Trainer's metrics in training finds the logs of ``steps`` there."""
+        with ExitStack() as stack:
+            _READERS[id(trainer)] = partial(self._catch_up, trainer, steps)
+            stack.callback(_READERS.pop, id(trainer))
+            for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics"):
+                stack.enter_context(wrapped(type(trainer), name, _after_logs))
+            yield
+
+    @in_plain_torch
+    def _catch_up(self, trainer: "Trainer", steps: Callable[[], List[Step]]) -> None:
+        lacking = [step for step in steps() if step.logs_run < len(step.logs)]
+        for step in lacking if trainer.training else ():
+            with internals.inside_batch(trainer, step.batch):
+                self.replay(step, syncs=False)
+
+
+def _after_logs(stock: Any) -> property:
+    def metrics(trainer: "Trainer") -> Any:
+        if id(trainer) in _READERS:
+            _READERS[id(trainer)]()
+        return stock.__get__(trainer)
+
+    return property(metrics)

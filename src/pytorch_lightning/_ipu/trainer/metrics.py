@@ -3,7 +3,7 @@
 import copy
 import warnings
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Callable, Dict, Hashable, Iterator, List
 
 import torch
@@ -18,10 +18,11 @@ from ..base.private import without_subclasses
 from ..tape.graph import Form, Value
 from ..tape.recorder import Recorder, active
 from ..tape.step import Effect, Step
-from . import internals
+from . import hook_scan, internals
 
 _DEFERRED = ("forward", "update", "reset")
 _USE_STATE = {*_DEFERRED, "__reduce_ex__", "compute", "metric_state", "state_dict"}
+_DRAWS = {"bernoulli", "multinomial", "rand", "rand_like", "randint", "randn", "randn_like", "random", "randperm"}
 _KEEPERS: Dict[int, "Metrics"] = {}  # by the identity of a metric
 
 
@@ -33,6 +34,24 @@ def _watching(stock: Callable) -> Callable:
         return keeper.attribute(metric, name, partial(stock, metric, name))
 
     return attribute
+
+
+def _setting(stock: Callable) -> Callable:
+    """The calls that wait were made with the old setting."""
+
+    def set_attribute(metric: Any, name: str, value: Any) -> None:
+        keeper = _KEEPERS.get(id(metric))
+        if keeper is not None and not name.startswith("_") and name != "training":
+            keeper.before_change(metric)
+        stock(metric, name, value)
+
+    return set_attribute
+
+
+@lru_cache(maxsize=None)
+def _may_draw(kind: Any) -> bool:
+    """One that does must not wait, or it would take other numbers than on the CPU."""
+    return hook_scan.mentions(_DRAWS, kind.update, [kind])
 
 
 def _hashing(stock: Callable) -> Callable:
@@ -62,6 +81,7 @@ class Metrics:
             self.follow_module()
             for kind in (Metric, MetricCollection):
                 stack.enter_context(wrapped(kind, "__getattribute__", _watching))
+            stack.enter_context(wrapped(Metric, "__setattr__", _setting))
             stack.enter_context(wrapped(Metric, "__hash__", _hashing))
             yield
 
@@ -88,6 +108,10 @@ class Metrics:
         self._catch_up(metric)
         return partial(self.at_once, look_up()) if name == "compute" else look_up()
 
+    def before_change(self, metric: Any) -> None:
+        if not self._is_inside:
+            self._catch_up(metric)
+
     def _catch_up(self, metric: Any) -> None:
         step = self._awaited.pop(id(metric), None)
         if step is not None:
@@ -111,10 +135,14 @@ class Metrics:
         def effect(*args: Any, **kwargs: Any) -> List[Tensor]:
             return tensors_in(self.at_once(method, *args, **kwargs))
 
-        effect.concerns = list(map(id, metric.modules()))  # type: ignore[attr-defined]
+        parts = list(metric.modules())
+        effect.concerns = list(map(id, parts))  # type: ignore[attr-defined]
         step.effects.append(Effect(effect, arguments, []))
         self.note_calls(step)
-        return None if example is None else _promised_result(recorder, metric, example, step.effects[-1].results)
+        result = None if example is None else _promised_result(recorder, metric, example, step.effects[-1].results)
+        if any(isinstance(each, Metric) and _may_draw(type(each)) for each in parts):
+            self._catch_up(metric)
+        return result
 
     def _example(self, metric: Any, step: Step, arguments: Any) -> Any:
         key = id(metric), torch.is_grad_enabled(), *(value.form for value in find(arguments, Value))

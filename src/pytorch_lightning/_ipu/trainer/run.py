@@ -74,6 +74,7 @@ class Run:
         undo.enter_context(following_steps())
         runner = self._runner = StepRunner(trainer, self._stages, self._processes, lockstep)
         undo.enter_context(runner.metrics.watched())
+        undo.enter_context(runner.showing_logs())
         for stage in self._stages:
             is_training = stage is RunningStage.TRAINING
             self._loops[stage] = (

@@ -1,8 +1,9 @@
 """Runs the Python of Lightning's steps, and puts them into the queue of their stage."""
 
 import time
+from contextlib import nullcontext
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 from torch import Tensor
 
@@ -214,6 +215,15 @@ class StepRunner:
             return None
         items = internals.upcoming_items(trainer, stage, count)
         return [self.caster.as_seen_by_step(batch) for batch, _, loader in items if loader == self._dataloader_idx]
+
+    def showing_logs(self) -> ContextManager:
+        """With several processes, a log that one of them made early could wait for the others for ever."""
+        is_alone = RunningStage.TRAINING in self.queues and self._processes.count == 1
+        return self._logging.showing(self._trainer, self._unfinished_steps) if is_alone else nullcontext()
+
+    def _unfinished_steps(self) -> List[Step]:
+        queue = self.queues[RunningStage.TRAINING]
+        return [*queue.waiting, *([] if queue.running is None else [queue.running])]
 
     def replay_logs(self, ticket: Ticket, stage: RunningStage) -> None:
         if not ticket.step.logs:

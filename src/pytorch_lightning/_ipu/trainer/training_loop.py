@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ... import Trainer
 
 _STAGE = RunningStage.TRAINING
+_BATCH_HOOKS = hook_scan.BETWEEN_STEPS[:2]
 
 
 class TrainingLoop:
@@ -38,7 +39,7 @@ class TrainingLoop:
         self._stock = SimpleNamespace(
             run=loop.run, advance=loop.advance, update_schedulers=loop.update_lr_schedulers, validate=loop.val_loop.run
         )
-        self._shows_gradients = hook_scan.reader_of_gradients(trainer, hook_scan.BETWEEN_STEPS[:2]) is not None
+        self._shows_gradients = hook_scan.reader_of_gradients(trainer, _BATCH_HOOKS) is not None
         self._waiting: List[Ticket] = []
         self._hold = SignalHold()
         self._calls_before: Optional[int] = None  # while an update is not yet accounted for
@@ -154,13 +155,22 @@ class TrainingLoop:
 
     def _run_epoch(self, *args: Any) -> None:
         self.step.follow_hooks()
-        try:
-            self._stock.run(*args)
-        except BaseException:
-            finish([self._queue.abandon])
-            raise
-        if self._waiting:  # it was told to stop, or its loader was shorter than it said
-            self._finish_call(trains_all=self._trainer.world_size > 1 and not self._trainer.should_stop)
+        with ExitStack() as stack:
+            for finder in internals.rate_finders(self._trainer):
+                hooks = {name: partial(self._once_a_call, getattr(finder, name)) for name in _BATCH_HOOKS}
+                stack.enter_context(shadowed(finder, **hooks))
+            try:
+                self._stock.run(*args)
+            except BaseException:
+                finish([self._queue.abandon])
+                raise
+            if self._waiting:  # it was told to stop, or its loader was shorter than it said
+                self._finish_call(trains_all=self._trainer.world_size > 1 and not self._trainer.should_stop)
+
+    def _once_a_call(self, hook: Callable, *args: Any) -> None:
+        """The finder takes one reading for each learning rate, and tells by that flag when."""
+        with shadowed(self._trainer, accumulate_grad_batches=self.geometry.micro_batches):
+            hook(*args)
 
     def _run_batch(self, fetcher: Any) -> None:
         if self._take_unheard_batches(fetcher):

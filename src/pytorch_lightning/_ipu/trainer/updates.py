@@ -21,6 +21,7 @@ from ..runtime.whole_step_queue import WholeStepQueue
 from ..tape.autograd import Pass
 from ..tape.graph import Value
 from ..tape.plan import reached_by_gradient
+from ..tape.recorder import active
 from ..tape.step import Step
 from ..update import loss_scale
 from ..update.attribute import own_gradient, set_own_gradient
@@ -258,8 +259,15 @@ class Updates:
                 self.leave_native(obstacle)
             if self.whole is not None:
                 return self.whole.step(optimizer, stock, again)
-        self._noted.append(lambda whole: whole.step(optimizer, stock, again))
+        self._noted.append(partial(_step_with, self._native.update.groups, optimizer, stock, again))
         return result
+
+    def before_state_use(self) -> None:
+        """PopART's state does not show an update until its call has run."""
+        is_behind = self._has_stepped or self._native.geometry.device_iterations > 1
+        if self._is_in_step and self.whole is None and is_behind and active() is self._recorder:
+            with self._recorder.paused():
+                self._because("the step uses the optimizer's state")
 
     def _step_natively(self, optimizer: Any) -> None:
         update = self._native.update
@@ -372,3 +380,14 @@ class Updates:
         self._native.update.follow_weights()
         if "whole_step" in saved and self._trainer.world_size == 1:
             self.leave_native(NotNative(saved["whole_step"]))
+
+
+def _step_with(
+    settings: List[Dict[str, Any]], optimizer: Any, stock: Callable, closure: Optional[Callable], whole: WholeStep
+) -> None:
+    """A scheduler may have moved on since the step called the optimizer."""
+    with ExitStack() as stack:
+        for group, held in zip(optimizer.param_groups, settings):
+            stack.callback(group.update, dict(group))
+            group.update(held)
+        whole.step(optimizer, stock, closure)

@@ -1,4 +1,4 @@
-"""Notices any use of a weight's ``.grad`` while a fit runs. For all other parameters it stays what it is."""
+"""Notices any use of a weight's ``.grad``, or of an optimizer's ``.state``, while a fit runs."""
 
 import inspect
 import sys
@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator, List, Optional, Protocol
 import torch
 from torch import Tensor, nn
 
+from ..base.errors import OWN_FOLDER
 from ..base.patching import wrapped
 from ..base.private import convert_module, without_modes
 from ..tape import recorder
@@ -23,6 +24,8 @@ class Holder(Protocol):
         """Makes the weight's own ``.grad`` the true one, until the next step."""
 
     def clear(self, weights: List[Tensor], set_to_none: bool) -> None: ...
+
+    def before_state_use(self) -> None: ...
 
 
 _HOLDERS: List[Holder] = []
@@ -57,6 +60,19 @@ def _set(weight: Tensor, gradient: Optional[Tensor] = None) -> None:
         if gradient is not None:
             holder.lend(weight)
     _STOCK.__set__(weight, gradient)
+
+
+def _get_state(optimizer: Any) -> Any:
+    if not sys._getframe(1).f_code.co_filename.startswith(OWN_FOLDER):
+        for holder in _HOLDERS:
+            holder.before_state_use()
+    if "state" not in vars(optimizer):
+        raise AttributeError("state")  # a wrapper looks further
+    return vars(optimizer)["state"]
+
+
+def _set_state(optimizer: Any, state: Any) -> None:
+    vars(optimizer)["state"] = state
 
 
 def _clearing(parameters_of: Callable[[Any], Any]) -> Callable:
@@ -94,6 +110,7 @@ def following(holder: Holder) -> Iterator[None]:
         _HOLDERS.append(holder)
         stack.callback(_HOLDERS.remove, holder)
         stack.enter_context(wrapped(nn.Parameter, "grad", lambda _: property(_get, _set, _set)))
+        stack.enter_context(wrapped(torch.optim.Optimizer, "state", lambda _: property(_get_state, _set_state)))
         stack.enter_context(wrapped(nn.Module, "zero_grad", _clearing(nn.Module.parameters)))
         for kind in _with_stock_zero_grad():
             stack.enter_context(wrapped(kind, "zero_grad", _clearing(in_groups)))

@@ -1,0 +1,67 @@
+"""torch's own checks of values. A program cannot stop halfway, so they fail once the device has run."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, Tuple
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..base.calls import Arguments, Keywords
+from ..base.errors import users_line
+from ..base.private import validates_arguments
+from .step import Effect
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+
+def _require(recorder: "Recorder", holds: Tensor, kind: type, message: str) -> None:
+    with recorder.paused():
+        if not recorder.tracker.is_on_device(holds):
+            if not holds:
+                raise kind(message)
+            return
+        value = recorder.tracker.value(holds, "kept")
+    line = users_line()
+    fail = partial(_raise_unless, kind, message + ("" if line is None else line.quoted()))
+    recorder.tracker.step.effects.append(Effect(fail, ((value,), {}), []))
+
+
+def _raise_unless(kind: type, message: str, holds: Any) -> Tuple[()]:
+    if not holds:
+        raise kind(message)
+    return ()
+
+
+def _factoring(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    result = recorder.record(func, name, args, kwargs)
+    with recorder.functions:
+        is_finite = result.detach().isfinite().all()
+    message = (
+        f"`{name}` has met a matrix that is singular or not positive-definite. An IPU reports that only after the step,"
+        " where no `except` can catch it. Add a small multiple of the identity to the matrix."
+    )
+    _require(recorder, is_finite, torch.linalg.LinAlgError, message)
+    return result
+
+
+RULES = dict.fromkeys(["cholesky", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve"], _factoring)
+
+
+def make_distribution(recorder: "Recorder", make: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+    """torch's check of the parameters would read them in every step."""
+    given = {**dict(zip(("batch_shape", "event_shape", "validate_args"), args)), **kwargs}
+    is_wanted = validates_arguments(self) if given.get("validate_args") is None else given["validate_args"]
+    make(self, **{**given, "validate_args": False})
+    try:
+        limits = self.arg_constraints if is_wanted else {}
+    except NotImplementedError:
+        limits = {}
+    for name, limit in limits.items():
+        parameter = vars(self).get(name)  # a lazy one follows from another
+        if isinstance(parameter, Tensor) and not constraints.is_dependent(limit) and limit.event_dim < 2:
+            # On a device, rounding would fail the check of a sum.
+            holds = (constraints.nonnegative if limit is constraints.simplex else limit).check(parameter.detach())
+            message = f"Expected parameter {name} of {type(self).__name__} to satisfy the constraint {limit}."
+            _require(recorder, holds.all(), ValueError, message)

@@ -1,0 +1,197 @@
+"""What waits for the device acts as if it had happened at its line of the step."""
+
+import pytest
+import torch
+import torchmetrics
+from pytorch_lightning.strategies import IPUStrategy
+from pytorch_lightning.tuner import Tuner
+from torch import distributions, nn
+
+from tests_pytorch.helpers.ipu import (
+    Regressor,
+    adam,
+    compiles,
+    cpu_trainer,
+    fit_both,
+    fit_with_replicas,
+    ipu_trainer,
+    loader,
+    with_step,
+)
+from tests_pytorch.helpers.runif import RunIf
+
+pytestmark = RunIf(ipu=True)
+
+
+class Noting(Regressor):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.seen = []
+
+
+class Manual(Noting):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.automatic_optimization = False
+
+    def update(self, batch):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        optimizer.step()
+        return optimizer
+
+
+def assert_saw_the_same(trainers):
+    cpu, ipu = (trainer.lightning_module.seen for trainer in trainers)
+    assert cpu
+    torch.testing.assert_close(ipu, cpu)
+
+
+@pytest.mark.parametrize("first_use", [0, 3])
+@pytest.mark.parametrize("setting", ["lr", "momentum", "weight_decay"])
+def test_an_update_has_the_settings_of_its_own_line(setting, first_use):
+    def step(self, batch, batch_idx):
+        self.update(batch).param_groups[0][setting] *= 0.5
+        if batch_idx >= first_use:
+            self.log("norm", self.net[0].weight.norm())
+
+    model = with_step(step, Manual)
+    fit_both(lambda: model(lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1)))
+
+
+def test_the_optimizers_state_is_current_after_its_step():
+    def step(self, batch, batch_idx):
+        self.seen.append(self.update(batch).state[self.net[0].bias]["exp_avg"].clone())
+
+    assert_saw_the_same(fit_both(lambda: with_step(step, Manual)(adam)))
+
+
+def test_the_optimizers_state_is_current_in_a_later_iteration_of_a_call():
+    def step(self, batch, batch_idx):
+        if batch_idx:
+            self.seen.append(self.optimizers().state[self.net[0].bias]["exp_avg"].clone())
+        return self.loss(batch)
+
+    assert_saw_the_same(fit_both(lambda: with_step(step, Noting)(adam), ipu={"device_iterations": 2}))
+
+
+@pytest.mark.parametrize("whole_step", [False, True], ids=["native", "whole step"])
+@pytest.mark.parametrize(("replicas", "accumulation"), [(1, 1), (1, 3), (2, 2)])
+def test_a_step_finds_all_earlier_logs(replicas, accumulation, whole_step):
+    def step(self, batch, batch_idx):
+        before = self.trainer.callback_metrics.get("loss_step", 1.0)
+        loss = self.loss(batch)
+        self.log("loss", loss, on_epoch=True, batch_size=len(batch[0]))
+        self.seen += [float(before), float(self.trainer.callback_metrics["loss_step"])]
+        return loss * float(before)
+
+    flags = {"strategy": IPUStrategy(whole_step=whole_step)}
+    cpu, ipu = trainers = fit_with_replicas(with_step(step, Noting), replicas, accumulation, ipu=flags)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+    torch.testing.assert_close(*(trainer.lightning_module.seen for trainer in trainers), atol=1e-5, rtol=0)
+
+
+def test_a_metric_has_the_settings_of_each_call():
+    class Model(Noting):
+        def __init__(self):
+            super().__init__()
+            self.accuracy = torchmetrics.classification.BinaryAccuracy()
+
+        def training_step(self, batch, batch_idx):
+            for self.accuracy.threshold in (0.1, 0.9):
+                self.seen.append(self.accuracy(self(batch[0]).sigmoid(), batch[1] > -1))
+            return self.loss(batch)
+
+    assert_saw_the_same(fit_with_replicas(Model, 2))
+
+
+def test_a_metric_that_draws_takes_the_cpus_numbers():
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.error = torchmetrics.wrappers.BootStrapper(torchmetrics.MeanSquaredError(), 3, False, False, raw=True)
+
+        def training_step(self, batch, batch_idx):
+            self.error.update(self(batch[0]).detach(), batch[1])
+            return self.loss([batch[0] + torch.randn(4, 4), batch[1]])
+
+    cpu, ipu = (trainer.lightning_module.error.compute() for trainer in fit_both(Model))
+    torch.testing.assert_close(ipu, cpu)
+
+
+def test_a_result_that_the_next_step_fills_again():
+    class Model(Noting):
+        def validation_step(self, batch, batch_idx):
+            result = vars(self).setdefault("result", {})
+            result.update(index=batch_idx, outputs=self(batch[0]))
+            return result
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            self.seen.append(dict(outputs))
+
+    trainers = cpu_trainer(), ipu_trainer(2)
+    for trainer in trainers:
+        trainer.validate(Model(), loader(), verbose=False)
+    assert_saw_the_same(trainers)
+
+
+def test_the_rate_finder_reads_once_for_each_update_of_the_replicas(tmp_path):
+    flags = {"max_epochs": 9, "default_root_dir": tmp_path}
+    cpu, ipu = (
+        Tuner(trainer).lr_find(Regressor(), loader(256), num_training=12, max_lr=0.1, update_attr=False).results
+        for trainer in (cpu_trainer(accumulate_grad_batches=4, **flags), ipu_trainer(4, **flags))
+    )
+    assert len(cpu["lr"]) == 12
+    torch.testing.assert_close(ipu, cpu, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "distribution",
+    [
+        lambda outputs: distributions.Normal(outputs, outputs.abs() - 9),
+        lambda outputs: distributions.Categorical(outputs.abs() * torch.tensor([1.0, -0.001])),
+        lambda outputs: distributions.Bernoulli(outputs.abs() + 1),
+    ],
+)
+@pytest.mark.parametrize("make_trainer", [cpu_trainer, ipu_trainer])
+def test_a_distribution_checks_its_parameters(make_trainer, distribution):
+    model = with_step(lambda self, batch, _: distribution(self(batch[0])).entropy().mean())()
+    with pytest.raises(ValueError, match=r"(?s)Expected parameter (scale|probs) .* to satisfy the constraint"):
+        make_trainer().fit(model, loader())
+
+
+def test_that_check_costs_no_compile_and_can_be_switched_off():
+    def step(self, batch, batch_idx):
+        outputs = self(batch[0])
+        unchecked = distributions.Normal(outputs, -outputs.exp(), validate_args=False)
+        return -distributions.Normal(outputs, outputs.exp()).log_prob(batch[1]).mean() + unchecked.mean.mean()
+
+    assert compiles(fit_both(with_step(step))[1]) == ["train"]
+
+
+@pytest.mark.parametrize("function", [torch.linalg.cholesky, torch.linalg.inv, torch.inverse])
+@pytest.mark.parametrize("make_trainer", [cpu_trainer, ipu_trainer])
+def test_a_singular_matrix_is_an_error(make_trainer, function):
+    model = with_step(lambda self, batch, _: function(self(batch[0])[:2] * 0).sum())()
+    with pytest.raises(torch.linalg.LinAlgError, match=r"singular|not positive-definite"):
+        make_trainer().fit(model, loader())
+
+
+@pytest.mark.parametrize(
+    "initialize",
+    [
+        lambda layer: layer.reset_parameters(),
+        lambda layer: nn.init.normal_(layer.weight, std=0.1),
+        lambda layer: nn.init.uniform_(layer.bias),
+        lambda layer: nn.init.constant_(layer.bias, 0.5),
+        lambda layer: nn.init.trunc_normal_(layer.weight),
+    ],
+)
+def test_a_step_may_initialize_a_layer_again(initialize):
+    def step(self, batch, batch_idx):
+        if batch_idx == 2:
+            initialize(self.net[0])
+        return self.loss(batch)
+
+    fit_both(with_step(step))
