@@ -1,15 +1,21 @@
 """What waits for the device acts as if it had happened at its line of the step."""
 
+import copy
+
 import pytest
 import torch
 import torchmetrics
 from pytorch_lightning.strategies import IPUStrategy
 from pytorch_lightning.tuner import Tuner
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import distributions, nn
 
 from tests_pytorch.helpers.ipu import (
+    Hooks,
     Regressor,
+    Validated,
     adam,
+    assert_refused,
     compiles,
     cpu_trainer,
     fit_both,
@@ -195,3 +201,156 @@ def test_a_step_may_initialize_a_layer_again(initialize):
         return self.loss(batch)
 
     fit_both(with_step(step))
+
+
+class Normed(Validated):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.net.insert(2, nn.BatchNorm1d(8))
+        self.seen = []
+
+
+@pytest.mark.parametrize("whole_step", [False, True], ids=["native", "whole step"])
+@pytest.mark.parametrize(("iterations", "accumulation"), [(2, 1), (1, 3), (2, 2)])
+def test_a_batch_start_hook_finds_the_earlier_batches_done(iterations, accumulation, whole_step):
+    def look(module, batch, batch_idx):
+        module.seen.append(copy.deepcopy(dict(module.state_dict())))
+        if batch_idx % accumulation == 0:
+            module.net[0].weight.data.mul_(0.9)
+
+    flags = {"strategy": IPUStrategy(whole_step=whole_step, device_iterations=iterations)}
+    hooks = lambda: [Hooks(on_train_batch_start=look)]
+    assert_saw_the_same(fit_both(Normed, callbacks=hooks, accumulate_grad_batches=accumulation, ipu=flags))
+
+
+def test_a_batch_start_hook_may_clear_the_optimizers_state_within_a_call():
+    def clear(module, batch, batch_idx):
+        if batch_idx % 4 == 1:
+            module.trainer.optimizers[0].state.clear()
+
+    hooks = lambda: [Hooks(on_train_batch_start=clear)]
+    fit_both(lambda: Regressor(adam), callbacks=hooks, ipu={"device_iterations": 2})
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda module: module.net[2].reset_running_stats(), lambda module: module.net[0].weight.data.mul_(0.5)]
+)
+def test_an_edit_in_a_validation_within_an_update_is_refused_or_exact(edit):
+    hooks = lambda: [Hooks(on_validation_end=edit)]
+    flags = {"accumulate_grad_batches": 3, "val_check_interval": 2}
+    with pytest.raises(MisconfigurationException, match="between two batches of one update"):
+        ipu_trainer(callbacks=hooks(), **flags).fit(Normed(), loader(), loader())
+    fit_both(Normed, val=loader, callbacks=hooks, ipu={"strategy": IPUStrategy(whole_step=True)}, **flags)
+
+
+def test_the_logs_of_an_update_that_is_cut_short_arrive():
+    def step(self, batch, batch_idx):
+        self.log("loss", self.loss(batch))
+        self.trainer.should_stop = batch_idx == 4
+        return self.loss(batch)
+
+    cpu, ipu = fit_both(with_step(step), accumulate_grad_batches=3)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+@pytest.mark.parametrize("flags", [{"devices": 2}, {"device_iterations": 2}])
+def test_validation_carries_a_state_into_a_later_layer(flags):
+    class Model(Noting):
+        def validation_step(self, batch, batch_idx):
+            hidden = self.net[0](batch[0]) + (self.hidden if batch_idx else 0)
+            self.hidden = hidden.mean(0)
+            self.seen.append(self.net[2](hidden))
+
+    trainers = cpu_trainer(), ipu_trainer(**flags)
+    for trainer in trainers:
+        trainer.validate(Model(), loader(), verbose=False)
+    assert_saw_the_same(trainers)
+
+
+def keep_the_previous(self, mean):
+    self.first, self.second = self.second, mean
+
+
+def swap(self, mean):
+    self.first, self.second = self.second, self.first.add_(mean)
+
+
+def keep_a_history(self, mean):
+    self.seen.append(self.first)
+    self.first = self.first + mean
+
+
+def keep_views(self, mean):
+    self.seen.append(self.first[:2])
+    self.first, self.second = self.first + mean, self.first.detach()
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("rebind", [keep_the_previous, swap, keep_a_history, keep_views])
+def test_a_buffer_that_is_replaced_keeps_its_values(rebind, accumulation):
+    class Model(Noting):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("first", torch.zeros(2))
+            self.register_buffer("second", torch.ones(2))
+
+        def training_step(self, batch, batch_idx):
+            outputs = self(batch[0])
+            rebind(self, outputs.detach().mean(0))
+            return (outputs - self.first + self.second).square().mean()
+
+    cpu, ipu = (trainer.lightning_module.seen for trainer in fit_both(Model, accumulate_grad_batches=accumulation))
+    torch.testing.assert_close(ipu, cpu)
+
+
+def add_a_parameter(module):
+    module.net[1].gain = nn.Parameter(torch.ones(8))
+    module.net[1].register_forward_hook(lambda layer, _, outputs: outputs * layer.gain)
+    return [module.net[1].gain]
+
+
+def replace_the_head(module):
+    module.net[2] = nn.Linear(8, 2)
+    return list(module.net[2].parameters())
+
+
+@pytest.mark.parametrize("whole_step", [False, True], ids=["native", "whole step"])
+@pytest.mark.parametrize("change", [add_a_parameter, replace_the_head])
+def test_new_parameters_are_trained_from_the_next_epoch(change, whole_step):
+    def start(module):
+        if module.current_epoch:
+            module.trainer.optimizers[0].add_param_group({"params": change(module)})
+
+    hooks, flags = lambda: [Hooks(on_train_epoch_start=start)], {"strategy": IPUStrategy(whole_step=whole_step)}
+    fit_both(lambda: Regressor(adam), callbacks=hooks, max_epochs=2, ipu=flags)
+
+
+@pytest.mark.parametrize(
+    ("change", "match"),
+    [
+        (lambda module: setattr(module, "automatic_optimization", False), "`automatic_optimization` has changed"),
+        (lambda module: setattr(module.trainer, "accumulate_grad_batches", 4), "changes to 4 between two batches"),
+        (lambda module: module.optimizers().add_param_group({"params": module.net[0].bias}), "PopART has dropped it"),
+    ],
+    ids=["manual", "accumulation", "a group with old gradients"],
+)
+def test_a_change_within_an_update_that_cannot_be_followed_is_refused(change, match):
+    hooks = Hooks(on_train_batch_start=lambda module, _, batch_idx: batch_idx == 3 and change(module))
+    model = Regressor(lambda parameters: adam(list(parameters)[2:]))
+    with pytest.raises(MisconfigurationException, match=match):
+        ipu_trainer(callbacks=hooks, accumulate_grad_batches=2).fit(model, loader())
+
+
+def test_a_teacher_that_changes_between_the_passes_is_refused():
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Linear(2, 2).requires_grad_(False)
+
+        def training_step(self, batch, batch_idx):
+            return self.teacher(self(batch[0])).square().mean()
+
+        def on_before_zero_grad(self, optimizer):
+            self.teacher.weight.data.mul_(0.9)
+
+    assert_refused(Model(), r"has been changed through `\.data` since")

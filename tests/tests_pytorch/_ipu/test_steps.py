@@ -586,3 +586,63 @@ def test_an_encoder_treats_its_padding_as_in_torchs_evaluation(settings, lengths
 
     cpu, ipu = (trainer.predict(Model(), loader(24, 12)) for trainer in (cpu_trainer(), ipu_trainer()))
     torch.testing.assert_close(ipu, cpu)
+
+
+def subtract_the_maximum(inputs, hidden):
+    hidden = hidden.masked_fill(torch.arange(8) == 0, float("-inf"))
+    with torch.no_grad():
+        hidden.sub_(hidden.max())
+    return hidden.softmax(1)
+
+
+def derive_by_a_copy(inputs, hidden):
+    leaf = torch.tensor(hidden.detach(), requires_grad=True)
+    return torch.autograd.grad(leaf.square().sum(), leaf)[0]
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:size_average and reduce")
+@pytest.mark.parametrize(
+    "form",
+    [
+        subtract_the_maximum,
+        derive_by_a_copy,
+        lambda x, h: x.to(h, copy=True).mul_(2).sum() + x.sum(),
+        lambda x, h: h.to(torch.float, False, True).mul_(2),
+        lambda x, h: torch.asarray(h.detach(), copy=True).mul_(2),
+        lambda x, h: torch.batch_norm(h, None, None, None, None, training=True, momentum=0, eps=1, cudnn_enabled=False),
+        lambda x, h: F.cross_entropy(h, x.argmax(1), size_average=False, label_smoothing=0.1),
+        lambda x, h: F.cross_entropy(h, x.argmax(1), reduce=False, label_smoothing=0.1)[:, None],
+        lambda x, h: F.one_hot(input=h.argmax(1), num_classes=8),
+        lambda x, h: torch.empty(4, 8).bernoulli_(h.detach().mean().sigmoid()),
+        lambda x, h: torch.multinomial(h.softmax(0).t(), 1).t() / 4,
+        lambda x, h: h.detach().clone()[:, ::2].normal_().repeat(1, 2),
+        lambda x, h: torch.normal(h.detach(), 1.0, out=torch.empty(4, 8)),
+        lambda x, h: torch.mean(h.detach(), 0, out=torch.empty(0)),
+    ],
+)
+def test_rarer_spellings(form):
+    def step(self, batch, batch_idx):
+        hidden = self.net[0](batch[0])
+        return F.mse_loss(self.net[1:](form(batch[0], hidden) + hidden), batch[1])
+
+    fit_both(with_step(step))
+
+
+@pytest.mark.parametrize(
+    ("action", "match"),
+    [
+        (lambda self: self.net[0].weight.data.numpy().fill(0), "changes `net.0.weight` through NumPy"),
+        (lambda self: torch.empty(0).set_(self.net[0].weight.detach() * 2), "`set_` would share"),
+        (lambda self: setattr(self, "kept", self.net[0].bias.detach()), "`kept` a view of `net.0.bias`"),
+    ],
+    ids=["numpy", "set_", "a buffer"],
+)
+def test_sharing_memory_with_the_device_is_refused(action, match):
+    def step(self, batch, batch_idx):
+        action(self)
+        return self.loss(batch)
+
+    model = with_step(step)()
+    model.register_buffer("kept", torch.zeros(8))
+    with pytest.raises(MisconfigurationException, match=match):
+        ipu_trainer().fit(model, loader())

@@ -126,11 +126,12 @@ class StepQueue:
         tracker.begin(step, job.halved, self._writes_weights())
         recorder.is_native = self._is_native
         self._forecaster.begin()
+        holders = self.weights.count_holders()
         try:
             with without_torch_compile(), recorder.recording():
                 result, loss = job.run()
                 loss = recorder.template(loss, "operand")
-                self._follow_rebinding()
+                self._follow_rebinding(holders)
         finally:
             recorder.autograd.reset()
         is_own = step.supplier is self  # another queue may have taken over
@@ -173,9 +174,11 @@ class StepQueue:
         if earlier is None and may_repeat:
             self._static.append(new)
 
-    def _follow_rebinding(self) -> None:
-        """``self.total = self.total + x`` rebinds what the device keeps in one place."""
-        for slot in self.weights.rebound():
+    def _follow_rebinding(self, holders: Dict[str, int]) -> None:
+        """``self.total = self.total + x`` rebinds what the device keeps in one place, unless the old one is kept."""
+        slots, tracker, writes = self.weights.rebound(), self.recorder.tracker, []
+        now = self.weights.count_holders() if slots else {}
+        for slot in slots:
             store, key, name = slot
             old, new = self.weights.tensors.get(name), slot.held()
             if isinstance(old, nn.Parameter):
@@ -183,11 +186,21 @@ class StepQueue:
                     store[key] = old
                     raise refusal(f"The step replaces the parameter `{name}`. Do that in `on_train_batch_end`.")
             elif old is not None:
-                if self._writes_weights() and type(new) is StandIn and (new.shape, new.dtype) == (old.shape, old.dtype):
+                viewed = new.handle.memory and new.handle.memory.weight if type(new) is StandIn else None
+                if isinstance(self.weights.tensors.get(viewed or ""), nn.Parameter):
                     store[key] = old
-                    old.copy_(new.detach())
+                    raise refusal(f"The step makes the buffer `{name}` a view of `{viewed}`. Assign a `.clone()`.")
+                is_alike = type(new) is StandIn and (new.shape, new.dtype) == (old.shape, old.dtype)
+                if self._writes_weights() and is_alike and now[name] < holders.get(name, 0):
+                    store[key] = old
+                    writes.append((old, new.detach().clone() if viewed else new.detach()))
                 else:
-                    self.weights.leave_on_host(name)
+                    with self.recorder.paused():
+                        tracker.leave_on_host(name)
+        for old, new in writes:
+            with self.recorder.paused():
+                tracker.part_from_views(old)
+            old.copy_(new)
 
     def _plan(self, loss: Optional[Value], writes: Dict[str, Value], wanted: Sequence[Value], step: Step) -> Plan:
         key = loss, *writes.items(), *wanted, frozenset(step.carried)
@@ -206,7 +219,7 @@ class StepQueue:
         plan = self._plan(None, {}, [wanted], step)
         if step.is_running and not (plan.leaves == {} and wanted.form.size > SMALL):  # all weights cost no more
             step.reads[wanted] = None
-        if not self._is_calling and not all(self._is_cheap(step, output) for output in plan.outputs):
+        if not (self._is_calling or self._is_cheap(step, wanted)):
             self._call_for(step, wanted, plan)
 
     def _call_for(self, step: Step, wanted: Value, plan: Plan) -> None:
@@ -307,7 +320,7 @@ class StepQueue:
     @uninterrupted
     def run(self) -> None:
         """Gives all waiting steps their outputs."""
-        with plain_torch():
+        with plain_torch(), shadowed(self, _is_calling=True):
             while self._lacking():
                 first, *later = self._lacking()
                 if self._is_for_host(first):

@@ -67,7 +67,8 @@ class StaticStep:
 
     def difference(self, other: "StaticStep") -> Optional[str]:
         if other._plan is not self._plan:
-            new = next((node for node in other._plan.nodes if node not in {*self._plan.nodes}), None)
+            known = {*self._plan.nodes}
+            new = next((node for node in other._plan.nodes if node.line and node not in known), None)
             return "it keeps or logs other results" if new is None else f"it takes another path at {new.line}"
         number = next((value for value in self._numbers if self._numbers[value] != other._numbers.get(value)), None)
         if number is not None:

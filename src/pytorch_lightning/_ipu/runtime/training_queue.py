@@ -15,6 +15,7 @@ from ..base.patching import shadowed
 from ..tape.graph import Kind, Value
 from ..tape.recorder import Recorder
 from ..tape.step import Step
+from ..tape.tracker import is_same
 from ..update.kinds import NotNative
 from ..update.native import NativeUpdate
 from ..update.twin import awaiting_undampened_update
@@ -254,15 +255,19 @@ class TrainingQueue(StepQueue):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For validation between two batches of a call. It sees the weights and buffers that it would on the CPU."""
+        """For hooks or a validation between two batches of a call. They find the CPU's weights and buffers."""
         self._run_whole_updates()
-        shown = self._written_by(self.waiting[self.trained :])
-        before = {name: self.weights.tensors[name].detach().clone() for name in shown}
+        pending, tensors = self.waiting[self.trained :], self.weights.tensors
+        shown = self._written_by(pending)
+        before = {name: each.detach().clone() for name, each in tensors.items() if pending}
         try:
             self._set_buffers(shown)
             yield
+            now = self.weights.tensors
+            expected = {name: each for name, each in {**before, **shown}.items() if name in now}
+            self._before_edit([name for name, each in expected.items() if not is_same(now[name].detach(), each)])
         finally:
-            self._set_buffers(before)
+            self._set_buffers({name: before[name] for name in shown})
         self.weights.refresh()
 
     def _set_buffers(self, values: Any) -> None:

@@ -67,6 +67,8 @@ class Weights:
         self._overlaps: List[Tuple[str, str]] = []
         self._slots: List[Slot] = []
         self._stores: List[Dict[str, Any]] = []
+        self._empty_stores: List[Dict[str, Any]] = []
+        self._buffers: List[str] = []
         self._contents: List[Any] = []
         self._identities: List[int] = []
         self._views = Views()
@@ -74,12 +76,15 @@ class Weights:
         self._watched: List[Tuple[Tensor, type]] = []
         self._watching_classes: Dict[type, type] = {}
         self._fetch: Optional[Callable[[], None]] = None
+        self.before_use: Callable[[], None] = lambda: None  #: is called before the watch ends
         self.refresh()
 
     def is_untouched(self) -> bool:
         return self._is_watching and not self._has_new_contents()
 
     def _has_new_contents(self) -> bool:
+        if any(self._empty_stores):
+            return True
         contents = _contents_of(self._stores)
         if list(map(id, contents)) == self._identities:
             return False
@@ -94,6 +99,10 @@ class Weights:
             if self._has_new_contents()
             else []
         )
+
+    def count_holders(self) -> Dict[str, int]:
+        """The references to each buffer. Only a change of their number means anything."""
+        return dict(zip(self._buffers, map(sys.getrefcount, map(self.tensors.get, self._buffers))))
 
     def refresh(self, before_edit: Callable[[List[str]], None] = lambda names: None) -> None:
         """Takes over what the host has changed. ``before_edit`` is told which weights, before the mirrors change."""
@@ -132,12 +141,9 @@ class Weights:
         names.update({id(tensor): name for name, tensor in self.added.items()})
         self.tensors, self.names, self._slots = tensors, names, slots
         # Assigning a new weight or module touches no old one, so each step compares their identities.
-        self._stores = [
-            store
-            for each in modules.values()
-            for store in (own_parameters(each), own_buffers(each), own_modules(each))
-            if store or hasattr(each, "__len__")  # a container may be filled later
-        ]
+        stores = [own(each) for each in modules.values() for own in (own_parameters, own_buffers, own_modules)]
+        self._stores, self._empty_stores = list(filter(None, stores)), [store for store in stores if not store]
+        self._buffers = [name for name in {slot.name for slot in slots} if not isinstance(tensors[name], nn.Parameter)]
         self._contents = _contents_of(self._stores)
         self._identities = list(map(id, self._contents))
 
@@ -247,21 +253,25 @@ class Weights:
         self._unwatch()
 
     def _watching_class(self, plain: type) -> type:
+        def use() -> None:
+            self.before_use()
+            self.pull()
+
         def torch_function(cls: type, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function_name(func) not in _READS_NO_VALUES and getattr(func, "__self__", None) is not Tensor.grad:
-                self.pull()
+                use()
             with without_subclasses():
                 return func(*args, **(kwargs or {}))
 
         def after_pull(name: str) -> Callable:
             def method(tensor: Tensor, *args: Any) -> Any:
-                self.pull()
+                use()
                 return getattr(plain, name)(tensor, *args)
 
             return method
 
         def detach(tensor: Tensor) -> Tensor:
-            self.pull()
+            use()
             # `nn.Parameter(weight)` has seen a subclass, and requires its `detach` to keep the type.
             is_for_parameter = plain is nn.Parameter and sys._getframe(1).f_code is nn.Parameter.__new__.__code__
             return nn.Parameter(tensor, requires_grad=False) if is_for_parameter else tensor.detach()

@@ -99,7 +99,9 @@ class Autograd:
         self._dead_ends[value.node] = name
         return tracker.stand_in(value)
 
-    def refuse_dead_ends(self, roots: Collection[Value]) -> None:
+    def check_way_back(self, roots: Collection[Value]) -> None:
+        if self._tracker.overwritten:
+            self._check_overwritten(roots)
         for node in derivatives.with_gradient(roots) if self._dead_ends else ():
             if node in self._dead_ends:
                 raise refusal(
@@ -188,9 +190,7 @@ class Autograd:
     def _derive(self, request: Pass, scale: Optional[Value]) -> Dict[Value, Value]:
         tracker, owners = self._tracker, self._tracker.owners
         seeds = {root: self._seed(root, gradient, scale, request.divisor) for root, gradient in request.seeds.items()}
-        self.refuse_dead_ends(seeds)
-        if tracker.overwritten:
-            self._check_overwritten(seeds)
+        self.check_way_back(seeds)
         inputs = None if request.inputs is None else {*request.inputs}
 
         def is_target(value: Value) -> bool:

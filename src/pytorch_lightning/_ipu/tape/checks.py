@@ -1,4 +1,4 @@
-"""torch's own checks of values. A program cannot stop halfway, so they fail once the device has run."""
+"""Checks of a step's values. A program cannot stop halfway, so they fail once the device has run."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Tuple
@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..base.calls import Arguments, Keywords
-from ..base.errors import users_line
-from ..base.private import validates_arguments
+from ..base.errors import refusal, users_line
+from ..base.private import no_dispatch, validates_arguments
 from .step import Effect
+from .tracker import is_same
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -32,6 +33,24 @@ def _raise_unless(kind: type, message: str, holds: Any) -> Tuple[()]:
     if not holds:
         raise kind(message)
     return ()
+
+
+def require_no_write(recorder: "Recorder", tensor: Tensor, copy: Tensor) -> None:
+    """The step gets ``copy`` as an array. On the CPU, a write to that would change ``tensor``."""
+    memory = recorder.tracker.handle(tensor).memory if recorder.tracker.is_on_device(tensor) else None
+    if memory is not None and memory.weight is not None:
+        with no_dispatch():
+            before = copy.clone()
+        error = refusal(
+            f"The step changes `{memory.weight}` through NumPy, which has only a copy. Write to the tensor."
+        )
+
+        def check() -> Tuple[()]:
+            if not is_same(before, copy):
+                raise error
+            return ()
+
+        recorder.tracker.step.effects.append(Effect(check, ((), {}), []))
 
 
 def _factoring(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:

@@ -63,6 +63,8 @@ def _read(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: K
     if name in ("__array__", "numpy") and type(args[0]) is StandIn and not args[0].requires_grad:
         recorder.tracker.move_to_host(args[0])  # the array and the tensor share their memory
     host_args, kwargs = map_tensors((args[:1] if name == "__deepcopy__" else args, kwargs), recorder.read)
+    if name in ("__array__", "numpy"):
+        checks.require_no_write(recorder, args[0], host_args[0])
     return func(*host_args, *args[len(host_args) :], **kwargs)
 
 
@@ -70,14 +72,16 @@ def _read(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: K
 def _from_data(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     if name == "new_tensor":
         return recorder.call(torch.tensor, *args[1:], **{"dtype": args[0].dtype, **kwargs})
-    data = args[0] if args else kwargs["data"]
+    data = args[0] if args else kwargs["obj" if name == "asarray" else "data"]
     if not isinstance(data, Tensor):
         if type(data) in (list, tuple) and all(isinstance(item, Tensor) and not item.dim() for item in data):
             data, name = recorder.call(torch.stack, data), "tensor"
         else:
             return _read(recorder, func, name, args, kwargs)
-    data = recorder.call(Tensor.clone, recorder.call(Tensor.detach, data)) if name == "tensor" else data
-    return recorder.call(Tensor.to, data, kwargs.get("dtype") or (args[1] if len(args) > 1 else None) or data.dtype)
+    data = recorder.call(Tensor.detach, data) if name == "tensor" else data
+    data = recorder.call(Tensor.clone, data) if name == "tensor" or kwargs.get("copy") else data
+    data = recorder.call(Tensor.to, data, kwargs.get("dtype") or (args[1] if len(args) > 1 else None) or data.dtype)
+    return recorder.call(Tensor.requires_grad_, data) if kwargs.get("requires_grad") else data
 
 
 # Shapes and types
@@ -146,10 +150,12 @@ def _to(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Key
         if not given:
             return typed
         given = (typed.dtype,)
-    if not recorder.tracker.is_on_device(tensor):
-        return tensor.to(given[0].dtype)
-    dtypes = [getattr(each, "dtype", each) for each in given if isinstance(each, (Tensor, torch.dtype))]
     extras: Keywords = {key: kwargs[key] for key in ("copy", "memory_format") if key in kwargs}
+    if name == "to" and [each for each in args[1:] if type(each) is bool][1:] == [True]:  # after `non_blocking`
+        extras["copy"] = True
+    if not recorder.tracker.is_on_device(tensor):
+        return tensor.to(given[0].dtype, **extras)
+    dtypes = [getattr(each, "dtype", each) for each in given if isinstance(each, (Tensor, torch.dtype))]
     if dtypes in ([], [tensor.dtype]) and not extras:
         return tensor
     return recorder.record(Tensor.to, "to", (tensor, dtypes[0] if dtypes else tensor.dtype), extras)
@@ -276,8 +282,10 @@ def for_each(recorder: "Recorder", name: str, args: Arguments, kwargs: Keywords)
 def _draw_in_place(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     target = args[0]
     if recorder.uses_device(args[1:]):
-        return recorder.call(Tensor.copy_, target, recorder.call(torch.bernoulli, *args[1:], **kwargs))
-    blank = torch.empty_like(_laid_out_like(recorder, target))
+        chances = recorder.call(Tensor.expand, args[1], target.shape)
+        return recorder.call(Tensor.copy_, target, recorder.call(torch.bernoulli, chances, **kwargs))
+    form = recorder.tracker.value(target).form
+    blank = torch.empty_strided(form.shape, form.stride, dtype=form.dtype, device="cpu")
     return recorder.call(Tensor.copy_, target, func(blank, *args[1:], **kwargs))
 
 
@@ -299,7 +307,7 @@ def _normal(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Tensor:
 def _multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Any:
     if replacement and num_samples > 1:
         return NotImplemented
-    races = input.detach().float() / torch.empty(input.shape).exponential_(generator=generator)
+    races = input.detach().float() / torch.empty_like(input, dtype=torch.float).exponential_(generator=generator)
     return races.argmax(-1, keepdim=True) if num_samples == 1 else races.topk(num_samples).indices
 
 
@@ -322,8 +330,8 @@ def _attention(recorder: "Recorder", func: Any, name: str, args: Arguments, kwar
 
 
 @_in_torch("one_hot")
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
-    return NotImplemented if num_classes < 0 else (tensor.unsqueeze(-1) == torch.arange(num_classes)).long()
+def _one_hot(input: Tensor, num_classes: int = -1) -> Any:
+    return NotImplemented if num_classes < 0 else (input.unsqueeze(-1) == torch.arange(num_classes)).long()
 
 
 @_in_torch("embedding")
@@ -369,6 +377,8 @@ def _cross_entropy(recorder: "Recorder", func: Any, name: str, args: Arguments, 
     given = bound(func, args, kwargs)
     scores, target, weight, smoothing = given["input"], given["target"], given["weight"], given["label_smoothing"]
     dim, reduction = min(1, scores.dim() - 1), given["reduction"]
+    if given["reduce"] is not None or given["size_average"] is not None:  # the old way to say it
+        reduction = "none" if given["reduce"] is False else "sum" if given["size_average"] is False else "mean"
     with recorder.functions:
         if target.is_floating_point():
             target = target * (1 - smoothing) + smoothing / scores.shape[dim]
@@ -391,7 +401,9 @@ def _norm(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: K
     """Only a training program keeps a batch norm's statistics. Elsewhere their update is spelled out."""
     functional = getattr(F, name)
     if func is not functional:
-        input, weight, bias, mean, variance, *settings = args
+        switch = "training" if name == "batch_norm" else "use_input_stats"
+        order = ("input", "weight", "bias", "running_mean", "running_var", switch, "momentum", "eps")
+        input, weight, bias, mean, variance, *settings = *args, *(kwargs[key] for key in order[len(args) :])
         return recorder.call(functional, input, mean, variance, weight, bias, *settings[:3])
     given = bound(func, args, kwargs)
     input, mean, variance = (given.pop(key) for key in ("input", "running_mean", "running_var"))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..base.calls import Arguments, Keywords, function_name, map_tensors, substitute, tensors_in
-from ..base.errors import users_line
+from ..base.errors import refusal, users_line
 from ..base.modes import plain_torch, with_autograd, with_torch_functions
 from ..base.private import (
     DispatchMode,
@@ -147,20 +147,22 @@ class Recorder:
     def on_device(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
         if type(func) is types.FunctionType and func.__module__ == torch.nn.init.__name__:
             return self.open(func, args, kwargs)  # they share their names with methods
+        if kwargs.get("out") is not None:
+            result = self.call(func, *args, **{key: value for key, value in kwargs.items() if key != "out"})
+            for target, source in zip(tensors_in(kwargs["out"]), tensors_in(result)):
+                self.call(Tensor.copy_, target if target.numel() else target.resize_(source.shape), source)
+            return kwargs["out"]
         rule = functions.RULES.get(name)
         if rule is not None and not isinstance(func, OpOverload):
             return rule(self, func, name, args, kwargs)
         if name.startswith("_foreach_"):
             return functions.for_each(self, name[len("_foreach_") :], args, kwargs)
-        if kwargs.get("out") is not None:
-            result = self.call(func, *args, **{key: value for key, value in kwargs.items() if key != "out"})
-            for target, source in zip(tensors_in(kwargs["out"]), tensors_in(result)):
-                self.call(Tensor.copy_, target, source)
-            return kwargs["out"]
         return self.record(func, name, args, kwargs)
 
     def on_operator(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         name = function_name(op)
+        if name == "set_":
+            raise refusal("`set_` would share the memory of a tensor on the IPU. Assign the tensor, or use `copy_`.")
         if name in ("squeeze_", "t_", "transpose_", "unsqueeze_") and type(args[0]) is StandIn:
             view = self.record(getattr(Tensor, name[:-1]), name[:-1], args, kwargs, is_hidden=True)
             with no_dispatch(), torch.no_grad():

@@ -1,7 +1,7 @@
 """Knows which value each tensor of a step has at the moment. Writes and views end here: the graph has neither."""
 
 from typing import Any, Callable, Collection, Dict, Hashable, List, Optional, Protocol, Set, Tuple
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -32,7 +32,8 @@ class DeviceWeights(Protocol):
 
 def pass_gradient(old: Tensor, new: Tensor) -> Tensor:
     """What a write that autograd does not see leaves: the new values, with the gradient of the old."""
-    return new.detach() + (old - old.detach())
+    finite = torch.where(old.isfinite(), old, 0.0)
+    return new.detach() + (finite - finite.detach())
 
 
 def _window(form: Form, base: Form) -> Window:
@@ -51,7 +52,7 @@ class Tracker:
     def __init__(self, weights: DeviceWeights) -> None:
         self.graph, self._weights = Graph(), weights
         self._weight_leaves: Dict[Hashable, Value] = {}
-        self._weight_values: Dict[str, Tuple[Tensor, bool, Value]] = {}
+        self._weight_values: Dict[str, Tuple[Callable[[], Any], bool, Value]] = {}
         self._adopted: Dict[int, Memory] = {}  # real tensors that await a value, by their storage
         self.results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  #: those that the user has kept
         self.step: Step
@@ -124,6 +125,10 @@ class Tracker:
             return True
         return bool(self._adopted) and storage_id(tensor) in self._adopted
 
+    def has_taken(self, tensor: Tensor) -> bool:
+        """Whether the step has used this host tensor on the device."""
+        return (id(tensor), "operand") in self._inputs
+
     def value(self, tensor: Tensor, purpose: str = "operand") -> Value:
         if type(tensor) is StandIn:
             handle = tensor.handle
@@ -141,8 +146,8 @@ class Tracker:
 
     def _weight(self, name: str, tensor: Tensor) -> Value:
         requires_grad, known = tensor.requires_grad, self._weight_values.get(name)
-        if known is None or known[0] is not tensor or known[1] != requires_grad:
-            known = self._weight_values[name] = tensor, requires_grad, self.stored_value(tensor)
+        if known is None or known[0]() is not tensor or known[1] != requires_grad:
+            known = self._weight_values[name] = ref(tensor), requires_grad, self.stored_value(tensor)
         if requires_grad:
             self.owners[known[2]] = tensor
         return known[2]
@@ -399,8 +404,9 @@ class Tracker:
             new = self._placed(new, whole)
         else:
             new = self.derive(replace_window, [old, new], whole, _window(whole, whole), _window(form, whole))
+        if handle.detached_by == "data":
+            self.overwritten.add(old)
         if owner is not None and is_leaf(old.node):
-            self.overwritten.update([old] * (handle.detached_by == "data"))
             new = self._as_leaf(new, owner)
         elif old.form.requires_grad and (handle.detached_by or not torch.is_grad_enabled()):
             if handle.detached_by == "data":
@@ -447,9 +453,14 @@ class Tracker:
         if is_trained and self.take_over_update is not None:
             self.take_over_update(f"the step changes the trained parameter `{name}`")
         if not (self.writes_weights or is_statistic or is_trained or self.may_write(name, new)):
-            del self._weight_memories[name]
+            self.leave_on_host(name)
+
+    def leave_on_host(self, name: str) -> None:
+        """The weight becomes a real tensor, and gets what the step writes to it."""
+        memory, tensor = self._weight_memories.pop(name, None), self._weights.leave_on_host(name)
+        if memory is not None:
             memory.weight = None
-            self._await_value(memory, self._weights.leave_on_host(name))
+            self._await_value(memory, tensor)
 
     def _await_value(self, memory: Memory, tensor: Tensor) -> None:
         form = memory.value.form

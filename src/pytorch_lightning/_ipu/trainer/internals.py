@@ -271,7 +271,11 @@ def end_batch(trainer: "Trainer", hook: str, *arguments: Any) -> None:
     private("trainer.call", "_call_callback_hooks")(trainer, hook, *arguments)
     private("trainer.call", "_call_lightning_module_hook")(trainer, hook, *arguments)
     if not trainer.predicting:
-        trainer._logger_connector.on_batch_end()
+        publish_logs(trainer)
+
+
+def publish_logs(trainer: "Trainer") -> None:
+    trainer._logger_connector.on_batch_end()
 
 
 def log_evaluation_step(trainer: "Trainer", loop: Any, dataloader_idx: int) -> None:

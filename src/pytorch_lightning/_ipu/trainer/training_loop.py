@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional
 
 from ...trainer.states import RunningStage
+from ...utilities.exceptions import MisconfigurationException
 from ...utilities.signature_utils import is_param_in_hook_signature
 from ..base.interrupts import SignalHold, finish, uninterrupted
 from ..base.options import Geometry
@@ -56,6 +57,9 @@ class TrainingLoop:
                 update_lr_schedulers=self._step_schedulers,
             )
         )
+        self._pause: Optional[ExitStack] = None
+        self._may_pause = False
+        undo.enter_context(shadowed(runner.weights, before_use=self._pause_for_hook))
         undo.enter_context(shadowed(loop.val_loop, run=self._validate))
 
     @property
@@ -82,7 +86,13 @@ class TrainingLoop:
 
     def optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any]) -> Any:
         """Takes the place of Lightning's automatic or manual optimization of one batch."""
+        self._end_pause()
         trainer, geometry, count = self._trainer, self.geometry, self._loop.batch_progress.current.ready
+        if self._accumulation != trainer.accumulate_grad_batches:
+            raise MisconfigurationException(
+                f"`accumulate_grad_batches` changes to {trainer.accumulate_grad_batches} between two batches that the"
+                " IPU runs together. Change it in `on_train_batch_end` or `on_train_epoch_start`."
+            )
         is_last = internals.is_last_training_batch(trainer)
         ends_update, ends_call = (
             is_last or count % each == 0 for each in (geometry.per_update, geometry.micro_batches)
@@ -175,6 +185,8 @@ class TrainingLoop:
     def _run_batch(self, fetcher: Any) -> None:
         if self._take_unheard_batches(fetcher):
             return
+        # A process that ran its steps early and alone would wait for the others for ever.
+        self._may_pause = bool(self._queue.waiting) and self._trainer.world_size == 1
         try:
             self._stock.advance(fetcher)
         except Deferred:
@@ -183,8 +195,21 @@ class TrainingLoop:
         except BaseException:
             self._complete_update()
             raise
+        finally:
+            self._end_pause()
         if self._waiting and not internals.is_accumulating(self._trainer):  # the loader has yielded `None`
             self._finish_call(trains_all=True)
+
+    def _pause_for_hook(self) -> None:
+        """One before the step uses the weights or the optimizer's state, and earlier steps are waiting."""
+        if self._may_pause:
+            self._may_pause, self._pause = False, ExitStack()
+            self._pause.enter_context(self._queue.paused())
+
+    def _end_pause(self) -> None:
+        self._may_pause, pause, self._pause = False, self._pause, None
+        if pause is not None:
+            pause.close()
 
     def _complete_update(self) -> None:
         if self._calls_before is not None:
@@ -200,7 +225,10 @@ class TrainingLoop:
             self.step.updates.forget_earlier_steps()
         finally:
             self._complete_update()
+        has_logs = any(ticket.step.logs for ticket in self._waiting)
         self._catch_up(self._waiting, 0)
+        if has_logs:
+            internals.publish_logs(self._trainer)
 
     def _validate(self) -> Any:
         with self._queue.paused() if self._queue.waiting else nullcontext():

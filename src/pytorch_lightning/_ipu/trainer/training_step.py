@@ -57,6 +57,11 @@ class TrainingStep:
         self, stock: Callable[[], Any], arguments: Dict[str, Any], batch_idx: int, ends_update: bool, ends_call: bool
     ) -> Ticket:
         """``stock`` is Lightning's optimization, which will take the batch from ``arguments``."""
+        if self._trainer.lightning_module.automatic_optimization != self._is_automatic:
+            raise MisconfigurationException(
+                "`automatic_optimization` has changed during the fit, which an IPU cannot follow. Use manual"
+                " optimization throughout, or call `fit` once for each part."
+            )
         before = internals.count_updates(self._trainer)
         with ExitStack() as stack, shadowed(self, is_running=True):
             if not ends_call:

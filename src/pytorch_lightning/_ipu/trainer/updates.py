@@ -27,6 +27,7 @@ from ..update import loss_scale
 from ..update.attribute import own_gradient, set_own_gradient
 from ..update.kinds import NotNative
 from ..update.optimizers import parameters_of
+from ..update.twin import require_module_parameters
 from . import hook_scan
 from .whole_step import WholeStep
 
@@ -74,6 +75,8 @@ class Updates:
         reader = hook_scan.reader_of_gradients(trainer, hook_scan.BETWEEN_STEPS)
         found = (*trainer.optimizers, *hook_scan.held(trainer, torch.optim.Optimizer))
         optimizers = {id(each.param_groups) for each in found}  # Lightning's wrapper shares them
+        for optimizer in trainer.optimizers:
+            require_module_parameters(optimizer, self._weights.names)
         try:
             if is_forced:
                 raise NotNative("`whole_step=True` asks for it", "Leave that out")
@@ -140,7 +143,11 @@ class Updates:
                 stack.enter_context(shadowed(optimizer, step=step))
             if self.whole is not None:
                 self.whole.begin(ends_update)
-            return optimize(), self._finish()
+            result = optimize()
+            with self._recorder.paused():
+                for optimizer in self._trainer.optimizers:  # it may keep those of a layer that has been replaced
+                    require_module_parameters(optimizer, self._weights.names, tracker.has_taken)
+            return result, self._finish()
 
     def _finish(self) -> Optional[Tensor]:
         with self._recorder.paused():
@@ -194,7 +201,7 @@ class Updates:
             self.backward(Pass({root: None}, None, False, divisor))
 
     def backward(self, request: Pass) -> None:
-        self._recorder.autograd.refuse_dead_ends(request.seeds)
+        self._recorder.autograd.check_way_back(request.seeds)
         if self.scale.is_needed and self.scale.value is None:
             self._measure_scale(request)
         obstacle = None if self.whole is not None else self._backward_obstacle(request)
@@ -264,6 +271,7 @@ class Updates:
 
     def before_state_use(self) -> None:
         """PopART's state does not show an update until its call has run."""
+        self._weights.before_use()
         is_behind = self._has_stepped or self._native.geometry.device_iterations > 1
         if self._is_in_step and self.whole is None and is_behind and active() is self._recorder:
             with self._recorder.paused():
@@ -282,6 +290,8 @@ class Updates:
         trained = update.trained
         if not (self._passes or self._consumed.isdisjoint(trained)):
             raise refusal(f"`optimizer.step()` would apply the last update's gradients again. {_SAY_SO}")
+        for name in sorted(self._unkept & trained) if self._unkept else ():
+            self._require_known(name)
         passes = [*self._passes, *(each for passes in self._open.values() for each in passes)]
         reached = trained & self._reached(passes)
         if self._zeroed and self._zeroed.intersection(self._names(parameters_of(optimizer))) - reached:

@@ -18,7 +18,6 @@ from ..update.gradients import Accumulation, number_leaf
 from ..update.host_state import HostState
 from ..update.loss_scale import LossScale
 from ..update.optimizers import OptimizerSteps
-from ..update.twin import require_module_parameters
 
 if TYPE_CHECKING:
     from ... import Trainer
@@ -41,7 +40,6 @@ class WholeStep:
                     f"`{type(optimizer).__name__}` cannot run on an IPU, whose program has fixed shapes and a fixed"
                     " length. Use another optimizer, such as Adam."
                 )
-            require_module_parameters(optimizer, self._weights.names)
 
     def _factor(self) -> float:
         """Lightning has divided an automatic step's loss already."""

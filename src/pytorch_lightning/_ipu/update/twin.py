@@ -1,7 +1,7 @@
 """Builds the ``poptorch.optim`` optimizer that a program is compiled with, and keeps its hyper-parameters current."""
 
 import math
-from typing import Any, Container, Dict, List, NamedTuple, Optional, Tuple, Union
+from typing import Any, Callable, Container, Dict, List, NamedTuple, Optional, Tuple, Union
 
 from torch import Tensor, nn
 
@@ -26,11 +26,13 @@ class Recipe(NamedTuple):
         return [name for _, names in self.groups for name in names]
 
 
-def require_module_parameters(optimizer: Any, names: Dict[int, str]) -> None:
+def require_module_parameters(
+    optimizer: Any, names: Dict[int, str], is_used: Callable[[Tensor], bool] = lambda _: True
+) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             is_known = id(parameter) in names and isinstance(parameter, nn.Parameter)
-            if parameter.requires_grad and parameter.numel() and not is_known:
+            if not is_known and parameter.requires_grad and parameter.numel() and is_used(parameter):
                 raise MisconfigurationException(
                     f"The optimizer holds a tensor of shape {tuple(parameter.shape)} that is no parameter of the"
                     " LightningModule, so it never reaches the IPU. Assign it to the module as an `nn.Parameter`."
@@ -47,12 +49,10 @@ def make_recipe(
     """Those that a backward pass has ``reached`` are trained, even if they have been frozen since."""
     kind = kinds.kind_of(optimizer)
     names = {id(tensor): name for name, tensor in weights.items()}
-    require_module_parameters(optimizer, names)
     groups = []
     for index, group in enumerate(optimizer.param_groups):
-        trained = [
-            each for each in group["params"] if (each.requires_grad and each.numel()) or names.get(id(each)) in reached
-        ]
+        known = [each for each in group["params"] if id(each) in names]
+        trained = [each for each in known if each.requires_grad or names[id(each)] in reached]
         if trained:
             groups.append((index, tuple(names[id(parameter)] for parameter in trained)))
     if not groups:
