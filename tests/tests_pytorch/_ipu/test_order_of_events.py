@@ -88,8 +88,10 @@ def test_a_step_finds_all_earlier_logs(replicas, accumulation, whole_step):
     def step(self, batch, batch_idx):
         before = self.trainer.callback_metrics.get("loss_step", 1.0)
         loss = self.loss(batch)
-        self.log("loss", loss, on_epoch=True, batch_size=len(batch[0]))
-        self.seen += [float(before), float(self.trainer.callback_metrics["loss_step"])]
+        self.log("loss", loss, on_epoch=True, prog_bar=True)
+        self.log("index", float(batch_idx), logger=False)
+        self.log("mean", loss, on_step=False, on_epoch=True)
+        self.seen += [dict(self.trainer.callback_metrics), dict(self.trainer.progress_bar_metrics)]
         return loss * float(before)
 
     flags = {"strategy": IPUStrategy(whole_step=whole_step)}

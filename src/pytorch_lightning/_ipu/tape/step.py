@@ -56,7 +56,6 @@ class Step:
         self.reads: Dict[Value, None] = {}
         self.effects: List[Effect] = []
         self.logs: List[Effect] = []
-        self.logs_run = 0
         self.stand_ins: List[Any] = []  #: weak references
         self.on_host: List[Memory] = []  #: real tensors that it has written to
         self.plan: Plan

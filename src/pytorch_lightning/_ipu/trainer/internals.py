@@ -54,7 +54,6 @@ _NEEDED_ON_TRAINER = [
     "_data_connector",
     "_detect_anomaly",
     "_logger_connector.update_eval_step_metrics",
-    "_results",
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
     "fit_loop._data_source",
@@ -243,14 +242,6 @@ def count_uneventful_batches(trainer: "Trainer", fetcher: Any) -> int:
 
 def enter_batch(trainer: "Trainer", batch: Any, dataloader_idx: Optional[int]) -> None:
     trainer._logger_connector.on_batch_start(batch, dataloader_idx)
-
-
-@contextmanager
-def inside_batch(trainer: "Trainer", batch: Any) -> Iterator[None]:
-    """For the logs of an earlier training batch, whose size they may need."""
-    with shadowed(trainer._results, batch=batch, batch_size=None):
-        enter_batch(trainer, batch, None)
-        yield
 
 
 def rate_finders(trainer: "Trainer") -> List[Any]:

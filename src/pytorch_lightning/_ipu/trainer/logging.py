@@ -5,11 +5,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator, List
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from ..base.modes import in_plain_torch
 from ..base.patching import shadowed, wrapped
+from ..tape.graph import Value
 from ..tape.recorder import active
 from ..tape.step import Effect, Step
 from . import internals
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from ... import LightningModule, Trainer
 
 _LOG_ARGUMENTS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
-_READERS: Dict[int, Callable[[], None]] = {}  # by the identity of a Trainer
+_UNFINISHED: Dict[int, Callable[[], List[Step]]] = {}  # by the identity of a Trainer
 
 
 class Logging:
@@ -60,32 +62,46 @@ class Logging:
             self._module.log(name, value, **options)
 
     def replay(self, step: Step, syncs: bool) -> None:
-        for log in step.logs[step.logs_run :]:
-            step.logs_run += 1
+        for log in step.logs:
             step.run(log._replace(function=partial(log.function, syncs=syncs)))
 
-    @contextmanager
-    def showing(self, trainer: "Trainer", steps: Callable[[], List[Step]]) -> Iterator[None]:
-        """Whoever reads the Trainer's metrics in training finds the logs of ``steps`` there."""
-        with ExitStack() as stack:
-            _READERS[id(trainer)] = partial(self._catch_up, trainer, steps)
-            stack.callback(_READERS.pop, id(trainer))
-            for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics"):
-                stack.enter_context(wrapped(type(trainer), name, _after_logs))
-            yield
 
-    @in_plain_torch
-    def _catch_up(self, trainer: "Trainer", steps: Callable[[], List[Step]]) -> None:
-        lacking = [step for step in steps() if step.logs_run < len(step.logs)]
-        for step in lacking if trainer.training else ():
-            with internals.inside_batch(trainer, step.batch):
-                self.replay(step, syncs=False)
+@contextmanager
+def showing(trainer: "Trainer", steps: Callable[[], List[Step]]) -> Iterator[None]:
+    """Whoever reads the Trainer's metrics in training also finds what ``steps`` have logged for their batches."""
+    with ExitStack() as stack:
+        _UNFINISHED[id(trainer)] = steps
+        stack.callback(_UNFINISHED.pop, id(trainer))
+        for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics"):
+            stack.enter_context(wrapped(type(trainer), name, partial(_with_waiting_logs, name)))
+        yield
 
 
-def _after_logs(stock: Any) -> property:
+def _with_waiting_logs(kind: str, stock: Any) -> property:
     def metrics(trainer: "Trainer") -> Any:
-        if id(trainer) in _READERS:
-            _READERS[id(trainer)]()
-        return stock.__get__(trainer)
+        steps = _UNFINISHED[id(trainer)]() if id(trainer) in _UNFINISHED and trainer.training else []
+        found = stock.__get__(trainer)
+        found.update(_latest_logs(kind, steps) if steps else {})
+        return found
 
     return property(metrics)
+
+
+@in_plain_torch
+def _latest_logs(kind: str, steps: List[Step]) -> Dict[str, Any]:
+    """Under the names that Lightning will give them."""
+    latest = {}
+    for step, log in [(each, log) for each in steps for log in each.logs]:
+        (_, name, value, step_value), options = log.arguments
+        is_shown = {
+            "logged_metrics": options.get("logger") is not False,
+            "progress_bar_metrics": options.get("prog_bar"),
+        }
+        value = step_value if isinstance(value, Metric) else value
+        if options.get("on_step") is not False and is_shown.get(kind, True) and value is not None:
+            own = f"{name}_step" if options.get("on_epoch") else name
+            latest.update(dict.fromkeys([name, own] if kind == "callback_metrics" else [own], (step, value)))
+    numbers = {
+        name: float(step.read(value) if isinstance(value, Value) else value) for name, (step, value) in latest.items()
+    }
+    return numbers if kind == "progress_bar_metrics" else {name: torch.tensor(each) for name, each in numbers.items()}

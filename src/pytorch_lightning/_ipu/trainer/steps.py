@@ -31,7 +31,7 @@ from ..update.loss_scale import LossScale
 from ..update.native import NativeUpdate
 from . import internals, shapes
 from .casting import BatchCaster
-from .logging import Logging
+from .logging import Logging, showing
 from .metrics import Metrics
 from .updates import Updates
 
@@ -217,9 +217,9 @@ class StepRunner:
         return [self.caster.as_seen_by_step(batch) for batch, _, loader in items if loader == self._dataloader_idx]
 
     def showing_logs(self) -> ContextManager:
-        """With several processes, a log that one of them made early could wait for the others for ever."""
+        """A process that ran its steps early and alone would wait for the others for ever."""
         is_alone = RunningStage.TRAINING in self.queues and self._processes.count == 1
-        return self._logging.showing(self._trainer, self._unfinished_steps) if is_alone else nullcontext()
+        return showing(self._trainer, self._unfinished_steps) if is_alone else nullcontext()
 
     def _unfinished_steps(self) -> List[Step]:
         queue = self.queues[RunningStage.TRAINING]
