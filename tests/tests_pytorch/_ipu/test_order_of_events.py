@@ -356,3 +356,23 @@ def test_a_teacher_that_changes_between_the_passes_is_refused():
             self.teacher.weight.data.mul_(0.9)
 
     assert_refused(Model(), r"has been changed through `\.data` since")
+
+
+@pytest.mark.parametrize(("replicas", "iterations"), [(2, 1), (2, 2)])
+def test_a_batch_start_hook_finds_what_the_last_step_has_left(replicas, iterations):
+    class Model(Noting):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(()))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen += [float(self.last), float(self.total)] if batch_idx else []
+
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.last = loss.detach()
+            self.total += loss.detach()
+            return loss
+
+    cpu, ipu = fit_with_replicas(Model, replicas, ipu={"device_iterations": iterations})
+    torch.testing.assert_close(ipu.lightning_module.seen, cpu.lightning_module.seen, atol=1e-5, rtol=0)

@@ -51,7 +51,7 @@ class StepQueue:
     def __init__(self, cache: ProgramCache, weights: Weights, device: Device, recorder: Recorder, name: str) -> None:
         self._cache, self.weights, self.device, self.name = cache, weights, device, name
         self.recorder, self._forecaster = recorder, Forecaster()
-        self._is_calling = False  # then what one step needs of another in the same call comes from the host
+        self.is_calling = False  # then what one step needs of another in the same call comes from the host
         self.running: Optional[Step] = None
         self.geometry = cache.geometry()
         self.waiting: List[Step] = []
@@ -219,7 +219,7 @@ class StepQueue:
         plan = self._plan(None, {}, [wanted], step)
         if step.is_running and not (plan.leaves == {} and wanted.form.size > SMALL):  # all weights cost no more
             step.reads[wanted] = None
-        if not (self._is_calling or self._is_cheap(step, wanted)):
+        if not (self.is_calling or self._is_cheap(step, wanted)):
             self._call_for(step, wanted, plan)
 
     def _call_for(self, step: Step, wanted: Value, plan: Plan) -> None:
@@ -320,7 +320,7 @@ class StepQueue:
     @uninterrupted
     def run(self) -> None:
         """Gives all waiting steps their outputs."""
-        with plain_torch(), shadowed(self, _is_calling=True):
+        with plain_torch(), shadowed(self, is_calling=True):
             while self._lacking():
                 first, *later = self._lacking()
                 if self._is_for_host(first):
@@ -337,7 +337,7 @@ class StepQueue:
         return step is self._remainder and self._cache.find([step]) is None and not any(needs_device)
 
     def _compute_on_host(self, step: Step) -> None:
-        with shadowed(self, _is_calling=True):
+        with shadowed(self, is_calling=True):
             for output in step.plan.outputs:
                 step.compute(output)
         step.drop_intermediates()

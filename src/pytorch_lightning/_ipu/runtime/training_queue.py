@@ -178,7 +178,7 @@ class TrainingQueue(StepQueue):
 
     def _train(self, steps: Sequence[Step], geometry: Any, is_last: bool) -> None:
         program = None
-        with shadowed(self, _is_calling=True):
+        with shadowed(self, is_calling=True):
             while program is None:
                 active = self._active(steps)
                 program = self._program_for(list(filter(None, active)), self._needs(active, geometry, is_last))

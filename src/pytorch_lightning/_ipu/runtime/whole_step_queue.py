@@ -291,7 +291,7 @@ class WholeStepQueue(StepQueue):
         return self._program_for(seats), seats
 
     def _run_rows(self, takes_part: bool) -> None:
-        with plain_torch(), shadowed(self, _is_calling=True):
+        with plain_torch(), shadowed(self, is_calling=True):
             for rows in iter(lambda: self._next_rows(takes_part), []):
                 done = self._done + sum(map(len, rows))
                 if any(step.plan.writes or step.plan.outputs for row in rows for step in row):

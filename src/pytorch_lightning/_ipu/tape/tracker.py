@@ -461,6 +461,7 @@ class Tracker:
         if memory is not None:
             memory.weight = None
             self._await_value(memory, tensor)
+            self._stand_in_for(tensor, self._handle_into(memory, tensor))
 
     def _await_value(self, memory: Memory, tensor: Tensor) -> None:
         form = memory.value.form
@@ -484,10 +485,14 @@ class Tracker:
         self._await_value(memory, whole)
         handles = {id(each): (each, self._handle_into(memory, each)) for each in (root, tensor)}
         for each, handle in handles.values():
-            if type(each) is Tensor and not each.requires_grad:  # so that a use between two steps finds its values
-                each.__class__, each.handle = StandIn, handle  # type: ignore[attr-defined]
-                self.step.hold(each)
+            self._stand_in_for(each, handle)
         return handles[id(tensor)][1]
+
+    def _stand_in_for(self, tensor: Tensor, handle: Handle) -> None:
+        """So that a use between two steps finds its values."""
+        if type(tensor) is Tensor and not tensor.requires_grad:
+            tensor.__class__, tensor.handle = StandIn, handle  # type: ignore[attr-defined]
+            self.step.hold(tensor)
 
     # The end of a step
 

@@ -202,7 +202,7 @@ class TrainingLoop:
 
     def _pause_for_hook(self) -> None:
         """One before the step uses the weights or the optimizer's state, and earlier steps are waiting."""
-        if self._may_pause:
+        if self._may_pause and not self._queue.is_calling:
             self._may_pause, self._pause = False, ExitStack()
             self._pause.enter_context(self._queue.paused())
 

@@ -269,8 +269,10 @@ class Updates:
         self._noted.append(partial(_step_with, self._native.update.groups, optimizer, stock, again))
         return result
 
-    def before_state_use(self) -> None:
+    def before_state_use(self, optimizer: Any) -> None:
         """PopART's state does not show an update until its call has run."""
+        if not any(optimizer is each for each in self._trainer.optimizers):
+            return
         self._weights.before_use()
         is_behind = self._has_stepped or self._native.geometry.device_iterations > 1
         if self._is_in_step and self.whole is None and is_behind and active() is self._recorder:

@@ -25,7 +25,7 @@ class Holder(Protocol):
 
     def clear(self, weights: List[Tensor], set_to_none: bool) -> None: ...
 
-    def before_state_use(self) -> None: ...
+    def before_state_use(self, optimizer: Any) -> None: ...
 
 
 _HOLDERS: List[Holder] = []
@@ -65,7 +65,7 @@ def _set(weight: Tensor, gradient: Optional[Tensor] = None) -> None:
 def _get_state(optimizer: Any) -> Any:
     if not sys._getframe(1).f_code.co_filename.startswith(OWN_FOLDER):
         for holder in _HOLDERS:
-            holder.before_state_use()
+            holder.before_state_use(optimizer)
     if "state" not in vars(optimizer):
         raise AttributeError("state")  # a wrapper looks further
     return vars(optimizer)["state"]
