@@ -58,7 +58,9 @@ provide_libraries() {
 }
 
 environment=$home/$stack
-stamp=$(cat "$checkout/requirements/$stack.txt" "$checkout/requirements/test.txt" "$checkout/setup.py" | cksum)$checkout
+lists=("$checkout/requirements/$stack.txt" "$checkout/requirements/test.txt")
+[ "$stack" = newest ] || lists+=("$checkout/requirements/pins-$stack.txt")
+stamp=$(cat "${lists[@]}" "$checkout/setup.py" | cksum)$checkout
 if [ "$stack" = newest ] || [ "$(cat "$environment/stamp" 2>/dev/null)" != "$stamp" ]; then
   mkdir -p "$home"
   if [ ! -x "$environment/bin/pip" ]; then
@@ -66,9 +68,11 @@ if [ "$stack" = newest ] || [ "$(cat "$environment/stamp" 2>/dev/null)" != "$sta
     "$python" -m venv "$environment"
   fi
   echo "Installing the $stack stack into $environment" >&2
-  [ "$stack" = newest ] && upgrade=--upgrade || upgrade=
-  "$environment/bin/python" -m pip install --quiet --upgrade pip >&2
-  "$environment/bin/python" -m pip install --quiet $upgrade -r "$checkout/requirements/$stack.txt" -e "$checkout" >&2
+  [ "$stack" = newest ] && versions=(--upgrade) || versions=(--constraint "$checkout/requirements/pins-$stack.txt")
+  install=("$environment/bin/python" -m pip install --quiet "${versions[@]}")
+  "${install[@]}" pip setuptools wheel >&2
+  # An isolated build would take the newest setuptools.
+  "${install[@]}" --no-build-isolation -r "$checkout/requirements/$stack.txt" -e "$checkout" >&2
   echo "$stamp" >"$environment/stamp"
 fi
 
