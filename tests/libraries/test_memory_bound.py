@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers as hf
-from pytorch_lightning._ipu.runtime import memory
+from pytorch_lightning._ipu.device import memory
 from pytorch_lightning.strategies import IPUStrategy
 from torch.utils.data import DataLoader
 

@@ -12,7 +12,7 @@ from tests_lightning_ipu.interpreters import CHECKOUT, TRAIN, Environment, commi
 
 PACKAGE = "src/lightning/pytorch"
 CONNECTOR = f"{PACKAGE}/trainer/connectors/accelerator_connector.py"
-FOLDERS = ["base", "batching", "tape", "lowering", "update", "runtime", "trainer"]
+FOLDERS = ["base", "batching", "tape", "lowering", "update", "device", "schedule", "trainer"]
 #: What a clone has and a release lacks, cut down to what the export and our tests need.
 BESIDE_THE_PACKAGE = {
     ".gitignore": "__pycache__/\ndata/\n",

@@ -26,14 +26,14 @@ from tests_pytorch.helpers.ipu import Hooks, Regressor, adam, cpu_trainer, ipu_t
 
 pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore")]
 
-OURS = ["runtime/device", "runtime/randomness", "runtime/views", "runtime/weights", "update/watch"]
+OURS = ["device/device", "device/randomness", "device/views", "device/weights", "update/watch"]
 HAND_OVERS = {
     **{f"_ipu/{name}.py": None for name in OURS},
     "_ipu/update/state.py": {"to_host", "to_device"},
     "_ipu/trainer/run.py": {"step", "close"},
     "_ipu/trainer/training_loop.py": {"_optimize", "_begin_update", "_end_update", "_step_schedulers"},
-    "_ipu/runtime/training_queue.py": {"train", "_train"},
-    "_ipu/runtime/cache.py": {"_compile", "_retire_for"},
+    "_ipu/schedule/training_queue.py": {"train", "_train"},
+    "_ipu/device/cache.py": {"_compile", "_retire_for"},
     "strategies/ipu.py": {"teardown", "_close_run", "_forget_run", "optimizer_state"},
 }
 # Only a signal can stop PopTorch's own Python, or the code that holds signals.

@@ -123,7 +123,8 @@ SERIES = [
         "PopTorch fails or is silently wrong on many ordinary forms, so a program holds only a short list of them.",
     ),
     _folder("update", "turn a loss into new weights", "With PopART's optimizer, or with torch's own on the tape."),
-    _folder("runtime", "compile and run programs", "Their cache, their weights, and the steps that wait for them."),
+    _folder("device", "compile and run programs", "Their cache, their weights, and the lockstep of processes."),
+    _folder("schedule", "queue the steps for the device", "Several steps share one call, and get its values."),
     Patch(
         "Add the IPU strategy, and let the Trainer choose it",
         "This is `_ipu/trainer/`, which alone knows of Lightning's loops. The accelerator connector picks the"

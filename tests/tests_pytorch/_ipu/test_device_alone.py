@@ -1,8 +1,8 @@
 """The module's weights and their mirrors, with the test in the place of the device."""
 
 import torch
-from pytorch_lightning._ipu.runtime.views import overlapping
-from pytorch_lightning._ipu.runtime.weights import Weights
+from pytorch_lightning._ipu.device.views import overlapping
+from pytorch_lightning._ipu.device.weights import Weights
 from torch import nn
 
 

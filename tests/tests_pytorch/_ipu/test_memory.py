@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from pytorch_lightning._ipu.runtime import memory
+from pytorch_lightning._ipu.device import memory
 from pytorch_lightning.strategies import IPUStrategy
 from torch import nn
 from torch.utils.data import DataLoader

@@ -6,12 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from ...utilities.exceptions import MisconfigurationException
-from ..base.calls import find
+from ..base.calls import find, substitute
 from ..base.errors import refusal
 from ..base.interrupts import uninterrupted
 from ..base.modes import plain_torch
 from ..base.patching import shadowed
 from ..base.private import without_subclasses
+from ..device import crosscheck
+from ..device.cache import Needs, ProgramCache
+from ..device.code import Slot
+from ..device.device import Device
+from ..device.program import Program
+from ..device.weights import Weights
 from ..lowering.lower import CannotLower
 from ..tape.graph import Kind, Value, ancestors
 from ..tape.patches import without_torch_compile
@@ -19,15 +25,9 @@ from ..tape.plan import SMALL, Plan
 from ..tape.recorder import Recorder
 from ..tape.script import Script, forms_of
 from ..tape.stand_ins import StandIn
-from ..tape.step import HAVE_NO_CPU_FORM, Effect, Step
-from . import crosscheck
-from .cache import Needs, ProgramCache
-from .code import Slot
-from .device import Device
+from ..tape.step import HAVE_NO_CPU_FORM, Effect, Step, resolved
 from .forecast import Forecaster
-from .program import Program
 from .static import StaticStep, result_template
-from .weights import Weights
 
 
 class Job(NamedTuple):
@@ -279,6 +279,10 @@ class StepQueue:
     def view_of(self, name: str) -> Tensor:
         self.weights.pull()
         return self.weights.tensors[name].data
+
+    def call_outside_step(self, func: Callable, args: Any, kwargs: Any) -> Any:
+        args, kwargs = substitute((args, kwargs), StandIn, resolved)
+        return func(*args, **kwargs)
 
     def note_result(self, tensor: Tensor) -> None:
         self.recorder.tracker.results[id(tensor)] = tensor

@@ -12,6 +12,9 @@ from ...utilities.rank_zero import rank_zero_info
 from ..base.errors import users_line
 from ..base.interrupts import uninterrupted
 from ..base.patching import shadowed
+from ..device.cache import Needs, ProgramCache
+from ..device.device import Device
+from ..device.weights import Weights
 from ..tape.graph import Kind, Value
 from ..tape.recorder import Recorder
 from ..tape.step import Step
@@ -19,10 +22,7 @@ from ..tape.tracker import is_same
 from ..update.kinds import NotNative
 from ..update.native import NativeUpdate
 from ..update.twin import awaiting_undampened_update
-from .cache import Needs, ProgramCache
-from .device import Device
 from .queue import Job, StepQueue
-from .weights import Weights
 
 
 class TrainingQueue(StepQueue):

@@ -12,6 +12,8 @@ from ..base.errors import refusal
 from ..base.interrupts import uninterrupted
 from ..base.modes import plain_torch
 from ..base.patching import shadowed
+from ..device.weights import Weights
+from ..device.whole_step_cache import WholeStepCache, leading_to
 from ..tape.derivatives import SumOfReplicas
 from ..tape.graph import Call, Kind, Node, Value, ancestors
 from ..tape.plan import Plan
@@ -20,8 +22,6 @@ from ..tape.tracker import is_same
 from ..update.gradients import Accumulation, Gradients
 from .queue import Job, StepQueue
 from .training_queue import TrainingQueue
-from .weights import Weights
-from .whole_step_cache import WholeStepCache, leading_to
 
 _ONE_REPLICA = "Use one replica with a larger batch."
 

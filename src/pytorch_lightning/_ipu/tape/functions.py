@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base.calls import Arguments, Keywords, bound, map_tensors
 from ..base.errors import refusal
 from ..base.private import no_dispatch
-from . import checks, indexing, sequences
+from . import checks, indexing, joining, sequences
 from .derivatives import is_leaf
 from .plan import SMALL
 from .stand_ins import Handle, StandIn
@@ -23,6 +23,7 @@ RULES: Dict[str, Rule] = {
     "__getitem__": indexing.get_item,
     "__setitem__": indexing.set_item,
     **checks.RULES,
+    **joining.RULES,
     **sequences.RULES,
 }
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from ..base.calls import function_name, substitute
+from ..base.calls import find, function_name
 from ..base.modes import plain_torch
 from ..base.private import make_subclass, without_subclasses
 from .graph import Value
@@ -65,19 +65,8 @@ class StandIn(Tensor):
         if function_name(func) in METADATA:
             with without_subclasses():
                 return func(*args, **(kwargs or {}))
-        args, kwargs = substitute((args, kwargs or {}), StandIn, _resolved)
-        return func(*args, **kwargs)
-
-
-def _resolved(stand_in: StandIn) -> Tensor:
-    if type(stand_in) is not StandIn:  # it came twice
-        return stand_in
-    step = stand_in.handle.step
-    if step.is_running:  # its gradient may yet be needed
-        return step.read(stand_in.handle.value)
-    with plain_torch():
-        step.fill(stand_in)
-    return stand_in
+        stand_ins = find((args, kwargs), StandIn)
+        return stand_ins[0].handle.step.supplier.call_outside_step(func, args, kwargs or {})
 
 
 def make(handle: Handle, requires_grad: bool) -> StandIn:

@@ -7,9 +7,9 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Protocol, Se
 import torch
 from torch import Tensor
 
-from ..base.calls import substitute
+from ..base.calls import Arguments, Keywords, substitute
 from ..base.errors import refusal
-from ..base.modes import in_plain_torch
+from ..base.modes import in_plain_torch, plain_torch
 from ..base.private import base_of, without_subclasses
 from . import stand_ins
 from .graph import Call, Kind, Value, ancestors
@@ -28,6 +28,9 @@ class Supplier(Protocol):
 
     def weight(self, step: "Step", name: str) -> Tensor:
         """The weight as the step finds it."""
+
+    def call_outside_step(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
+        """Makes a torch call on stand-ins that no recorder has seen, such as a hook's."""
 
     def note_result(self, tensor: Tensor) -> None:
         """The user has kept this tensor, and a later step may use it."""
@@ -181,6 +184,18 @@ class Step:
             if type(stand_in) is StandIn:
                 self.fill(stand_in)
         self.stand_ins = []
+
+
+def resolved(stand_in: StandIn) -> Tensor:
+    """Returns a tensor with the stand-in's values. Unless its step is running, that is the stand-in itself."""
+    if type(stand_in) is not StandIn:  # it came twice
+        return stand_in
+    step = stand_in.handle.step
+    if step.is_running:  # its gradient may yet be needed
+        return step.read(stand_in.handle.value)
+    with plain_torch():
+        step.fill(stand_in)
+    return stand_in
 
 
 def _is_at(stand_in: Tensor, view: Tensor) -> bool:

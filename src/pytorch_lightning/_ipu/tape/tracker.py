@@ -125,6 +125,10 @@ class Tracker:
             return True
         return bool(self._adopted) and storage_id(tensor) in self._adopted
 
+    def is_plain_host_tensor(self, tensor: Tensor) -> bool:
+        """Tells whether the host has its values, and no gradient passes through it."""
+        return type(tensor) is Tensor and not tensor.requires_grad and not self.is_on_device(tensor)
+
     def has_taken(self, tensor: Tensor) -> bool:
         """Whether the step has used this host tensor on the device."""
         return (id(tensor), "operand") in self._inputs
@@ -246,7 +250,8 @@ class Tracker:
         if node is None:
             node = self.add(key, Node(Kind.INPUT, [Form.of(tensor).dense()]))
             node.line = users_line()
-            if not tensor.numel() or (tensor.numel() > SMALL and not self.log.varies(tensor)):
+            may_stay = tensor.numel() > SMALL and id(tensor) not in self.results
+            if not tensor.numel() or (may_stay and not self.log.varies(tensor)):
                 node.constant = tensor.detach().clone()
         if node.constant is not None and not is_same(node.constant, tensor):
             node.constant = None

@@ -9,7 +9,7 @@ from ..base.interrupts import finish
 from ..base.options import Geometry
 from ..base.processes import Processes
 from ..batching.batches import count_samples
-from ..runtime.lockstep import Lockstep
+from ..device.lockstep import Lockstep
 from ..tape.patches import following_steps
 from ..update import attribute
 from . import ahead_of_time, autoreport, checkpoints, checks, gathering, internals

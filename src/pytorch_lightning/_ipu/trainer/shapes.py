@@ -7,7 +7,7 @@ from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import rank_zero_warn
 from ..base import trees
 from ..batching.survey import Shapes, shapes_ahead
-from ..runtime.cache import FIXED_SHAPES
+from ..device.cache import FIXED_SHAPES
 from ..tape.graph import Kind
 from ..tape.step import Step
 

@@ -15,15 +15,15 @@ from ..base.options import for_whole_step
 from ..base.processes import Processes
 from ..batching.batches import count_samples
 from ..batching.poptorch_loaders import original
-from ..runtime.cache import ProgramCache, Stage
-from ..runtime.device import Device
-from ..runtime.lockstep import Lockstep
-from ..runtime.queue import Job, StepQueue
-from ..runtime.randomness import RandomStream
-from ..runtime.training_queue import TrainingQueue
-from ..runtime.weights import Weights
-from ..runtime.whole_step_cache import WholeStepCache, refusal_for
-from ..runtime.whole_step_queue import WholeStepQueue
+from ..device.cache import ProgramCache, Stage
+from ..device.device import Device
+from ..device.lockstep import Lockstep
+from ..device.randomness import RandomStream
+from ..device.weights import Weights
+from ..device.whole_step_cache import WholeStepCache, refusal_for
+from ..schedule.queue import Job, StepQueue
+from ..schedule.training_queue import TrainingQueue
+from ..schedule.whole_step_queue import WholeStepQueue
 from ..tape.recorder import Recorder
 from ..tape.step import Step
 from ..update.kinds import NotNative

@@ -16,8 +16,8 @@ from ..base.errors import refusal, users_line
 from ..base.modes import plain_torch
 from ..base.patching import shadowed
 from ..base.private import note_step
-from ..runtime.training_queue import TrainingQueue
-from ..runtime.whole_step_queue import WholeStepQueue
+from ..schedule.training_queue import TrainingQueue
+from ..schedule.whole_step_queue import WholeStepQueue
 from ..tape.autograd import Pass
 from ..tape.graph import Value
 from ..tape.plan import reached_by_gradient

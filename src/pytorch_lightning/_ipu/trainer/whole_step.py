@@ -9,7 +9,7 @@ from torch import Tensor
 from ...utilities.exceptions import MisconfigurationException
 from ..base.imports import import_poptorch
 from ..base.modes import plain_torch
-from ..runtime.whole_step_queue import Notes, WholeStepQueue
+from ..schedule.whole_step_queue import Notes, WholeStepQueue
 from ..tape.autograd import Pass
 from ..tape.graph import Value
 from ..tape.step import Effect, Step
