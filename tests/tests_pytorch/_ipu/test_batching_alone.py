@@ -6,10 +6,8 @@ from pytorch_lightning._ipu.batching import batches, call
 from pytorch_lightning._ipu.batching.lookahead import LoopLoader
 
 
-def test_cutting_and_filling_keep_each_sample_with_its_name():
-    first, last = batches.split({"x": torch.arange(5), "names": list("abcde")}, [3, 2])
-    last = batches.filled(last, 3)
-    assert (first["x"].tolist(), first["names"]) == ([0, 1, 2], list("abc"))
+def test_filling_keeps_each_sample_with_its_name():
+    last = batches.filled({"x": torch.tensor([3, 4]), "names": list("de")}, 3)
     assert (last["x"].tolist(), last["names"]) == ([3, 4, 3], list("ded"))
 
 

@@ -1,12 +1,10 @@
-"""Counts, cuts and fills batches along their first dimension."""
+"""Counts and fills batches along their first dimension."""
 
-from itertools import accumulate
-from typing import Any, List, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ...utilities.exceptions import MisconfigurationException
 from ..base import trees
 
 
@@ -19,25 +17,6 @@ def count_samples(batch: Any) -> int:
 def _has_rows(node: Any, count: int) -> bool:
     is_array = isinstance(node, (Tensor, np.ndarray)) and node.ndim > 0
     return (is_array or trees.is_column(node)) and len(node) == count
-
-
-def split(node: Any, sizes: Sequence[int]) -> List[Any]:
-    """The micro-batches of a batch that holds ``sizes`` samples of each. Copies, as a loader may reuse memory."""
-    total = sum(sizes)
-    if isinstance(node, Tensor) and node.dim():
-        if any(len(node) * size % total for size in sizes):
-            raise MisconfigurationException(
-                f"A tensor of shape {tuple(node.shape)} cannot be cut along its first dimension into {len(sizes)}"
-                " micro-batches. Give each tensor that a `poptorch.DataLoader` yields one row for each sample."
-            )
-        return [part.clone() for part in node.split([len(node) * size // total for size in sizes])]
-    if _has_rows(node, total):
-        return [node[end - size : end] for size, end in zip(sizes, accumulate(sizes))]
-    found = trees.branches(node)
-    if found is None or not found[1]:
-        return [node] * len(sizes)
-    columns = [split(child, sizes) for child in found[1]]
-    return [trees.rebuild(node, found[0], list(children)) for children in zip(*columns)]
 
 
 def filled(batch: Any, size: int) -> Any:

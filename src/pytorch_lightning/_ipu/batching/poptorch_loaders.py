@@ -1,72 +1,12 @@
-"""The user's own ``poptorch.DataLoader``, which joins the micro-batches of a call, and ours, which does not."""
+"""The ``poptorch.DataLoader`` that stands for a plain loader, and yields the same batches."""
 
 import functools
-from typing import Any, Iterator, List, Optional
+from typing import Any, Iterator
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from ...utilities.data import sized_len
-from ...utilities.exceptions import MisconfigurationException
-from ...utilities.rank_zero import rank_zero_warn
-from ..base.options import Geometry
-from . import batches
 from .feeds import is_stateful
-
-
-def _sizes(samples: int, batch_size: int) -> List[int]:
-    return [min(batch_size, samples - start) for start in range(0, samples, batch_size)]
-
-
-def _count_samples(loader: Any) -> Optional[int]:
-    return sized_len(loader.dataset if isinstance(loader.dataset, IterableDataset) else loader.sampler)
-
-
-class MicroBatches:
-    """Takes its batches apart again."""
-
-    def __init__(self, loader: Any) -> None:
-        self.source, self._parts = loader, Geometry.of(loader.options).micro_batches
-        self.batch_size = loader.combinedBatchSize and loader.combinedBatchSize // self._parts
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "source"), name)
-
-    def __len__(self) -> int:
-        whole, samples = len(self.source) * self._parts, _count_samples(self.source)
-        return min(whole, -(-samples // self.batch_size)) if self.batch_size and samples else whole
-
-    def __iter__(self) -> Iterator[Any]:
-        for batch in self.source:
-            samples = batches.count_samples(batch)
-            is_short = self.batch_size and samples < self.batch_size * self._parts
-            yield from batches.split(
-                batch, _sizes(samples, self.batch_size) if is_short else [max(samples // self._parts, 1)] * self._parts
-            )
-
-
-def accept(loader: Any, prefix: str, training: bool, processes: int) -> Any:
-    if loader.batch_size is None and loader.batch_sampler is not None:  # PopTorch would join its batches
-        names = ("batch_sampler", "num_workers", "collate_fn", "worker_init_fn", "generator", "persistent_workers")
-        return DataLoader(loader.dataset, **{name: getattr(loader, name) for name in names})
-    per_call, length, own_processes = (
-        loader.combinedBatchSize,
-        sized_len(loader),
-        loader.options.Distributed.numProcesses,
-    )
-    if per_call is not None and own_processes != processes:
-        raise MisconfigurationException(
-            f"The {prefix} `poptorch.DataLoader` was made for {own_processes} processes, but there are {processes}."
-            f" Build it from `trainer.strategy.{'training' if training else 'inference'}_opts` in a dataloader hook, or"
-            " pass a plain torch `DataLoader`."
-        )
-    samples = _count_samples(loader) or 0
-    if per_call and length is not None and length * per_call < samples and not (training and length):
-        rank_zero_warn(
-            f"The {prefix} `poptorch.DataLoader` drops the last {samples - length * per_call} of {samples} samples,"
-            " since its `drop_last` is on by default. Pass `drop_last=False` to count them all."
-        )
-    # Without a length Lightning reads one batch ahead, and an asynchronous loader then overwrites the current one.
-    return loader if Geometry.of(loader.options).micro_batches == 1 and length is not None else MicroBatches(loader)
+from .micro_batches import MicroBatches
 
 
 def _identity(loader: DataLoader) -> DataLoader:

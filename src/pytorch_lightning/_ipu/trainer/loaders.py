@@ -10,7 +10,7 @@ from ...utilities.exceptions import MisconfigurationException
 from ..base.imports import import_poptorch
 from ..base.options import Geometry
 from ..base.processes import Processes
-from ..batching import feeds, poptorch_loaders
+from ..batching import feeds, micro_batches, poptorch_loaders
 from ..batching.lookahead import LoopLoader
 from ..batching.streams import Stream
 from . import internals
@@ -44,7 +44,7 @@ class LoaderConverter:
         stage, loader = self.stage, poptorch_loaders.original(loader)
         if isinstance(loader, self._poptorch_loader):
             training = stage is RunningStage.TRAINING
-            loader = poptorch_loaders.accept(loader, stage.dataloader_prefix or "", training, self._processes.count)
+            loader = micro_batches.accept(loader, stage.dataloader_prefix or "", training, self._processes.count)
             if type(loader) is not DataLoader:
                 return self._with_indices(loader) if stage is RunningStage.PREDICTING else loader
         if hasattr(loader, "batches_per_call"):  # it pads them alike
@@ -61,7 +61,7 @@ class LoaderConverter:
         """For a ``BasePredictionWriter``."""
         if not (loader.combinedBatchSize and type(loader.sampler) is SequentialSampler and self._processes.count == 1):
             return loader
-        parts = loader if isinstance(loader, poptorch_loaders.MicroBatches) else poptorch_loaders.MicroBatches(loader)
+        parts = loader if isinstance(loader, micro_batches.MicroBatches) else micro_batches.MicroBatches(loader)
         vars(parts)["batch_sampler"] = internals.known_indices(BatchSampler(loader.sampler, parts.batch_size, False))
         return parts
 
