@@ -4,7 +4,8 @@ import functools
 import inspect
 import warnings
 from importlib import import_module
-from typing import Any, Dict, Iterable, Iterator
+from types import ModuleType
+from typing import Any, Dict, Iterable, Iterator, Optional
 
 from .compatibility import CHOICES, connector_class, require_support
 
@@ -23,21 +24,27 @@ def patch_connector(root: str) -> None:
         call.apply_defaults()
         if isinstance(call.arguments["plugins"], Iterator):  # looking at it would use it up
             call.arguments["plugins"] = list(call.arguments["plugins"])
-        call.arguments.update(_changes(root, {name: call.arguments[name] for name in CHOICES}))
+        choices = {name: call.arguments[name] for name in CHOICES}
+        ours = _ipu_connector(root, choices)
+        if ours is not None:
+            call.arguments.update(ours.ipu_arguments(**choices))
         stock_init(*call.args, **call.kwargs)
+        if ours is not None:  # only now are the processes known
+            ours.explain_gpu_arguments(call.arguments["strategy"], choices["strategy"], choices["devices"])
 
     connector.__init__ = init
 
 
-def _changes(root: str, choices: Dict[str, Any]) -> Dict[str, Any]:
+def _ipu_connector(root: str, choices: Dict[str, Any]) -> Optional[ModuleType]:
+    """Our side of the connector, or ``None`` if this Trainer is not for IPUs."""
     if _names_ipu(root, choices):
         require_support(root)
     elif not (choices["accelerator"] == choices["strategy"] == "auto" and _finds_usable_ipu(root)):
-        return {}
+        return None
     connector = import_module(f"{root}._ipu.trainer.connector")
     if not connector.wants_ipu(choices["accelerator"], choices["strategy"], choices["plugins"]):
-        return {}
-    return connector.ipu_arguments(**choices)
+        return None
+    return connector
 
 
 def _names_ipu(root: str, choices: Dict[str, Any]) -> bool:

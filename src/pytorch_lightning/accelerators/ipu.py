@@ -1,3 +1,4 @@
+from collections.abc import MutableSequence
 from typing import Any, Dict, List, Union
 
 import torch
@@ -13,8 +14,28 @@ def wants_all_ipus(devices: Any) -> bool:
     return (devices.strip() if isinstance(devices, str) else devices) in (-1, "-1")
 
 
+def lists_devices(devices: Any) -> bool:
+    """Whether ``devices`` names indices, such as ``[0, 1]`` or ``"0,1"``, as it does for GPUs."""
+    return "," in devices if isinstance(devices, str) else isinstance(devices, (MutableSequence, tuple))
+
+
+def _count_indices(devices: Any) -> int:
+    if isinstance(devices, str):
+        words = [word.strip() for word in devices.split(",") if word.strip()]
+        indices = [int(word) if word.isdecimal() else word for word in words]
+    else:
+        indices = list(devices)
+    are_indices = all(type(index) is int and index >= 0 for index in indices)
+    if not indices or not are_indices or len(set(indices)) < len(indices):
+        raise ValueError(
+            f"`devices={devices!r}` is not valid for IPUs: it is the number of replicas, such as `devices=2`, or a list"
+            " with another index for each, such as `devices=[0, 1]`."
+        )
+    return len(indices)
+
+
 class IPUAccelerator(Accelerator):
-    """Accelerator for Graphcore IPUs. ``devices`` is the number of replicas.
+    """Accelerator for Graphcore IPUs. ``devices`` is the number of replicas, or a list with an index for each.
 
     .. warning:: This is an experimental feature.
     """
@@ -37,7 +58,9 @@ class IPUAccelerator(Accelerator):
     def parse_devices(devices: Any) -> int:
         if wants_all_ipus(devices):
             return largest_ipu_group() or 64
-        if isinstance(devices, str) and devices.strip().isdecimal():
+        if lists_devices(devices):
+            devices = _count_indices(devices)
+        elif isinstance(devices, str) and devices.strip().isdecimal():
             devices = int(devices)
         if type(devices) is not int or devices < 1:
             raise ValueError(

@@ -13,6 +13,7 @@ from typing_extensions import override
 
 from ..core.optimizer import do_nothing_closure
 from ..utilities.exceptions import MisconfigurationException
+from ._step_sync.arguments import arguments_that_need_the_wrapper, common_arguments
 from ._step_sync.clipping import is_unscaled, scaled_limit
 from ._step_sync.gradients import LazyGradients
 from ._step_sync.interception import intercept, replace
@@ -20,15 +21,10 @@ from ._step_sync.replicas import Replicas, average_loss, parameters_of
 from ._step_sync.turns import TurnChannel
 from .ddp import DDPStrategy
 
+__all__ = ["StepSyncDDPStrategy", "arguments_that_need_the_wrapper", "common_arguments"]
+
 # DDP keeps its buckets small to overlap them with the backward pass. Nothing overlaps here, so fewer calls are faster.
 _DEFAULT_BUCKET_CAP_MB = 64
-_ACCEPTED_DDP_ARGUMENTS = {
-    "broadcast_buffers",
-    "bucket_cap_mb",
-    "find_unused_parameters",
-    "gradient_as_bucket_view",
-    "static_graph",
-}
 
 
 class StepSyncDDPStrategy(DDPStrategy):
@@ -155,16 +151,7 @@ class StepSyncDDPStrategy(DDPStrategy):
         )
 
     def _refuse_wrapper_arguments(self) -> None:
-        arguments = {
-            "ddp_comm_state": self._ddp_comm_state,
-            "ddp_comm_hook": self._ddp_comm_hook,
-            "ddp_comm_wrapper": self._ddp_comm_wrapper,
-            "model_averaging_period": self._model_averaging_period,
-            **self._ddp_kwargs,
-        }
-        refused = [
-            name for name, value in arguments.items() if value is not None and name not in _ACCEPTED_DDP_ARGUMENTS
-        ]
+        refused = arguments_that_need_the_wrapper(self)
         if refused:
             raise MisconfigurationException(
                 f"`{type(self).__name__}` cannot apply {refused} in manual optimization, where it does not wrap the"

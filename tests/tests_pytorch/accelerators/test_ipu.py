@@ -24,7 +24,7 @@ def test_devices_are_a_number_of_replicas():
     assert IPUAccelerator.get_parallel_devices(IPUAccelerator.parse_devices(" 2")) == [0, 1]
 
 
-@pytest.mark.parametrize("devices", [[0, 1], "0,1", -2, 1.5, True])
+@pytest.mark.parametrize("devices", [[], [0, 0], [-1], [0.0], "0,x", ",", -2, 1.5, True])
 def test_other_devices_are_refused(devices):
     with pytest.raises(ValueError, match="it is the number of replicas"):
         IPUAccelerator.parse_devices(devices)

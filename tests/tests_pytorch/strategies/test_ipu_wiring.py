@@ -53,7 +53,7 @@ def test_any_way_to_ask_gives_all_three_parts(arguments):
 @pytest.mark.parametrize(
     ("arguments", "error", "match"),
     [
-        ({"accelerator": "ipu", "strategy": "ddp"}, ValueError, "`strategy='ddp'` cannot run on IPUs"),
+        ({"accelerator": "ipu", "strategy": "fsdp"}, ValueError, "`strategy='fsdp'` cannot run on IPUs"),
         ({"accelerator": "cpu", "strategy": "ipu"}, ValueError, "need `accelerator='ipu'`, not 'cpu'"),
         ({"accelerator": "ipu", "precision": "bf16-mixed"}, ValueError, "precision='bf16-mixed'.* is not supported"),
         ({"accelerator": "ipu", "precision": 64}, ValueError, "precision=64.* is not supported"),

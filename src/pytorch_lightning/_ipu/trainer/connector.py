@@ -1,14 +1,20 @@
 """Turns the Trainer's arguments into an accelerator, a strategy and a precision plugin that belong together."""
 
+import re
 from typing import Any, Dict, Iterable
 
-from ...accelerators.ipu import IPUAccelerator, wants_all_ipus
+from ...accelerators.ipu import IPUAccelerator, lists_devices, wants_all_ipus
 from ...plugins.precision.ipu import IPUPrecision
 from ...plugins.precision.precision import Precision
+from ...strategies.ddp import DDPStrategy
+from ...strategies.ddp_step_sync import StepSyncDDPStrategy, arguments_that_need_the_wrapper, common_arguments
 from ...strategies.ipu import IPUStrategy
 from ...utilities.exceptions import MisconfigurationException
+from ...utilities.rank_zero import rank_zero_info
 from ..base.imports import NO_DEVICE_REMEDIES, import_poptorch
 from . import internals
+
+_DDP_NAME = re.compile(r"ddp(_spawn|_fork|_notebook)?(_find_unused_parameters_(true|false))?|ddp_step_sync")
 
 
 class _OfflineIPUAccelerator(IPUAccelerator):
@@ -21,6 +27,34 @@ class _OfflineIPUAccelerator(IPUAccelerator):
 
 def _is_ipu_strategy(strategy: Any) -> bool:
     return isinstance(strategy, IPUStrategy) or (isinstance(strategy, str) and strategy.lower() in IPUStrategy.names)
+
+
+def _is_ddp(strategy: Any) -> bool:
+    """A subclass is not, since its own methods would never run."""
+    if isinstance(strategy, str):
+        return _DDP_NAME.fullmatch(strategy.lower()) is not None
+    return type(strategy) in (DDPStrategy, StepSyncDDPStrategy)
+
+
+def _describe(strategy: Any) -> str:
+    return f"`strategy={strategy!r}`" if isinstance(strategy, str) else f"`{type(strategy).__name__}`"
+
+
+def _as_ipu_strategy(strategy: Any) -> IPUStrategy:
+    """Replicas make the same updates as the processes of DDP, so they take their place."""
+    if isinstance(strategy, IPUStrategy):
+        return strategy
+    remedy = "Leave `strategy` out, or pass an `IPUStrategy`; `devices` sets its replicas."
+    if not (strategy == "auto" or _is_ipu_strategy(strategy) or _is_ddp(strategy)):
+        raise ValueError(f"{_describe(strategy)} cannot run on IPUs. {remedy}")
+    if isinstance(strategy, str):
+        return IPUStrategy()
+    arguments, refused = common_arguments(strategy), arguments_that_need_the_wrapper(strategy)
+    if "accelerator" in arguments and not isinstance(arguments["accelerator"], IPUAccelerator):
+        refused.append("accelerator")
+    if refused:
+        raise ValueError(f"{_describe(strategy)} runs as replicas on IPUs, which cannot apply its {refused}. {remedy}")
+    return IPUStrategy(**arguments)
 
 
 def wants_ipu(accelerator: Any, strategy: Any, plugins: Any) -> bool:
@@ -38,13 +72,9 @@ def _as_list(plugins: Any) -> list:
 def ipu_arguments(accelerator: Any, strategy: Any, devices: Any, precision: Any, plugins: Any) -> Dict[str, Any]:
     """The connector's arguments of these names, for a Trainer that :func:`wants_ipu`."""
     internals.require_names()
-    if not isinstance(strategy, IPUStrategy):
-        if strategy != "auto" and not _is_ipu_strategy(strategy):
-            raise ValueError(
-                f"`strategy={strategy!r}` cannot run on IPUs. Leave `strategy` out, or pass an `IPUStrategy`; `devices`"
-                " sets its replicas."
-            )
-        strategy = IPUStrategy()
+    strategy = _as_ipu_strategy(strategy)
+    if lists_devices(devices):
+        devices = IPUAccelerator.parse_devices(devices)
     if accelerator not in ("auto", "ipu") and not isinstance(accelerator, IPUAccelerator):
         raise ValueError(f"`IPUStrategy` and `IPUPrecision` need `accelerator='ipu'`, not {accelerator!r}.")
 
@@ -69,3 +99,20 @@ def ipu_arguments(accelerator: Any, strategy: Any, devices: Any, precision: Any,
         strategy.parallel_devices = None
     strategy.devices_flag = devices
     return {"accelerator": accelerator, "strategy": strategy, "devices": devices, "precision": None, "plugins": plugins}
+
+
+def explain_gpu_arguments(made: IPUStrategy, strategy: Any, devices: Any) -> None:
+    """Says what has become of a ``strategy`` and of ``devices`` that were written for GPUs."""
+    given = [_describe(strategy)] if _is_ddp(strategy) else []
+    if not (given or lists_devices(devices)):
+        return
+    written = " with ".join([*given, f"`devices={devices!r}`"])
+    replicas = made.replication_factor
+    if replicas > 1 and made.world_size > made.num_nodes:
+        raise MisconfigurationException(
+            f"On GPUs, {written} counts the processes of a host. On IPUs it would give {replicas} replicas to each of"
+            f" the {made.world_size} processes that the launcher has started. Start one process on each host, or leave"
+            " `strategy` out and set `devices` to the number of replicas in each process."
+        )
+    use = "as many replicas as fit" if wants_all_ipus(devices) else f"{replicas} replica{'s' * (replicas > 1)}"
+    rank_zero_info(f"IPU: {written} runs as {use} in this process, on whichever IPUs are free")
