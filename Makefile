@@ -3,8 +3,9 @@ CURRENT := tools/with_stack.sh current
 HARDWARE := tools/with_stack.sh hardware
 PYTEST := env OMP_NUM_THREADS=1 python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 OPERATORS := env OMP_NUM_THREADS=1 python -m pytest -s --all-operators tests/tests_pytorch/_ipu/test_operator_database.py
+DRAWN := --modules 1000 tests/tests_pytorch/_ipu/test_drawn_modules.py
 
-.PHONY: demo lint types test test-hardware-stack test-libraries test-operators test-newest test-packaging test-ipu coverage benchmarks
+.PHONY: demo lint types test test-hardware-stack test-libraries test-operators test-drawn test-newest test-packaging test-ipu coverage benchmarks
 
 demo:
 	$(CURRENT) env POPTORCH_EMULATOR=1 OMP_NUM_THREADS=1 python examples/digits.py
@@ -30,6 +31,10 @@ test-libraries-%:
 test-operators:
 	$(HARDWARE) $(OPERATORS)
 	$(CURRENT) $(OPERATORS)
+
+test-drawn:
+	$(HARDWARE) $(PYTEST) $(DRAWN) $(ARGS)
+	$(CURRENT) $(PYTEST) $(DRAWN) $(ARGS)
 
 test-newest:
 	tools/with_stack.sh newest --mpi $(PYTEST) $(ARGS)

@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-ipu", action="store_true", help="fail unless the tests run on real IPUs")
     parser.addoption("--signals", type=int, default=10, help="how many fits get a signal at a random moment")
     parser.addoption("--passes", type=int, default=1, help="how often each line of a hand-over is interrupted")
+    parser.addoption("--modules", type=int, default=16, help="how many modules are drawn from many features")
     parser.addoption("--all-operators", action="store_true", help="try all of torch's operator database, not a sample")
 
 

@@ -11,6 +11,7 @@ import threading
 import traceback
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import poptorch
 import pytest
@@ -19,6 +20,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning._ipu.base import interrupts
 from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from pytorch_lightning.strategies import IPUStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
 
@@ -31,16 +33,18 @@ HAND_OVERS = {
     **{f"_ipu/{name}.py": None for name in OURS},
     "_ipu/update/state.py": {"to_host", "to_device"},
     "_ipu/trainer/run.py": {"step", "close"},
-    "_ipu/trainer/training_loop.py": {"_optimize", "_begin_update", "_end_update", "_step_schedulers"},
-    "_ipu/schedule/training_queue.py": {"train", "_train"},
+    "_ipu/trainer/training_loop.py": {"optimize", "_optimize", "on_device", "_call_device"},
+    "_ipu/trainer/counting.py": None,
+    "_ipu/schedule/native_packing.py": {"flush", "_train"},
     "_ipu/device/cache.py": {"_compile", "_retire_for"},
-    "strategies/ipu.py": {"teardown", "_close_run", "_forget_run", "optimizer_state"},
+    "strategies/ipu.py": {"teardown", "close_run", "_forget_run", "optimizer_state"},
 }
 # Only a signal can stop PopTorch's own Python, or the code that holds signals.
 SIGNAL_PATHS = {
     "poptorch_emulator/executor.py": {"__call__", "copyWeightsToHost", "_read_optimizer_state", "detachFromDevice"},
     "_ipu/trainer/training_loop.py": None,
-    "_ipu/base/interrupts.py": {"begin", "end", "held", "finish"},
+    "_ipu/trainer/counting.py": None,
+    "_ipu/base/interrupts.py": {"begin", "end", "held", "signals_held", "finish"},
 }
 
 
@@ -277,6 +281,59 @@ def test_a_failed_read_of_the_device_still_frees_it(monkeypatch):
         ipu_trainer(callbacks=Hooks(on_train_end=break_device)).fit(model, loader())
     assert {type(each) for each in model.parameters()} == {nn.Parameter}
     poptorch.inferenceModel(nn.Tanh())(torch.ones(1))
+
+
+def test_no_checkpoint_is_saved_of_weights_that_a_dead_device_has_kept(monkeypatch):
+    def use_or_kill(module, outputs, batch, batch_idx):
+        if batch_idx == 1:
+            module.good = copy.deepcopy(module.state_dict())
+        for name in ("__call__", "copyWeightsToHost") if batch_idx == 4 else ():
+            monkeypatch.setattr(poptorch.PoplarExecutor, name, lambda *_: fail())
+
+    model, callbacks = Regressor(), [Hooks(on_train_batch_end=use_or_kill), OnExceptionCheckpoint(".", "rescued")]
+    trainer = ipu_trainer(callbacks=callbacks, enable_checkpointing=True)
+    refusal = "No checkpoint is saved for step 5.*holds the weights of step 2"
+    with pytest.raises(MisconfigurationException, match=refusal):
+        trainer.fit(model, loader())
+    with pytest.raises(MisconfigurationException, match=refusal):
+        trainer.save_checkpoint("afterwards.ckpt")
+    assert not list(Path().rglob("*.ckpt"))
+    torch.testing.assert_close(model.state_dict(), model.good)
+
+
+def test_a_callback_that_fails_on_an_exception_leaves_no_ipu_held_and_no_patch():
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    expected, model = Regressor(), Regressor()
+    cpu_trainer(max_steps=3).fit(expected, loader())
+    hooks = Hooks(on_train_batch_start=lambda module, batch, index: index == 3 and fail(), on_exception=full_disk)
+    before = dict(vars(nn.Parameter)), nn.Module.zero_grad
+    with pytest.raises(OSError, match="No space"):
+        ipu_trainer(callbacks=hooks).fit(model, loader())
+    assert (dict(vars(nn.Parameter)), nn.Module.zero_grad) == before
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    poptorch.inferenceModel(nn.Tanh())(torch.ones(1))
+
+
+def test_the_error_of_a_dead_worker_waits_for_the_update(monkeypatch):
+    def call_while_a_worker_dies(executor, *inputs):
+        outputs = call(executor, *inputs)
+        if model.global_step == 2:
+            signal.raise_signal(signal.SIGCHLD)
+        return outputs
+
+    expected, model, call, trainer = Regressor(adam), Regressor(adam), poptorch.PoplarExecutor.__call__, ipu_trainer()
+    cpu_trainer(max_steps=3).fit(expected, loader())
+    monkeypatch.setattr(poptorch.PoplarExecutor, "__call__", call_while_a_worker_dies)
+    before = signal.signal(signal.SIGCHLD, lambda *_: fail())
+    try:
+        with pytest.raises(Injected):
+            trainer.fit(model, loader())
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+    assert trainer.global_step == 3
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])

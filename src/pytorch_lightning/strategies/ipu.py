@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, Union
 
@@ -13,10 +14,14 @@ from .._ipu.base.errors import refusal
 from .._ipu.base.imports import import_poptorch
 from .._ipu.base.interrupts import finish
 from .._ipu.base.processes import Processes
+from .._ipu.device.cache import Compilation
 from .._ipu.tape import recorder
 from .._ipu.trainer import checkpoints, internals, replicas
+from .._ipu.trainer.closure import loss_in
+from .._ipu.trainer.launcher import ClosingLauncher
 from .._ipu.trainer.run import Run
-from .._ipu.trainer.steps import HOOKS, Compilation
+from .._ipu.trainer.stages import HOOKS
+from .._ipu.trainer.training_loop import TrainingLoop
 from ..accelerators.ipu import wants_all_ipus
 from ..plugins.precision.ipu import IPUPrecision
 from ..plugins.precision.precision import Precision
@@ -94,6 +99,8 @@ class IPUStrategy(ParallelStrategy):
         self._processes = Processes()
         self._extra_state: Dict[str, Any] = {}
         self._run: Optional[Run] = None
+        self._last_good_step: Optional[int] = None  # set if a fit has ended with its results lost
+        self._launcher = ClosingLauncher(self)
 
     # Configuration
 
@@ -120,7 +127,7 @@ class IPUStrategy(ParallelStrategy):
         return self._options.get(stage == RunningStage.TRAINING, flags)
 
     @property
-    def _training_loop(self) -> Any:
+    def _training_loop(self) -> Optional[TrainingLoop]:
         return None if self._run is None else self._run.training_loop
 
     @property
@@ -140,7 +147,14 @@ class IPUStrategy(ParallelStrategy):
 
     def ends_accumulation(self, batches: int) -> bool:
         loop = self._training_loop
-        return batches % self.batches_per_step == 0 if loop is None else loop.ends_accumulation(batches)
+        return batches % self.batches_per_step == 0 if loop is None else loop.ends_call(batches)
+
+    @property
+    @override
+    def handles_gradient_accumulation(self) -> bool:
+        """Has Lightning call the optimizer for each device iteration, while only the last of a call is counted."""
+        loop = self._training_loop
+        return loop is not None and loop.is_within_call_at_update
 
     @property
     def replication_factor(self) -> int:
@@ -174,7 +188,7 @@ class IPUStrategy(ParallelStrategy):
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
         super().setup_environment()
-        self._close_run()
+        self.close_run()
         self._processes.connect()
         self._run = Run(trainer, self, self._processes)
         self._run.prepare_trainer()
@@ -198,20 +212,22 @@ class IPUStrategy(ParallelStrategy):
         """The device gets its own copy of the weights when a step is compiled."""
 
     @override
-    def on_exception(self, exception: BaseException) -> None:
-        self._close_run()  # some releases skip `teardown` after Ctrl-C
-
-    @override
     def teardown(self) -> None:
-        self._close_run()
+        self.close_run()
         super().teardown()
 
-    def _close_run(self) -> None:
+    def close_run(self) -> None:
+        """Leaves the weights in the module and frees the IPUs. Lightning does not reach ``teardown`` on every path."""
         if self._run is not None:
             finish([self._run.close, self._forget_run])
 
     def _forget_run(self) -> None:
-        self._extra_state, self._run = (self._run and self._run.extra_state) or self._extra_state, None
+        if self._run is not None and self._run.training_loop is not None:
+            self._extra_state, self._last_good_step = (
+                self._run.extra_state or self._extra_state,
+                self._run.last_good_step,
+            )
+        self._run = None
 
     @property
     def _running(self) -> Run:
@@ -233,28 +249,48 @@ class IPUStrategy(ParallelStrategy):
 
     @override
     def batch_to_device(self, batch: Any, device: Optional[torch.device] = None, dataloader_idx: int = 0) -> Any:
-        """Moves nothing, since PopTorch streams its inputs from the host. Casting here halves that stream."""
-        return (
-            self.precision_plugin.cast_batch(batch) if self._run is None else self._run.receive(batch, dataloader_idx)
-        )
+        """Makes the float16 copy of the batch that is sent, which halves the stream from the host.
+
+        It moves nothing, since PopTorch takes its inputs from the host when the device is called.
+        """
+        if self._run is None:
+            return self.precision_plugin.cast_batch(batch)
+        return self._run.cast(self._run.transfer(batch, dataloader_idx), dataloader_idx)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._running.begin_training_batch(batch)
 
     def optimize_batch(self, optimize: Callable[[], Any], kwargs: Dict[str, Any]) -> Any:
-        return self._running.training_loop.optimize(optimize, kwargs)
+        loop = self._running.training_loop
+        assert loop is not None
+        return loop.optimize(optimize, kwargs)
+
+    @override
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Optional[Any] = None, **kwargs: Any
+    ) -> Any:
+        """Makes the update on the device. The host runs no ``zero_grad``, no ``backward`` and no optimizer.
+
+        The closure only puts its step onto the tape. If that step fills a call, the device then runs the steps of all
+        its batches, derives their gradients and updates the weights. In manual optimization, and in a module with its
+        own ``optimizer_step``, more Python follows, so the call waits for the end of that.
+        """
+        loop = self._training_loop
+        with nullcontext() if loop is None else loop.on_device():
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().training_step(*args, **kwargs)
-        self._running.training_loop.step.note_result(result)
+        if self._training_loop is not None:
+            self._training_loop.updates.note_loss(loss_in(result))
         return result
 
     @override
     def pre_backward(self, closure_loss: Tensor) -> None:
         if self._training_loop is not None:
-            self._training_loop.step.note_closure_loss(closure_loss)
+            self._training_loop.updates.note_division(closure_loss)
 
     @override
     def validation_step(self, *args: Any) -> Any:
@@ -282,6 +318,8 @@ class IPUStrategy(ParallelStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: Dict[str, Any], filepath: Any, storage_options: Optional[Any] = None) -> None:
+        if self._run is None and self._last_good_step is not None:
+            raise checkpoints.refusal_after_loss(checkpoint.get("global_step", 0), self._last_good_step)
         checkpoint = checkpoints.with_extra_state_of_all(checkpoint, self._processes)
         if self.is_global_zero:
             checkpoints.save_whole(self.checkpoint_io, checkpoint, filepath, storage_options)

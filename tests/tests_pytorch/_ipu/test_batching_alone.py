@@ -4,6 +4,7 @@ import pytest
 import torch
 from pytorch_lightning._ipu.batching import batches, call
 from pytorch_lightning._ipu.batching.lookahead import LoopLoader
+from torch.utils.data import DataLoader
 
 
 def test_filling_keeps_each_sample_with_its_name():
@@ -21,8 +22,9 @@ def test_an_input_that_the_device_cannot_hold_is_refused(count):
 
 
 def test_looking_ahead_loses_no_batch():
-    loader = iter(LoopLoader(range(3), "max_size_cycle"))
-    assert [item[0] for item in loader.peek(2)] == [0, 1]
+    batches = [0, 1, 2]
+    loader = iter(LoopLoader(DataLoader(batches, batch_size=None), "max_size_cycle"))
+    assert loader.peek(loader.iterables, 2, may_end_early=False) == [0, 1]
     assert next(loader)[0] == 0
-    assert [item[0] for item in loader.peek(5)] == [next(loader)[0], next(loader)[0]] == [1, 2]
+    assert loader.peek(loader.iterables, 5, may_end_early=False) == [next(loader)[0], next(loader)[0]] == [1, 2]
     assert next(loader, None) is None

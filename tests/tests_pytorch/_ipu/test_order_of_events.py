@@ -237,12 +237,13 @@ def test_a_batch_start_hook_may_clear_the_optimizers_state_within_a_call():
 @pytest.mark.parametrize(
     "edit", [lambda module: module.net[2].reset_running_stats(), lambda module: module.net[0].weight.data.mul_(0.5)]
 )
-def test_an_edit_in_a_validation_within_an_update_is_refused_or_exact(edit):
-    hooks = lambda: [Hooks(on_validation_end=edit)]
+@pytest.mark.parametrize("hook", ["on_validation_start", "on_validation_end"])
+@pytest.mark.parametrize("whole_step", [False, True], ids=["native", "whole step"])
+def test_an_edit_in_a_validation_within_an_update_is_exact(edit, hook, whole_step):
+    hooks, strategy = lambda: [Hooks(**{hook: edit})], IPUStrategy(whole_step=whole_step)
     flags = {"accumulate_grad_batches": 3, "val_check_interval": 2}
-    with pytest.raises(MisconfigurationException, match="between two batches of one update"):
-        ipu_trainer(callbacks=hooks(), **flags).fit(Normed(), loader(), loader())
-    fit_both(Normed, val=loader, callbacks=hooks, ipu={"strategy": IPUStrategy(whole_step=True)}, **flags)
+    cpu, ipu = fit_both(Normed, val=loader, callbacks=hooks, ipu={"strategy": strategy}, **flags)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
 
 
 def test_the_logs_of_an_update_that_is_cut_short_arrive():

@@ -94,6 +94,21 @@ def test_a_step_needs_a_run():
         IPUStrategy().validation_step(torch.ones(1))
 
 
+@pytest.mark.parametrize(("iterations", "calls"), [(1, [1, 1, 1, 1]), (2, [0, 1, 0, 1])])
+def test_optimizer_step_is_where_the_device_is_called(poptorch, iterations, calls):
+    seen = []
+
+    class Counting(IPUStrategy):
+        def optimizer_step(self, *args, **kwargs):
+            before = poptorch.calls.count("training.run")
+            result = super().optimizer_step(*args, **kwargs)
+            seen.append(poptorch.calls.count("training.run") - before)
+            return result
+
+    ipu_trainer(2, strategy=Counting(device_iterations=iterations)).fit(Regressor(), loader())
+    assert seen == calls
+
+
 def test_the_host_neither_clears_nor_derives_nor_updates(monkeypatch):
     model, zero_grad, backward = Regressor(), mock.Mock(), mock.Mock()
     monkeypatch.setattr(torch.optim.SGD, "zero_grad", zero_grad)

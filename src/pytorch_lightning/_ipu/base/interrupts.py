@@ -9,10 +9,12 @@ from functools import wraps
 from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Tuple, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable)
-# Those whose handlers end a run or save a checkpoint. Ctrl-C is first to be held, and last to be released.
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+# Those whose handlers end a run or save a checkpoint. torch's for SIGCHLD raises when a loader's worker has died.
+# Ctrl-C is first to be held, and last to be released.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGCHLD")
 _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 _PATIENCE_SECONDS = 2.0
+_CHILD_HAS_ENDED = getattr(_signal, "SIGCHLD", None)
 
 
 class SignalHold:
@@ -45,9 +47,12 @@ class SignalHold:
             self._waiting[number] = time.monotonic(), frame
             if number == _signal.SIGINT:
                 self.announce()
-        elif not self._is_holding or time.monotonic() - self._waiting[number][0] > _PATIENCE_SECONDS:
+        elif not self._is_holding or self._is_insistent(number):
             self._waiting.pop(number, None)
             self._handlers[number](number, frame)
+
+    def _is_insistent(self, number: int) -> bool:
+        return number != _CHILD_HAS_ENDED and time.monotonic() - self._waiting[number][0] > _PATIENCE_SECONDS
 
     def announce(self) -> None:
         if self.notice and _signal.SIGINT in self._waiting:
@@ -65,6 +70,16 @@ class SignalHold:
                 while self._waiting:
                     number, (_, frame) = self._waiting.popitem()
                     stack.callback(self._handlers[number], number, frame)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    hold = SignalHold()
+    try:
+        hold.begin()
+        yield
+    finally:
+        hold.end()
 
 
 def uninterrupted(function: _Function) -> _Function:

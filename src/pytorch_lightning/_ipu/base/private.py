@@ -165,3 +165,22 @@ def note_step(optimizer: Any) -> None:
 # PopTorch's wrappers, which are the same in 3.3 and 3.4
 wrapped_layer = attrgetter("_layer_to_call")
 block_arguments = attrgetter("_user_id", "_ipu_id")
+
+
+# Loaders
+
+InProcessIterator = _find("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter")
+WorkerIterator = _find("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
+upcoming_indices = attrgetter("_sampler_iter")
+
+
+def set_upcoming_indices(batches: Any, indices: Any) -> None:
+    batches._sampler_iter = indices
+
+
+def batch_at(batches: Any, indices: Any) -> Any:
+    """Makes the batch that an in-process iterator would make of these indices."""
+    return batches._dataset_fetcher.fetch(indices)
+
+
+ScriptModuleBase = _find("torch", "_C.ScriptModule")

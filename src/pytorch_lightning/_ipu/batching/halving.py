@@ -1,10 +1,12 @@
 """Casts to float16, and notices what would overflow."""
 
-from typing import List
+from typing import Any, List
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..base import trees
 
 _LARGEST = 65504.0
 _INFINITY, _MINUS_INFINITY = 0x7C00, 0xFC00
@@ -52,3 +54,14 @@ def _is_finite(half: Tensor) -> bool:
     """The largest bit pattern of either sign tells, several times as fast as comparing floats would."""
     bits = half.numpy().view(np.int16)
     return not bits.size or (bits.max() < _INFINITY and bits.view(np.uint16).max() < _MINUS_INFINITY)
+
+
+def halved_batch(batch: Any) -> Any:
+    """Returns a copy of the batch with float16 in place of each floating-point tensor."""
+    return trees.map_leaves(batch, _halved_leaf)
+
+
+def _halved_leaf(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return halved(leaf, "The batch", "Scale the data down, or use `precision='32-true'`")

@@ -1,47 +1,147 @@
-"""The loaders of a stage, as its loop reads them."""
+"""Looks at the next batches of a loader, but only where nobody can tell."""
 
+import copy
 from collections import deque
-from itertools import islice
-from typing import Any, Deque, List
+from itertools import chain, islice
+from typing import Any, Deque, Iterator, List, Optional
+
+import numpy as np
+from torch import Tensor
+from torch.utils import data
+from torch.utils.data import DataLoader
 
 from ...utilities.combined_loader import CombinedLoader
+from ..base import private
 from ..base.patching import shadowed
+from .halving import halved_batch
+
+_SEQUENCE_ITERATORS: Any = (type(iter([])), type(iter(())))
+_PLAIN_DATA = (data.TensorDataset, Tensor, np.ndarray, list, tuple, range)
+# Whatever these draw, they draw when their pass begins, or from a generator of their own making.
+_PLAIN_SAMPLERS = (
+    data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler,
+    data.DistributedSampler, list, tuple, range,
+)  # fmt: skip
 
 
-class LoopLoader(CombinedLoader):
-    """Can look ahead, and tells the loop's own reading from a hook's."""
+def has_plain_order(loader: DataLoader) -> bool:
+    """Tells whether the next indices can be taken early without running the user's Python or moving a generator."""
+    order: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    order = order.sampler if type(order) is data.BatchSampler else order
+    draws_on_the_way = type(order) is data.RandomSampler and order.generator is not None
+    if draws_on_the_way and (order.replacement or order.num_samples != len(order.data_source)):
+        return False
+    return type(order) in _PLAIN_SAMPLERS or isinstance(loader.dataset, data.IterableDataset)
 
-    def __init__(self, iterables: Any, mode: Any) -> None:
-        super().__init__(iterables, mode)
-        self.is_fetching = False
+
+def has_plain_batches(loader: DataLoader) -> bool:
+    """Tells whether making a batch runs none of the user's Python."""
+    return loader.collate_fn in (data.default_collate, data.default_convert) and _is_plain(loader.dataset)
+
+
+def _is_plain(dataset: Any) -> bool:
+    if type(dataset) is data.Subset:
+        return _is_plain(dataset.dataset)
+    return (
+        all(map(_is_plain, dataset.datasets)) if type(dataset) is data.ConcatDataset else type(dataset) in _PLAIN_DATA
+    )
+
+
+class _Buffered:
+    """Holds the batches that worker processes have made early, and an error of theirs until its turn."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
         self._ahead: Deque[Any] = deque()
-        self._has_ended = False
+        self._error: Optional[Exception] = None
 
-    def __iter__(self) -> "LoopLoader":
-        self._ahead.clear()
-        self._has_ended = False
-        with shadowed(self, is_fetching=True):
-            return super().__iter__()
+    def __iter__(self) -> "_Buffered":
+        return self
 
     def __next__(self) -> Any:
         if self._ahead:
             return self._ahead.popleft()
-        if self._has_ended:
-            raise StopIteration
-        return self._fetch()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+        return next(self._batches)
 
-    def _fetch(self) -> Any:
+    def peek(self, count: int) -> List[Any]:
+        while len(self._ahead) < count and self._error is None:
+            try:
+                self._ahead.append(next(self._batches))
+            except Exception as error:
+                self._error = error
+        return list(islice(self._ahead, count))
+
+
+def _previews(batches: Any, count: int) -> List[Any]:
+    """Makes copies of an in-process loader's next batches. The loop gets its own later, since the data may change."""
+    order = private.upcoming_indices(batches)
+    indices = list(islice(order, count))
+    private.set_upcoming_indices(batches, chain(indices, order))
+    try:
+        return [private.batch_at(batches, each) for each in indices]
+    except Exception:  # the loop will come to this batch itself
+        return []
+
+
+class LoopLoader(CombinedLoader):
+    """The loaders of a stage, as its loop reads them. It tells the loop's own reading from a hook's."""
+
+    def __init__(self, iterables: Any, mode: Any) -> None:
+        super().__init__(iterables, mode)
+        self.is_fetching = False
+
+    def __iter__(self) -> "LoopLoader":
+        with shadowed(self, is_fetching=True):
+            return super().__iter__()
+
+    def __next__(self) -> Any:
         self.is_fetching = True
         try:
             return super().__next__()
         finally:
             self.is_fetching = False
 
+    def peek(self, loader: Any, count: int, may_end_early: bool) -> List[Any]:
+        """Returns at most ``count`` of the next batches of ``loader``, if no other is read together with it."""
+        iterators: List[Any] = [] if self._iterator is None else self._iterator.iterators
+        if len(iterators) != 1:
+            return []
+        (batches,) = iterators
+        if type(batches) in _SEQUENCE_ITERATORS:
+            return list(islice(copy.copy(batches), count))
+        if type(batches) is private.InProcessIterator and has_plain_order(loader) and has_plain_batches(loader):
+            return _previews(batches, count)
+        # Persistent workers would carry the random numbers of unused batches into the next epoch.
+        is_from_workers = type(batches) is private.WorkerIterator and not (may_end_early and loader.persistent_workers)
+        if is_from_workers and has_plain_order(loader):
+            iterators[0] = batches = _Buffered(batches)
+        return batches.peek(count) if type(batches) is _Buffered else []
+
+
+class Lookahead:
+    """The next batches of one stage, as its step would get them. The loop tells it where to look."""
+
+    def __init__(self, halves: bool) -> None:
+        self._halves = halves
+        self.combined: Optional[LoopLoader] = None  #: ``None`` if the batches cannot be foreseen
+        self.fetcher: Any = None  #: Lightning's, which has fetched one batch already if the loader has no length
+        self.loader_index = 0
+        self.may_end_early = False  #: whether a hook may cut the pass short
+
     def peek(self, count: int) -> List[Any]:
-        """The next items: each is a batch, its index and its loader's."""
-        while len(self._ahead) < count and not self._has_ended:
-            try:
-                self._ahead.append(self._fetch())
-            except StopIteration:
-                self._has_ended = True
-        return list(islice(self._ahead, count))
+        combined = self.combined
+        if combined is None or not count:
+            return []
+        loader = combined.flattened[self.loader_index]
+        fetched = getattr(self.fetcher, "batches", [])[:count]
+        if any(index != self.loader_index for _, _, index in fetched):
+            return []
+        batches = [batch for batch, _, _ in fetched]
+        batches += combined.peek(loader, count - len(batches), self.may_end_early)
+        try:
+            return list(map(halved_batch, batches)) if self._halves else batches
+        except ValueError:  # the loop will come to this batch itself
+            return []

@@ -3,10 +3,10 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
 
 from ...utilities.exceptions import MisconfigurationException
-from ...utilities.rank_zero import WarningCache, rank_zero_info
+from ...utilities.rank_zero import WarningCache, rank_zero_info, rank_zero_warn
 from ..base import errors, placement, trees
 from ..base.imports import import_poptorch
 from ..base.interrupts import announcing
@@ -29,20 +29,32 @@ FIXED_SHAPES = (
 )
 
 
-@dataclass
-class Stage:
-    """What the programs of a stage have to know of the run."""
+_SHAPES_BEFORE_ADVICE = 3
 
+
+class Compilation(NamedTuple):
+    """One compile of a step, as ``IPUStrategy.compilations`` lists it."""
+
+    stage: Any
+    reason: str
+    seconds: float
+
+
+@dataclass
+class StageSettings:
+    """What the programs of a stage have to know of the run. The Trainer's side keeps it current."""
+
+    stage: Any
     step_name: str
-    options: Callable[[], Any]
-    has_own_options: bool  #: whether they are ours to adapt
+    options: Any
+    has_own_options: bool  #: whether the options are ours to adapt
     has_own_iterations: bool  #: whether at least their device iterations are
     cache_folder: Any
     compiles_only: bool
     max_compiles: int
-    period: Callable[[], Hashable]  #: within which the compiles are counted
-    on_compile: Callable[[str, float], None]
-    on_use: Callable[[Any], None]  #: gets the executor
+    compilations: List[Compilation]  #: the strategy's list, which gets each compile
+    executors: Dict[Any, Any]  #: the strategy's dictionary, which gets the executor that the stage has used last
+    period: Hashable = None  #: the epoch and the loader, within which the compiles are counted
 
 
 class Needs(NamedTuple):
@@ -64,28 +76,32 @@ class _Adjustments(NamedTuple):
 class ProgramCache:
     def __init__(
         self,
-        stage: Stage,
+        settings: StageSettings,
         weights: Weights,
         device: Device,
         update: Optional[NativeUpdate],
         lockstep: Optional[Lockstep],
     ) -> None:
-        self._stage, self._weights, self._device = stage, weights, device
+        self.settings, self._weights, self._device = settings, weights, device
         self._update, self._lockstep = update, lockstep
         self.programs: List[Program] = []  #: the most recently used comes first
+        self.geometry = Geometry.of(settings.options)
         self.expects_spare_slots = False
         self._compiles: Dict[Hashable, int] = Counter()
         self._warnings = WarningCache()
         self._shapes: List[Dict[str, Any]] = []  # of the batches that have been compiled for
+        # A period, and for each set of input shapes that it has compiled for, the shapes of that batch.
+        self._input_shapes: Tuple[Hashable, Dict[Any, Any]] = None, {}
+        self._has_advised = False
         self._prepared: Optional[Tuple[Any, Shell]] = None
 
     def prepare(self) -> None:
         """Lightning's hooks may look at the executor before the first batch."""
-        stage = self._stage
-        adjustments = _Adjustments(stage.options().device_iterations)
+        settings = self.settings
+        adjustments = _Adjustments(settings.options.device_iterations)
         shell = self._shell(adjustments)
-        self._prepared = (stage.options(), adjustments, self._optimizer), shell
-        stage.on_use(shell.executor)
+        self._prepared = (settings.options, adjustments, self._optimizer), shell
+        settings.executors[settings.stage] = shell.executor
 
     def retire_all(self) -> None:
         while self.programs:
@@ -100,15 +116,16 @@ class ProgramCache:
     def _recipe(self) -> Optional[Recipe]:
         return None if self._update is None else self._update.recipe
 
-    def geometry(self) -> Geometry:
-        return Geometry.of(self._stage.options())
+    def use_options(self, options: Any) -> None:
+        self.settings.options, self.geometry = options, Geometry.of(options)
 
-    def program_for(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Program:
-        program = self.find(slots, needs) or self._compile(slots, needs)
+    def program_for(self, slots: Sequence[Slot], needs: Optional[Needs] = None, is_guess: bool = False) -> Program:
+        """A compile for a guess does not count towards ``max_compiles``, since a guess must never end a run."""
+        program = self.find(slots, needs) or self._compile(slots, needs, is_guess)
         if program is not self.programs[0]:
             self.programs.remove(program)
             self.programs.insert(0, program)
-        self._stage.on_use(program.executor)
+        self.settings.executors[self.settings.stage] = program.executor
         return program
 
     def find(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
@@ -131,22 +148,24 @@ class ProgramCache:
             and (len(code.variants) == 1 or code.trained == set().union(*(plan.trained for plan in plans)))
         )
 
-    def _compile(self, slots: Sequence[Slot], needs: Optional[Needs]) -> Program:
-        stage, recipe, started = self._stage, self._recipe, time.perf_counter()
-        geometry = self.geometry() if needs is None else needs.geometry
+    def _compile(self, slots: Sequence[Slot], needs: Optional[Needs], is_guess: bool) -> Program:
+        settings, recipe, started = self.settings, self._recipe, time.perf_counter()
+        geometry = self.geometry if needs is None else needs.geometry
         code = self._code(slots, needs)
         shapes = [trees.shapes_of(getattr(slot, "batch", None)) for slot in slots]
         reason = self._reason(code, needs, shapes)
-        self._count(reason)
+        if not is_guess:
+            self._count(reason)
+            self._advise_on_shapes(slots)
         schedule = self._schedule(code, geometry)
         shell = self._shell(self._adjustments(code, schedule, geometry), code)
-        factor = 1.0 if recipe is None else native.loss_factor(recipe, stage.options())
+        factor = 1.0 if recipe is None else native.loss_factor(recipe, settings.options)
         program = Program(shell, code, schedule, factor)
         self._weights.require_own_memory(program.changed_weights)
         placement.check_pipeline(schedule.ipus, shell.executor.options, recipe is not None)
-        placement.check_ipus(schedule.ipus, shell.executor.options, needs_hardware=not stage.compiles_only)
+        placement.check_ipus(schedule.ipus, shell.executor.options, needs_hardware=not settings.compiles_only)
         inputs = code.inputs([slots[0]] * program.geometry.micro_batches)
-        memory.report(schedule, code, program, is_first=not self.programs, step_name=stage.step_name)
+        memory.report(schedule, code, program, is_first=not self.programs, step_name=settings.step_name)
         self._device.vacate()
         self._retire_for(program)
         with announcing("IPU: stopping when this compile has ended. Press Ctrl-C again in a moment to stop at once."):
@@ -154,8 +173,8 @@ class ProgramCache:
         self.programs.insert(0, program)
         self._shapes += filter(None, shapes)
         seconds = time.perf_counter() - started
-        stage.on_compile(reason, seconds)
-        rank_zero_info(f"IPU: compiled `{stage.step_name}` in {seconds:.1f} s: {reason}")
+        settings.compilations.append(Compilation(settings.stage, reason, seconds))
+        rank_zero_info(f"IPU: compiled `{settings.step_name}` in {seconds:.1f} s: {reason}")
         return program
 
     def _code(self, slots: Sequence[Slot], needs: Optional[Needs]) -> Code:
@@ -167,18 +186,36 @@ class ProgramCache:
         return Code(variants, trained, needs.geometry.micro_batches > 1, masks_norms, is_whole_step=False)
 
     def _count(self, reason: str) -> None:
-        stage = self._stage
-        self._compiles[stage.period()] += 1
-        if self._compiles[stage.period()] > stage.max_compiles:
+        settings = self.settings
+        self._compiles[settings.period] += 1
+        if self._compiles[settings.period] > settings.max_compiles:
             raise MisconfigurationException(
-                f"`{stage.step_name}` has been compiled {stage.max_compiles} times in this epoch and needs it again,"
-                f" because {reason}. Each compile takes minutes on an IPU. {FIXED_SHAPES} Choose with `torch.where`"
-                " in place of masks and branches. Or raise `IPUStrategy(max_compiles=...)`."
+                f"`{settings.step_name}` has been compiled {settings.max_compiles} times in this epoch and needs it"
+                f" again, because {reason}. Each compile takes minutes on an IPU. {FIXED_SHAPES} Choose with"
+                " `torch.where` in place of masks and branches. Or raise `IPUStrategy(max_compiles=...)`."
+            )
+
+    def _advise_on_shapes(self, slots: Sequence[Slot]) -> None:
+        """A loader's short last batch makes a second shape, but a third means that they keep changing."""
+        period, shapes = self._input_shapes
+        if period != self.settings.period:
+            self._input_shapes = period, shapes = self.settings.period, {}
+        before = len(shapes)
+        for slot in slots:
+            batch = trees.shapes_of(getattr(slot, "batch", None))
+            if all(batch != other for other in shapes.values()):
+                shapes.setdefault(tuple(leaf.form.shape for leaf in slot.plan.leaves), batch)
+        if before < _SHAPES_BEFORE_ADVICE <= len(shapes) and not self._has_advised:
+            self._has_advised, (first, *others) = True, shapes.values()
+            rank_zero_warn(
+                f"The batches for `{self.settings.step_name}` have had {len(shapes)} different shapes so far:"
+                f" {_difference(first, others) or 'they hold other tensors'}. Each takes a compile, which is"
+                f" minutes on an IPU, and the run stops after {self.settings.max_compiles}. {FIXED_SHAPES}"
             )
 
     def _retire_for(self, new: Program) -> None:
         for position, old in reversed(list(enumerate(self.programs))):
-            if self._replaces(new, old) or old.is_outdated(self._weights) or position >= self._stage.max_compiles - 1:
+            if self._replaces(new, old) or old.is_outdated(self._weights) or position >= self.settings.max_compiles - 1:
                 self.programs.remove(old)
                 self._device.retire(old)
 
@@ -201,10 +238,10 @@ class ProgramCache:
         if needs is not None and needs.is_last_call and (new or needs.has_spare_slots):
             advice = " (`drop_last=True` saves this compile)" if new else ""
             return f"the epoch's last batches are fewer or shorter{advice}"
-        other = next((each for each in shapes if each and each not in self._shapes), {}) if self._shapes else {}
-        path = next((path for path in other if other[path] != self._shapes[-1].get(path, other[path])), None)
-        if new and path is not None:
-            return f"`{path}` has the shape {other[path]} in place of {self._shapes[-1][path]}"
+        unseen = [each for each in shapes if each not in self._shapes]
+        difference = _difference(self._shapes[-1], unseen) if self._shapes else None
+        if new and difference is not None:
+            return difference
         if new:
             return _describe(new, latest.code.nodes - code.nodes)
         if latest.is_outdated(self._weights):
@@ -217,11 +254,11 @@ class ProgramCache:
 
     def _schedule(self, code: Code, geometry: Geometry) -> Schedule:
         uses_blocks = any(node.place.blocks for node in code.nodes)
-        is_pipelined = uses_blocks and placement.is_pipelined(self._stage.options())
+        is_pipelined = uses_blocks and placement.is_pipelined(self.settings.options)
         schedule = Schedule(code.lowered, is_pipelined, may_add_stages=True)
         least = 2 * placement.count_stages(schedule.ipus) - 1
         if not schedule.followed or (
-            self._stage.has_own_options and (self._update is None or geometry.accumulation >= least)
+            self.settings.has_own_options and (self._update is None or geometry.accumulation >= least)
         ):
             return schedule
         rank_zero_info(
@@ -232,19 +269,19 @@ class ProgramCache:
         return Schedule(code.lowered, is_pipelined, may_add_stages=False)
 
     def _adjustments(self, code: Code, schedule: Schedule, geometry: Geometry) -> _Adjustments:
-        is_ours, stages = self._stage.has_own_options, placement.count_stages(schedule.ipus)
-        fills_pipeline = stages > 1 and self._update is None and placement.is_pipelined(self._stage.options())
+        is_ours, stages = self.settings.has_own_options, placement.count_stages(schedule.ipus)
+        fills_pipeline = stages > 1 and self._update is None and placement.is_pipelined(self.settings.options)
         return _Adjustments(
-            max(geometry.device_iterations, stages if fills_pipeline and self._stage.has_own_iterations else 1),
+            max(geometry.device_iterations, stages if fills_pipeline and self.settings.has_own_iterations else 1),
             is_ours and placement.revisits_an_ipu(schedule.ipus),
             bool(schedule.stores),  # each replica has its own statistics, as with PopART's batch norm
         )
 
     def _shell(self, adjustments: _Adjustments, code: Optional[Code] = None) -> Shell:
         recipe, prepared, self._prepared = self._recipe, self._prepared, None
-        if prepared is not None and prepared[0] == (self._stage.options(), adjustments, self._optimizer):
+        if prepared is not None and prepared[0] == (self.settings.options, adjustments, self._optimizer):
             shell = prepared[1]
-            has_all = code is None or code.weight_names <= shell.tensors.keys()
+            has_all = code is None or code.weight_names <= shell.weight_names
             if has_all and (shell.generation, shell.recipe) == (self._weights.generation, recipe):
                 return shell
         shell = Shell(self._weights, self._options(adjustments, recipe), self._optimizer, recipe, code)
@@ -253,8 +290,8 @@ class ProgramCache:
         return shell
 
     def _options(self, adjustments: _Adjustments, recipe: Optional[Recipe]) -> Any:
-        poptorch, stage = import_poptorch(), self._stage
-        options = stage.options().clone()
+        poptorch, settings = import_poptorch(), self.settings
+        options = settings.options.clone()
         if not (options.defaultOutputMode() or options.output_mode == poptorch.OutputMode.All):
             self._warnings.warn(
                 "The `outputMode` in the options has no effect under Lightning: logging and metrics need the results"
@@ -263,9 +300,9 @@ class ProgramCache:
         options.outputMode(poptorch.OutputMode.All)
         options.appendToLocationExcludes(errors.OWN_FOLDER)
         options.deviceIterations(adjustments.device_iterations)
-        if stage.cache_folder is not None:
-            options.enableExecutableCaching(str(stage.cache_folder))
-        if stage.compiles_only and options.connection_type != poptorch.ConnectionType.Never:
+        if settings.cache_folder is not None:
+            options.enableExecutableCaching(str(settings.cache_folder))
+        if settings.compiles_only and options.connection_type != poptorch.ConnectionType.Never:
             options.useOfflineIpuTarget()
         if adjustments.numbers_stages:
             options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
@@ -278,6 +315,15 @@ class ProgramCache:
         if recipe is not None and recipe.adapts_loss_scaling:
             options.Training.setAutomaticLossScaling(True)
         return options
+
+
+def _difference(known: Dict[str, Any], batches: List[Dict[str, Any]]) -> Optional[str]:
+    """Names the first tensor of these batches that has another shape than the known one."""
+    for shapes in batches:
+        for path, shape in shapes.items():
+            if shape != known.get(path, shape):
+                return f"`{path}` has the shape {shape} in place of {known[path]}"
+    return None
 
 
 def _describe(new: List[Node], gone: Any) -> str:

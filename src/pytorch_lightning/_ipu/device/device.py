@@ -24,8 +24,9 @@ from .weights import Weights
 class Device:
     """Call ``compile``, ``run`` and ``retire`` with signals held: PopTorch's own Python cannot be repeated."""
 
-    def __init__(self, weights: Weights, random: RandomStream) -> None:
-        self._weights, self._random = weights, random
+    def __init__(self, weights: Weights, random: RandomStream, is_shared: bool) -> None:
+        """``is_shared`` tells whether other processes take part in each update."""
+        self._weights, self._random, self._is_shared = weights, random, is_shared
         self._programs: List[Program] = []  # all that may hold IPUs
         self._attached: Optional[Program] = None
         self._training: Optional[Program] = None  # has newer optimizer state than the host optimizer, if any has
@@ -37,11 +38,12 @@ class Device:
         self._journal: Optional[Journal] = None
         self._tentative: Optional[Tuple[Journal, Entry]] = None
         self.training_calls = 0
+        self.has_lost_state = False  #: whether optimizer state has stayed on a device that could not be read
         self.draws_on_host = False  #: whether training takes noise from the host's generator
 
     @property
     def can_take_back(self) -> bool:
-        return self._random.is_repeatable
+        return self._random.is_repeatable and not self._is_shared
 
     def compile(self, program: Program, inputs: List[Tensor]) -> None:
         """Needs the IPUs vacated."""
@@ -159,8 +161,11 @@ class Device:
     def close(self) -> None:
         """Leaves the trained weights in the module and the state in its optimizer, and frees the IPUs."""
         rescue = [self._weights.pull, self._end_training, self._keep_extra_state]
-        release = [self._weights.release, self._abandon_training, self._random.close]
+        release = [self._note_lost_state, self._weights.release, self._abandon_training, self._random.close]
         finish([*rescue, *release, *(partial(self._destroy, program) for program in reversed(self._programs))])
+
+    def _note_lost_state(self) -> None:
+        self.has_lost_state |= self._training is not None
 
     # The optimizer
 

@@ -30,17 +30,18 @@ class Action(IntEnum):
     NOTHING = 4
     FINISH_COMPILING = 5
     COMPILE = 6
-    ATTACH = 7
-    WRITE_WEIGHTS = 8
-    WRITE_HYPERPARAMETERS = 9
-    WRITE_OPTIMIZER_STATE = 10
-    WRITE_RANDOM_STATE = 11
-    SHARE_A_NUMBER = 12
-    STEP = 13
+    SHOW_SYNCED_LOGS = 7
+    ATTACH = 8
+    WRITE_WEIGHTS = 9
+    WRITE_HYPERPARAMETERS = 10
+    WRITE_OPTIMIZER_STATE = 11
+    WRITE_RANDOM_STATE = 12
+    SHARE_A_NUMBER = 13
+    STEP = 14
 
 
 READS = (Action.READ_WEIGHTS, Action.READ_OPTIMIZER_STATE, Action.READ_RANDOM_STATE)
-_ONLY_TOGETHER = (Action.COMPILE, Action.WRITE_HYPERPARAMETERS)
+_ONLY_TOGETHER = (Action.COMPILE, Action.SHOW_SYNCED_LOGS, Action.WRITE_HYPERPARAMETERS)
 
 
 class Wish(NamedTuple):
@@ -98,6 +99,10 @@ class Lockstep:
         """Process 0's number. A plain broadcast would wait for a process that is waiting here to write."""
         return self.request(Wish(Action.SHARE_A_NUMBER, digest=number), lambda: self._shared_number)
 
+    def meet_to_show_logs(self) -> None:
+        """Waits for the others to read their waiting ``sync_dist`` logs too, and fails if one goes on without that."""
+        self.request(Wish(Action.SHOW_SYNCED_LOGS), lambda: None)
+
     def end(self, reason: str) -> None:
         self._why_ended = reason
         self._has_ended.set()
@@ -146,6 +151,12 @@ def _check_agreement(first: Wish, wishes: List[Wish]) -> None:
     if other is None:
         return
     pair = "Processes {} and {}".format(*sorted(map(wishes.index, (first, other))))
+    if Action.SHOW_SYNCED_LOGS in (first.action, other.action):
+        raise MisconfigurationException(
+            f"{pair} disagree: only one reads the Trainer's metrics between two batches that the IPUs run together."
+            " Values logged with `sync_dist=True` are then still waiting, and take all processes. Read the metrics in"
+            " all of them, or only after a batch that ends an update."
+        )
     if first.action is Action.WRITE_HYPERPARAMETERS and other.executor in executors:
         raise MisconfigurationException(
             f"{pair} have different optimizer settings, so their weights would drift apart. Change the learning rate"
@@ -153,5 +164,6 @@ def _check_agreement(first: Wish, wishes: List[Wish]) -> None:
         )
     raise MisconfigurationException(
         f"{pair} need different programs for this `training_step`, but their IPUs run it as one. Give the batches of a"
-        " step one shape in all processes, and change what the step reads in all of them alike."
+        " step one shape in all processes, and change what the step reads in all of them alike. With several"
+        " device iterations, a hook that uses a result or a weight must also do so in all of them."
     )

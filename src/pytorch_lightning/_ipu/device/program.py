@@ -32,7 +32,9 @@ class Shell:
     ) -> None:
         poptorch = import_poptorch()
         self.generation, self.recipe = weights.generation, recipe
-        self.tensors = dict(weights.tensors)  #: by the names that they have now. Pruning renames them
+        self.weight_names = set(weights.tensors)
+        #: The user's parameters, by the names that they have now. Pruning renames them.
+        self.tensors = {name: each for name, each in weights.tensors.items() if isinstance(each, nn.Parameter)}
         self.tracers: List[Callable] = []
         root = _Root()
         vars(root)["tracers"] = self.tracers

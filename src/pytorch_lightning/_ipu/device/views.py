@@ -3,14 +3,13 @@
 import gc
 from collections import Counter
 from itertools import compress
-from types import SimpleNamespace
 from typing import Dict, List, Tuple
 
 import numpy as np
 from torch import Tensor, nn
 
 from ..base.private import base_of, has_storage
-from ..base.storages import count_users, storage_id
+from ..base.storages import count_users, phantom_array, storage_id
 
 _PLAIN_TYPES = {Tensor, nn.Parameter}
 
@@ -69,7 +68,4 @@ def overlapping(tensors: Dict[str, Tensor]) -> List[Tuple[str, str]]:
 
 def _array(tensor: Tensor) -> np.ndarray:
     """``Tensor.numpy`` lacks some types, and forbids resizing the storage ever after."""
-    width = tensor.element_size()
-    layout = {"shape": tuple(tensor.shape), "strides": tuple(stride * width for stride in tensor.stride())}
-    interface = {"version": 3, "typestr": f"|V{width}", "data": (tensor.data_ptr(), True), **layout}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return phantom_array(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.element_size())

@@ -8,7 +8,7 @@ device has trained and ends the watch; the next step then looks for edits. A run
 import sys
 from itertools import chain
 from operator import methodcaller
-from typing import Any, Callable, Collection, Dict, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, Callable, Collection, Dict, Iterable, List, NamedTuple, Optional, Protocol, Set, Tuple
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,12 @@ from torchmetrics import Metric
 
 from ...utilities.exceptions import MisconfigurationException
 from ..base.calls import function_name
+from ..base.errors import Line, users_line
 from ..base.interrupts import uninterrupted
 from ..base.modes import in_plain_torch
 from ..base.private import own_buffers, own_modules, own_parameters, without_subclasses
 from ..tape.stand_ins import StandIn
+from ..tape.tracker import is_same
 from .views import Views, overlapping
 
 _READS_NO_VALUES = {
@@ -39,6 +41,12 @@ class Slot(NamedTuple):
         return self.store[self.key] if self.key in self.store else None  # noqa: SIM401  # TorchScript's has no `get`
 
 
+class WeightUser(Protocol):
+    """Has work outstanding that changes the weights, and must do it before anybody looks at them."""
+
+    def before_weight_use(self) -> None: ...
+
+
 def _contents_of(stores: List[Any]) -> List[Any]:
     return list(chain.from_iterable(map(methodcaller("values"), stores)))
 
@@ -54,7 +62,7 @@ class Weights:
     """A module's float parameters and buffers. Whichever method an exception cuts short can be called again."""
 
     def __init__(self, module: nn.Module, may_overflow: bool) -> None:
-        self._module, self._may_overflow = module, may_overflow
+        self._module, self.may_overflow = module, may_overflow
         self.tensors: Dict[str, Tensor] = {}
         self.names: Dict[int, str] = {}  #: by the identity of the tensor
         self.mirrors: Dict[str, Tensor] = {}
@@ -68,7 +76,6 @@ class Weights:
         self._slots: List[Slot] = []
         self._stores: List[Dict[str, Any]] = []
         self._empty_stores: List[Dict[str, Any]] = []
-        self._buffers: List[str] = []
         self._contents: List[Any] = []
         self._identities: List[int] = []
         self._views = Views()
@@ -76,8 +83,19 @@ class Weights:
         self._watched: List[Tuple[Tensor, type]] = []
         self._watching_classes: Dict[type, type] = {}
         self._fetch: Optional[Callable[[], None]] = None
-        self.before_use: Callable[[], None] = lambda: None  #: is called before the watch ends
+        self.training_queue: Optional[WeightUser] = None
+        #: While training steps wait, the old values of the mirrors that have been changed for a validation.
+        self.former_mirrors: Optional[Dict[str, Tensor]] = None
+        self.copies = 0  #: how often all weights have been copied from the device
+        self.line_of_copy: Optional[Line] = None  #: the user's line that caused the last copy
+        #: The ``global_step`` that the weights belong to, on the device and in the module.
+        self.step_on_device = self.step_on_host = 0
+        self.is_behind = False  #: whether the module has missed updates that it will never get
         self.refresh()
+
+    @property
+    def is_watched(self) -> bool:
+        return self._is_watching
 
     def is_untouched(self) -> bool:
         return self._is_watching and not self._has_new_contents()
@@ -100,29 +118,81 @@ class Weights:
             else []
         )
 
-    def count_holders(self) -> Dict[str, int]:
-        """The references to each buffer. Only a change of their number means anything."""
-        return dict(zip(self._buffers, map(sys.getrefcount, map(self.tensors.get, self._buffers))))
+    def rebind(self, name: str, tensor: Tensor) -> None:
+        """Makes ``tensor`` the weight of this name. The module holds it already, and it has the old one's memory."""
+        old = self.tensors[name]
+        del self.names[id(old)]
+        self.tensors[name], self.names[id(tensor)] = tensor, name
+        self._watched = [entry for entry in self._watched if entry[0] is not old]
+        self._watch_too(tensor)
+        self._contents = [tensor if each is old else each for each in self._contents]
+        self._identities = list(map(id, self._contents))
 
-    def refresh(self, before_edit: Callable[[List[str]], None] = lambda names: None) -> None:
-        """Takes over what the host has changed. ``before_edit`` is told which weights, before the mirrors change."""
+    def count_slots(self, name: str) -> int:
+        return sum(slot.name == name for slot in self._slots)
+
+    def find_edits(self) -> List[str]:
+        """Returns the names of the weights that the host has changed or replaced. The mirrors keep the old values."""
         self.pull()
+        self._unwatch()
         self._collect()
-        overlaps = overlapping(self.tensors)
-        layout = {name: (tensor.shape, tensor.dtype, type(tensor)) for name, tensor in self.tensors.items()}
+        layout = self._current_layout()
         with torch.inference_mode(False), torch.no_grad():
-            alike = [name for name in layout if layout[name] == self._layout.get(name)]
-            edited = [name for name in alike if not torch.equal(self.tensors[name].data, self.mirrors[name])]
-            if edited or len(alike) < len(layout):
-                before_edit([*edited, *(name for name in self._layout if layout.get(name) != self._layout[name])])
-                self.pull()
-            if len(alike) == len(layout) and {*overlaps} <= {*self._overlaps}:
+            return [
+                name
+                for name, old in self._layout.items()
+                if name in layout and (layout[name] != old or not is_same(self.tensors[name].data, self.mirrors[name]))
+            ]
+
+    def accept_edits(self, edited: List[str]) -> None:
+        """Gives the mirrors the values of the weights that :meth:`find_edits` has named, and of all new ones."""
+        self.pull()
+        self._unwatch()
+        overlaps, layout = overlapping(self.tensors), self._current_layout()
+        if self.former_mirrors is not None:
+            self.former_mirrors = {**{name: self.mirrors[name].clone() for name in edited}, **self.former_mirrors}
+        with torch.inference_mode(False), torch.no_grad():
+            if layout.items() <= self._layout.items() and {*overlaps} <= {*self._overlaps}:
                 for name in self.tensors.keys() & edited:
                     self.edited.add(name)
                     self.mirrors[name].copy_(self.tensors[name])
                 return
             mirrors = {**self.mirrors, **{name: _mirror(tensor) for name, tensor in self.tensors.items()}}
             self._layout, self._overlaps, self.mirrors, self.generation = layout, overlaps, mirrors, self.generation + 1
+
+    def set_edits_aside(self, edited: List[str]) -> Optional[Dict[str, Tensor]]:
+        """Gives the module the mirrors' values back, and returns the host's, or ``None`` if a shape has changed."""
+        layout = self._current_layout()
+        if any(layout.get(name) != self._layout[name] for name in edited):
+            return None
+        values = {name: self.tensors[name].detach().clone() for name in edited}
+        self.write({name: self.mirrors[name] for name in edited})
+        return values
+
+    def restore_mirrors(self) -> None:
+        """Takes back what a validation has accepted since ``former_mirrors`` was set."""
+        former, self.former_mirrors = self.former_mirrors or {}, None
+        for name, values in former.items():
+            if (values.shape, values.dtype) == (self.mirrors[name].shape, self.mirrors[name].dtype):
+                self.mirrors[name].copy_(values)
+                self.edited.add(name)
+
+    def names_of(self, tensors: Iterable[Tensor]) -> List[str]:
+        """Leaves out the tensors that are no weights."""
+        return list(filter(None, map(self.names.get, map(id, tensors))))
+
+    def refresh(self) -> None:
+        self.accept_edits(self.find_edits())
+
+    def _current_layout(self) -> Dict[str, Any]:
+        return {name: (tensor.shape, tensor.dtype, type(tensor)) for name, tensor in self.tensors.items()}
+
+    @in_plain_torch
+    def write(self, values: Dict[str, Tensor]) -> None:
+        """Puts these values into the module's tensors, which does not count as a use of them."""
+        with without_subclasses(), torch.inference_mode(False):
+            for name in values.keys() & self.tensors.keys():
+                self.tensors[name].data.copy_(values[name])
 
     def _collect(self) -> None:
         tensors, slots = {}, []
@@ -143,7 +213,6 @@ class Weights:
         # Assigning a new weight or module touches no old one, so each step compares their identities.
         stores = [own(each) for each in modules.values() for own in (own_parameters, own_buffers, own_modules)]
         self._stores, self._empty_stores = list(filter(None, stores)), [store for store in stores if not store]
-        self._buffers = [name for name in {slot.name for slot in slots} if not isinstance(tensors[name], nn.Parameter)]
         self._contents = _contents_of(self._stores)
         self._identities = list(map(id, self._contents))
 
@@ -163,6 +232,9 @@ class Weights:
                 self.generation += name in self._layout
                 self._layout[name], self.mirrors[name] = layout, _mirror(tensor)
         self.added[name], self.tensors[name], self.names[id(tensor)] = tensor, tensor, name
+        self._watch_too(tensor)
+
+    def _watch_too(self, tensor: Tensor) -> None:
         if self._is_watching:
             self._watched.append((tensor, type(tensor)))
             tensor.__class__ = self._watching_class(type(tensor))
@@ -170,6 +242,7 @@ class Weights:
     def leave_on_host(self, name: str) -> Tensor:
         """From now on it is a tensor like any other of the host's. Its mirror stays as it is, for steps that wait."""
         self.pull()
+        self._unwatch()
         self._on_host.add(name)
         tensor = self.tensors.pop(name)
         self.names.pop(id(tensor), None)
@@ -178,7 +251,7 @@ class Weights:
 
     def note_use(self, tensor: Tensor) -> None:
         if type(tensor) in self._watching_classes.values():
-            self.pull()
+            self.expose()
 
     def require_own_memory(self, changed: Collection[str]) -> None:
         """Refuses to change a weight on the device if, on the host, that would change another."""
@@ -218,28 +291,45 @@ class Weights:
     def serve_unwatched_views(self) -> None:
         """Nothing tells when those are read or written, so the weights must be current between any two steps."""
         if self._views.are_incomplete:
-            self.pull()
+            self.expose()
+
+    @property
+    def has_unwatched_views(self) -> bool:
+        return self._views.are_incomplete
+
+    def note_step(self, global_step: int) -> None:
+        self.step_on_device = global_step
+        if not (self.is_stale or self.is_behind):
+            self.step_on_host = global_step
+
+    def expose(self) -> None:
+        """Ends the watch, with the values in the module that the CPU would have now."""
+        if self.training_queue is not None:
+            self.training_queue.before_weight_use()
+        self.pull()
+        self._unwatch()
+
+    def pull(self) -> None:
+        """Brings the mirrors and the module's tensors up to the device's values."""
+        if self._fetch is not None:
+            self._copy_from_device(self._fetch)
 
     @in_plain_torch
     @uninterrupted
-    def pull(self) -> None:
-        """Ends the watch, with the device's values in the module."""
-        if self._fetch is not None:
-            self._fetch()
-            self._require_finite()
-            with without_subclasses():
-                for name in self.changed_on_device & self.tensors.keys():
-                    self.tensors[name].data.copy_(self.mirrors[name])
-            self._fetch = None
-        self._unwatch()
+    def _copy_from_device(self, fetch: Callable[[], None]) -> None:
+        fetch()
+        self.copies, self.line_of_copy = self.copies + 1, users_line()
+        self._require_finite()
+        self.write({name: self.mirrors[name] for name in self.changed_on_device})
+        self._fetch, self.step_on_host = None, self.step_on_device
 
     def _require_finite(self) -> None:
         """The module keeps the last weights that were."""
         trained = [name for name in self.changed_on_device if isinstance(self.tensors.get(name), nn.Parameter)]
         with without_subclasses():
-            for name in sorted(trained) if self._may_overflow else ():
+            for name in sorted(trained) if self.may_overflow else ():
                 if not _is_finite(self.mirrors[name]) and _is_finite(self.tensors[name].data):
-                    self._fetch = None
+                    self._fetch, self.is_behind = None, True
                     self._unwatch()
                     raise FloatingPointError(
                         f"Training in float16 has made `{name}` infinite or NaN. The module keeps the weights that it"
@@ -249,29 +339,26 @@ class Weights:
 
     def release(self) -> None:
         """Leaves the module with its own plain tensors, whether or not the device could be read."""
+        self.is_behind |= self.is_stale
         self._fetch, self._views = None, Views()
         self._unwatch()
 
     def _watching_class(self, plain: type) -> type:
-        def use() -> None:
-            self.before_use()
-            self.pull()
-
         def torch_function(cls: type, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function_name(func) not in _READS_NO_VALUES and getattr(func, "__self__", None) is not Tensor.grad:
-                use()
+                self.expose()
             with without_subclasses():
                 return func(*args, **(kwargs or {}))
 
         def after_pull(name: str) -> Callable:
             def method(tensor: Tensor, *args: Any) -> Any:
-                use()
+                self.expose()
                 return getattr(plain, name)(tensor, *args)
 
             return method
 
         def detach(tensor: Tensor) -> Tensor:
-            use()
+            self.expose()
             # `nn.Parameter(weight)` has seen a subclass, and requires its `detach` to keep the type.
             is_for_parameter = plain is nn.Parameter and sys._getframe(1).f_code is nn.Parameter.__new__.__code__
             return nn.Parameter(tensor, requires_grad=False) if is_for_parameter else tensor.detach()

@@ -8,7 +8,7 @@ from ..lowering.stages import Schedule
 from ..tape.graph import Kind, Value, ancestors
 from ..tape.plan import Plan
 from ..update.kinds import NotNative
-from .cache import Needs, ProgramCache, Stage
+from .cache import Needs, ProgramCache, StageSettings
 from .code import Code, Slot, Variant, variants_for
 from .device import Device
 from .program import Program
@@ -31,8 +31,8 @@ def leading_to(wanted: Value, outputs: Collection[Value]) -> Optional[List[Value
 class WholeStepCache(ProgramCache):
     """A change of programs reloads the device. So all paths that take batches of one shape share a program."""
 
-    def __init__(self, stage: Stage, weights: Weights, device: Device, obstacle: NotNative) -> None:
-        super().__init__(stage, weights, device, None, None)
+    def __init__(self, settings: StageSettings, weights: Weights, device: Device, obstacle: NotNative) -> None:
+        super().__init__(settings, weights, device, None, None)
         self._obstacle = obstacle
         self._passing: List[Any] = []
 
@@ -48,7 +48,7 @@ class WholeStepCache(ProgramCache):
         return None
 
     def find(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
-        plans, geometry = dict.fromkeys(slot.plan for slot in slots), self.geometry()
+        plans, geometry = dict.fromkeys(slot.plan for slot in slots), self.geometry
         fitting = (program for program in self.programs if program.geometry == geometry)
         return next((program for program in fitting if self._serves(program, plans, None)), None)
 

@@ -1,26 +1,29 @@
-"""Calls the device before a step has ended, when its Python asks for a value that depends on the weights.
+"""Calls the device early, when a step or a hook asks for a value that depends on the weights.
 
 A program runs whole steps, for several batches. So the rest of this step, and the steps of the batches to come, are
-taken to be like the last one that read the same value. Each step is checked against that before it gets a value.
+taken to go the way that most recent steps have gone. Each step is checked against that before it gets a value.
 """
 
-from collections import deque
-from typing import Any, Deque, Dict, List, NamedTuple, Optional, Set
+from collections import Counter, deque
+from contextlib import contextmanager
+from typing import Any, Deque, Dict, Iterator, List, Optional, Set
 
 import torch
 from torch import Tensor
 
+from ..base.interrupts import uninterrupted
+from ..batching.lookahead import Lookahead
 from ..tape.graph import Kind, Value, ancestors
 from ..tape.plan import Plan
-from ..tape.script import Script
 from ..tape.step import Step
 from ..tape.tracker import is_same
+from .caller import Caller
+from .packing import GuessingPacking
+from .recorded import RecordedStep
 
+_REMEMBERED_STEPS = 8
 
-class _Guess(NamedTuple):
-    plan: Plan
-    script: Script
-    numbers: Dict[Value, Any]
+GeneratorStates = Dict[torch.Generator, Tensor]
 
 
 class Forecast:
@@ -35,105 +38,162 @@ class Forecast:
         return self.known[value]
 
     def holds_for(self, step: Step) -> bool:
-        """As far as the step has come."""
+        """Tells whether the step has had the same inputs, as far as it has come."""
         for leaf in self.plan.leaves:
             if leaf not in self._checked and (leaf in step.known or leaf in step.promised):
                 actual, expected = step.leaf(leaf), self.known[leaf]
-                if not (
-                    actual is expected
-                    or (is_same(actual, expected) if leaf.node.kind is Kind.INPUT else actual == expected)
-                ):
+                is_equal = is_same if leaf.node.kind is Kind.INPUT else lambda first, second: first == second
+                if not (actual is expected or is_equal(actual, expected)):
                     return False
                 self._checked.add(leaf)
         return True
 
     def covers(self, plan: Plan) -> bool:
+        """Tells whether its call has done all that a step with this plan needs."""
         is_same_update = plan.loss is self.plan.loss and plan.writes == self.plan.writes
-        return (
-            is_same_update
-            and self._checked.issuperset(plan.leaves)
-            and all(each in self.known for each in plan.outputs)
-        )
+        has_outputs = all(each in self.known for each in plan.outputs)
+        return is_same_update and has_outputs and self._checked.issuperset(plan.leaves)
 
 
 class Forecaster:
-    def __init__(self) -> None:
-        self.current: Optional[Forecast] = None
+    """Serves reads by forecasts. A wrong one costs time: its call is taken back, and the host computes the value."""
+
+    def __init__(self, caller: Caller, packing: GuessingPacking, lookahead: Lookahead) -> None:
+        self._caller, self._packing, self._lookahead = caller, packing, lookahead
+        self._recent: Deque[RecordedStep] = deque(maxlen=1)
+        self._current: Optional[Forecast] = None  # of the running step
         self._ahead: Deque[Forecast] = deque()
-        self._guesses: Dict[Value, _Guess] = {}
-        self._draws = self._has_missed = False
-        self._random_state: Optional[Tensor] = None
-        self.misses = 0  #: in a row
-        self._pause = 0
+        self._has_called = False  # for the steps that are pending
+        self._states_at_start: GeneratorStates = {}
+        self._generators: Set[torch.Generator] = set()
+        self._misses_in_a_row = self._steps_to_rest = 0
 
-    @property
-    def is_used_up(self) -> bool:
-        return not self._ahead
+    def begin(self, step: Step) -> None:
+        self._current = self._ahead.popleft() if self._ahead else None
+        self._steps_to_rest = max(self._steps_to_rest - 1, 0)
+        self._states_at_start = _states_of(self._generators)
+        if self._has_called and self._current is None:
+            self.forget_guesses()
 
-    def begin(self) -> None:
-        self.current = self._ahead.popleft() if self._ahead else None
-        self._has_missed, self._pause = False, max(self._pause - 1, 0)
-        self._random_state = torch.get_rng_state() if self._draws else None
+    def serve(self, step: Step, wanted: Value) -> None:
+        if self._recent.maxlen == 1:  # the first read: from now on it pays to remember
+            self._recent = deque(self._recent, maxlen=_REMEMBERED_STEPS)
+        if step.is_running:
+            self._serve_running(step, wanted)
+            return
+        backlog = self._caller.backlog
+        # A call must not come between a hook's edit of the weights and the next step, which takes it over.
+        may_call = backlog.running is None and self._caller.weights.is_untouched()
+        if may_call and step.lacks_outputs() and step in backlog.pending:
+            self._call_early(backlog.steps[-1], self._usual())
 
-    def miss(self, steps_per_call: int) -> None:
-        """After several in a row it rests ever longer, since each costs more than it would have saved."""
-        self.misses += 1
-        self.current, self._has_missed = None, True
+    def _serve_running(self, step: Step, wanted: Value) -> None:
+        if self._current is not None and not self._holds(self._current, step):
+            self._miss()
+        if self._current is None and wanted in step.reads:
+            self._call_early(step, self._usual(reading=wanted))
+        if self._current is not None:
+            _hand_over(self._current, step, wanted)
+
+    def finish(self, step: Step, recorded: RecordedStep) -> None:
+        forecast, self._current = self._current, None
+        if forecast is not None and self._holds(forecast, step) and forecast.covers(step.plan):
+            step.known.update({value: forecast.known[value] for value in step.plan.outputs if value not in step.known})
+        elif forecast is not None:
+            self._miss()
+        self._recent.append(recorded)
+
+    def before_flush(self) -> None:
+        if not self._has_called or (self._ahead and not self._packing.trains):
+            return
+        if not self._ahead and self._packing.keeps_guesses() and self._packing.confirm():
+            self._has_called, self._misses_in_a_row = False, 0
+        else:
+            self._miss()
+
+    def _holds(self, forecast: Forecast, step: Step) -> bool:
+        return self._packing.keeps_guesses() and forecast.holds_for(step)
+
+    def forget_guesses(self) -> None:
+        self._current, self._has_called = None, False
         self._ahead.clear()
-        self._pause = steps_per_call * (2 ** min(self.misses, 12) if self.misses > 1 else 1)
 
-    @property
-    def is_resting(self) -> bool:
-        return self._pause > 0
+    def _miss(self) -> None:
+        """After several misses in a row it rests ever longer, since each costs more than a hit would have saved."""
+        self.forget_guesses()
+        self._misses_in_a_row += 1
+        self._steps_to_rest = 1
+        if self._misses_in_a_row > 1:
+            self._steps_to_rest = self._packing.geometry.micro_batches * 2 ** min(self._misses_in_a_row - 1, 12)
 
-    def knows(self, wanted: Value) -> bool:
-        return wanted in self._guesses
+    def _usual(self, reading: Optional[Value] = None) -> Optional[RecordedStep]:
+        """Returns the latest of the recent steps that went the commonest way."""
+        generation = self._caller.plans.generation
+        recent = [each for each in reversed(self._recent) if each.generation == generation]
+        recent = [each for each in recent if reading is None or reading in each.reads]
+        counts = Counter(each.plan for each in recent)
+        return max(recent, key=lambda each: counts[each.plan], default=None)
 
-    def predict(self, step: Step, wanted: Value, batches: List[Any]) -> List[Forecast]:
-        """For this step, and for as many of the later ``batches`` as it can."""
-        plan, script, numbers = self._guesses[wanted]
-        leaves = {leaf: step.leaf(leaf) for leaf in plan.leaves if leaf in step.known or leaf in step.promised}
-        forecasts: List[Forecast] = []
-        with torch.random.fork_rng(devices=[], enabled=script.draws):
-            if script.draws and self._random_state is not None:
-                torch.set_rng_state(self._random_state)
-            for batch in (step.batch, *batches):
-                leaves = {**numbers, **({} if forecasts else leaves)}
-                if (script.draws and batches) or not all(leaf in leaves for leaf in plan.leaves):
-                    leaves = {**_played(script, batch), **leaves}
-                if not all(leaf in leaves for leaf in plan.leaves):
-                    break
-                forecasts.append(Forecast(plan, {leaf: leaves[leaf] for leaf in plan.leaves}))
-        return forecasts
+    def _call_early(self, step: Step, usual: Optional[RecordedStep]) -> None:
+        if usual is None or self._steps_to_rest:
+            return
+        room = self._packing.room_for_guesses(step)
+        if room is not None:
+            self._call_with(step, usual, self._lookahead.peek(room), room)
 
-    def adopt(self, forecasts: List[Forecast]) -> None:
-        """They have been through the device."""
-        self.current, self._ahead = forecasts[0], deque(forecasts[1:])
+    @uninterrupted
+    def _call_with(self, step: Step, usual: RecordedStep, batches: List[Any], room: int) -> None:
+        forecasts = self._forecasts(step, usual, batches)
+        is_complete = len(forecasts) == room + step.is_running
+        taken = self._packing.call_early(step, forecasts, is_complete)
+        if taken:
+            self._has_called, self._ahead = True, deque(forecasts[:taken])
+            self._current = self._ahead.popleft() if step.is_running else None
 
-    def hand_over(self, step: Step, wanted: Value) -> None:
-        """Only what ``wanted`` needs: other outputs may depend on inputs that the step has yet to show."""
-        outputs = {} if self.current is None else self.current.known
-
-        def is_known(value: Value) -> bool:
-            if value not in step.known and value in outputs:
-                step.known[value] = outputs[value]
-            return value in step.known
-
-        ancestors([wanted], is_known)
-
-    def learn(self, step: Step, script: Script) -> None:
-        numbers = {leaf: step.known[leaf] for leaf in step.plan.leaves if leaf.node.kind is Kind.NUMBER}
-        guess, self._draws = _Guess(step.plan, script, numbers), self._draws or script.draws
-        for value in step.reads:
-            if self._has_missed or value not in self._guesses or self._guesses[value].plan is step.plan:
-                self._guesses[value] = guess
-
-    def forget(self) -> None:
-        self._guesses.clear()
+    def _forecasts(self, step: Step, usual: RecordedStep, batches: List[Any]) -> List[Forecast]:
+        """Returns one for the step if it is running, and then one for each batch as long as that is possible."""
+        plan, numbers, generators = usual.plan, usual.numbers, usual.script.generators
+        self._generators.update(generators)
+        found: List[Dict[Value, Any]] = []
+        with _generators_kept(generators):
+            if step.is_running:
+                shown = {leaf: step.leaf(leaf) for leaf in plan.leaves if leaf in step.known or leaf in step.promised}
+                if generators and not generators <= self._states_at_start.keys():
+                    return []
+                _restore({each: self._states_at_start[each] for each in generators})
+                is_needed = (generators and batches) or len({*numbers, *shown}) < len(plan.leaves)
+                found.append({**(usual.inputs_for(step.batch) if is_needed else {}), **numbers, **shown})
+            found += [{**usual.inputs_for(batch), **numbers} for batch in batches]
+        complete = next(
+            (count for count, each in enumerate(found) if not plan.leaves.keys() <= each.keys()), len(found)
+        )
+        return [Forecast(plan, {leaf: each[leaf] for leaf in plan.leaves}) for each in found[:complete]]
 
 
-def _played(script: Script, batch: Any) -> Dict[Value, Any]:
+def _hand_over(forecast: Forecast, step: Step, wanted: Value) -> None:
+    """Gives only what ``wanted`` needs: other outputs may depend on inputs that the step has yet to show."""
+
+    def is_known(value: Value) -> bool:
+        if value not in step.known and value in forecast.known:
+            step.known[value] = forecast.known[value]
+        return value in step.known
+
+    ancestors([wanted], is_known)
+
+
+def _states_of(generators: Set[torch.Generator]) -> GeneratorStates:
+    return {generator: generator.get_state() for generator in generators}
+
+
+def _restore(states: GeneratorStates) -> None:
+    for generator, state in states.items():
+        generator.set_state(state)
+
+
+@contextmanager
+def _generators_kept(generators: Set[torch.Generator]) -> Iterator[None]:
+    states = _states_of(generators)
     try:
-        return script.play(batch) if script.fits(batch) else {}
-    except (RuntimeError, IndexError):  # its shapes followed from the values of another batch
-        return {}
+        yield
+    finally:
+        _restore(states)

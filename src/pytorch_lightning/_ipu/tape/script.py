@@ -62,7 +62,10 @@ class Script:
     def __init__(self, log: HostLog, inputs: Optional[Iterable[Value]] = None) -> None:
         """With ``inputs`` it makes only those, and changes nothing that outlives a step."""
         entries = log.entries if inputs is None else _needed(log.entries, set(inputs))
-        self.draws = any(_draws(entry.op) for entry in entries)
+        #: Those that it draws from.
+        self.generators = {
+            each.kwargs.get("generator") or torch.default_generator for each in entries if _draws(each.op)
+        }
         self._computes = not all(type(entry.op) is Value for entry in entries)
         self.forms = forms_of(log.batch)
         slots = {id(tensor): position for position, tensor in enumerate(log.batch)}

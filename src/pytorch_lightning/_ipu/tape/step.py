@@ -10,9 +10,10 @@ from torch import Tensor
 from ..base.calls import Arguments, Keywords, substitute
 from ..base.errors import refusal
 from ..base.modes import in_plain_torch, plain_torch
-from ..base.private import base_of, without_subclasses
+from ..base.private import without_subclasses
 from . import stand_ins
 from .graph import Call, Kind, Value, ancestors
+from .layouts import any_overlap, laid_out
 from .plan import Plan
 from .stand_ins import Memory, StandIn
 from .widening import Widening
@@ -47,22 +48,49 @@ class Effect(NamedTuple):
     results: List[Value]  #: the inputs that stand for the tensors that it returns
 
 
+class Log(NamedTuple):
+    """A call of ``self.log`` that waits for the device. It holds a ``Value`` for each tensor."""
+
+    hook: Optional[str]
+    name: str
+    value: Any
+    step_value: Any  #: for a torchmetrics object, what its last ``forward`` has returned
+    options: Dict[str, Any]
+    context: Any = None  #: of the batch, if a hook has made the call. A step's own logs have the step's
+
+
 class Step:
+    """One batch's work, from its Python until its stand-ins have become real tensors.
+
+    The graph is shared by all steps. A step holds what is its own: the inputs, the values that are known so far, and
+    the calls that wait for them.
+    """
+
     def __init__(self, supplier: Supplier, batch: Any, previous: Optional["Step"]) -> None:
         """``previous`` is the step before, if that is still waiting for the device."""
         self.supplier, self.batch, self.previous = supplier, batch, previous
         self.is_running, self.draws = True, False
+        self.context: Any = None  #: what Lightning's logging has to know of the batch
+        self.ends_update = False
+        self.later_batches = 0  #: how many of the loader's next batches could share its call
+        self.is_remainder = False  #: whether it holds the few samples that are left of a loader
+        self.edits_weights = False  #: whether one of its effects changes a weight
+        self.loss: Optional[Tensor] = None  #: while it runs, what PopART is to derive
         self.known: Dict[Value, Any] = {}
         self.promised: Dict[Value, Callable[[], Any]] = {}  #: inputs that an earlier step or an effect will give
         self.carried: Set[Value] = set()  #: the inputs that stem from results of the device
         self.halved: Dict[Value, Tensor] = {}  #: inputs that the host has cast already
         self.reads: Dict[Value, None] = {}
         self.effects: List[Effect] = []
-        self.logs: List[Effect] = []
+        self.logs: List[Any] = []  #: each a ``Log``, or a mark of the Trainer's between them
+        self.shown_logs = 0  #: how many of them Lightning has been given
         self.stand_ins: List[Any] = []  #: weak references
         self.on_host: List[Memory] = []  #: real tensors that it has written to
         self.plan: Plan
         self._effects_run = 0
+
+    def lacks_outputs(self) -> bool:
+        return not all(output in self.known for output in self.plan.outputs)
 
     def hold(self, stand_in: Tensor) -> None:
         self.stand_ins.append(weakref.ref(stand_in))
@@ -116,10 +144,6 @@ class Step:
     def effect_results(self) -> Set[Value]:
         return {value for effect in self.effects for value in effect.results}
 
-    def run(self, effect: Effect) -> Any:
-        args, kwargs = substitute(effect.arguments, Value, self.in_full_precision)
-        return effect.function(*args, **kwargs)
-
     def in_full_precision(self, value: Value) -> Tensor:
         tensor = self.read(value)
         return tensor.float() if tensor.dtype == torch.half else tensor
@@ -139,31 +163,53 @@ class Step:
                     step.known.update(zip(effect.results, effect.function(*args, **kwargs)))
         self.previous = None
 
-    def fill(self, stand_in: StandIn) -> None:
-        """Turns one of its stand-ins into the real thing."""
-        handle = stand_in.handle
-        memory, form = handle.memory, handle.value.form
-        with torch.inference_mode(False), torch.no_grad():
-            owner = None if memory is None else self._real_memory(memory)
-            if owner is None:
-                values = self.read(handle.value)
-                is_shared = (
-                    values.is_inference() or base_of(values) is not None or handle.value.node.kind is not Kind.CALL
-                )
-                stand_ins.become(stand_in, values.clone() if is_shared else values)
+    def shared_memories(self) -> List[Value]:
+        """Returns the values of the memories in which kept stand-ins overlap. All others are parted from theirs."""
+        sharers: Dict[Memory, List[StandIn]] = {}
+        for stand_in in self.kept():
+            memory = stand_in.handle.memory
+            if memory is not None and is_temporary(memory):
+                sharers.setdefault(memory, []).append(stand_in)
+        shared = []
+        for memory, tensors in sharers.items():
+            if len(tensors) > 1 and memory.link is None and any_overlap([each.handle.value.form for each in tensors]):
+                shared.append(memory.value)
             else:
-                view = owner.as_strided(form.shape, form.stride, form.offset)
-                if _is_at(stand_in, view):  # it has been a real tensor all along
-                    stand_ins.become(stand_in, None)
-                else:
-                    stand_ins.become(stand_in, view.clone() if view.is_inference() else view)
-                    stand_in.requires_grad = form.requires_grad and memory is not None and memory.weight is not None
+                for tensor in tensors:
+                    tensor.handle.memory = None
+        return shared
+
+    def fill(self, stand_in: StandIn) -> None:
+        """Turns one of its stand-ins into the real thing, and with it all that share its memory."""
+        memory = stand_in.handle.memory
+        with torch.inference_mode(False), torch.no_grad():
+            if memory is None:
+                stand_ins.become(stand_in, self.read(stand_in.handle.value).clone())
+                self.supplier.note_result(stand_in)
+            elif is_temporary(memory):
+                owner = laid_out(self.read(memory.value), memory.value.form)
+                for each in [stand_in, *(each for each in self.kept() if each is not stand_in)]:
+                    if each.handle.memory is memory:
+                        self._make_view(each, owner)
+            else:
+                self._make_view(stand_in, self._real_memory(memory))
+
+    def _make_view(self, stand_in: StandIn, owner: Tensor) -> None:
+        memory, form = stand_in.handle.memory, stand_in.handle.value.form
+        view = owner.as_strided(form.shape, form.stride, form.offset)
+        if _is_at(stand_in, view):  # it has been a real tensor all along
+            stand_ins.become(stand_in, None)
+        else:
+            stand_ins.become(stand_in, view.clone() if view.is_inference() else view)
+            stand_in.requires_grad = form.requires_grad and memory is not None and memory.weight is not None
         self.supplier.note_result(stand_in)
 
-    def _real_memory(self, memory: Memory) -> Optional[Tensor]:
-        if memory.host is not None:
-            memory.step._write_back(memory)
-        return memory.host if memory.weight is None else self.supplier.view_of(memory.weight)
+    def _real_memory(self, memory: Memory) -> Tensor:
+        if memory.weight is not None:
+            return self.supplier.view_of(memory.weight)
+        assert memory.host is not None
+        memory.step._write_back(memory)
+        return memory.host
 
     def _write_back(self, memory: Memory) -> None:
         if memory in self.on_host and memory.host is not None:
@@ -184,6 +230,11 @@ class Step:
             if type(stand_in) is StandIn:
                 self.fill(stand_in)
         self.stand_ins = []
+
+
+def is_temporary(memory: Memory) -> bool:
+    """Tells whether it exists only in the graph, and is neither a weight's nor a real tensor's."""
+    return memory.weight is None and memory.host is None
 
 
 def resolved(stand_in: StandIn) -> Tensor:

@@ -8,24 +8,24 @@ from ...trainer.states import RunningStage
 from ...utilities.signature_utils import is_param_in_hook_signature
 from ..base.patching import replaced
 from . import internals
-from .steps import HOOKS, StepRunner
+from .stages import HOOKS
 
 if TYPE_CHECKING:
     from ... import Trainer
 
 
-def compile_stages(trainer: "Trainer", loops: Dict[RunningStage, Any], runner: StepRunner) -> None:
+def compile_stages(trainer: "Trainer", loops: Dict[RunningStage, Any]) -> None:
     modes = {module: module.training for module in trainer.lightning_module.modules()}
     try:
         for stage, loop in loops.items():
             with replaced(trainer.state, "stage", stage), torch.set_grad_enabled(stage is RunningStage.TRAINING):
-                _compile_stage(trainer, stage, loop, runner)
+                _compile_stage(trainer, stage, loop)
     finally:
         for module, training in modes.items():
             module.training = training
 
 
-def _compile_stage(trainer: "Trainer", stage: RunningStage, loop: Any, runner: StepRunner) -> None:
+def _compile_stage(trainer: "Trainer", stage: RunningStage, loop: Any) -> None:
     module, training = trainer.lightning_module, stage is RunningStage.TRAINING
     internals.loop_of(trainer, stage).setup_data()
     combined = internals.combined_loader_of(trainer, stage)
@@ -47,6 +47,7 @@ def _compile_stage(trainer: "Trainer", stage: RunningStage, loop: Any, runner: S
         return
     # Evaluation reads all its data, since the last batch of each loader may have a shape of its own.
     for arguments, place in map(prepared, combined):
+        loop.enter_batch(*place)
         with internals.inside_hook(module, HOOKS[stage]):
-            runner.evaluate(runner.queues[stage], stage, arguments, place)
-        runner.queues[stage].compile()
+            loop.record(arguments)
+        loop.compile()

@@ -1,6 +1,6 @@
-"""Which tensors of a batch the host casts to float16, before the step and for it."""
+"""The float16 copy of a batch, which is what the device gets."""
 
-from typing import TYPE_CHECKING, Any, Dict, Hashable, List, Set, Tuple
+from typing import TYPE_CHECKING, Any, Dict, Hashable, List, NamedTuple, Set
 
 import torch
 from torch import Tensor
@@ -14,57 +14,51 @@ if TYPE_CHECKING:
     from ...plugins.precision.ipu import IPUPrecision
 
 
+class _Copy(NamedTuple):
+    position: int  #: among the batch's tensors
+    original: Tensor
+    version: int  #: of the original when it was copied
+    half: Tensor
+
+
 class BatchCaster:
-    """Under ``"16-mixed"`` the step gets the batch's own values, as under autocast. The cast is for the device."""
+    """Under ``"16-true"`` the copy takes the batch's place.
+
+    Under ``"16-mixed"`` hooks and step keep the batch's own values, as under autocast, and the copy goes beside it. It
+    holds the tensors that float16 operators have taken of this loader's earlier batches, and all of its first.
+    """
 
     def __init__(self, precision: "IPUPrecision") -> None:
         self._precision = precision
-        self._needed: Dict[Hashable, Set[int]] = {}  # for each loader, the tensors that float16 operators take
-        self._cast: List[Tuple[int, Tensor, Tensor, int]] = []
-        self._positions: Dict[int, int] = {}
+        self._needed: Dict[Hashable, Set[int]] = {}
+        self._source: Hashable = None
+        self._copies: List[_Copy] = []
 
-    def as_seen_by_step(self, batch: Any) -> Any:
-        return self._precision.cast_batch(batch) if self._precision.precision == "16-true" else batch
-
-    def cast(self, batch: Any, stage: Hashable, dataloader_idx: int) -> Any:
+    def cast(self, batch: Any, source: Hashable) -> Any:
+        """Returns the batch for hooks and step. ``source`` names its loader."""
         if self._precision.precision != "16-mixed":
             return self._precision.cast_batch(batch)
-        needed, positions, self._cast = self._needed.get((stage, dataloader_idx)), iter(range(2**62)), []
-
-        def cast_leaf(leaf: Any) -> Any:
-            position = next(positions)
-            if not (isinstance(leaf, Tensor) and leaf.dtype == torch.float) or (
-                needed is not None and position not in needed
-            ):
-                return leaf
-            try:
-                with torch.inference_mode(False):  # so that it counts its changes
-                    half = halved(leaf.detach(), "", "")
-            except ValueError:  # it is refused if a float16 operator does take it
-                return leaf
-            self._cast.append((position, half, leaf, version_of(half)))
-            return half
-
-        cast = trees.map_leaves(batch, cast_leaf)
-        return cast if self._cast else batch
-
-    def restore(self, batch: Any) -> Dict[int, Tensor]:
-        """Gives the cast tensors their own values back. Returns the float16 values, by the tensors' identity."""
-        halves, self._positions = {}, {}
-        with torch.inference_mode(False):
-            for position, tensor, original, version in self._cast:
-                if version_of(tensor) != version:  # a hook has changed it
-                    tensor.data = tensor.float()
+        self._source, self._copies, needed = source, [], self._needed.get(source)
+        for position, tensor in enumerate(trees.tensors_of(batch)):
+            # An inference tensor does not count its changes, so it is cast when its call is made.
+            if tensor.dtype == torch.float and (needed is None or position in needed) and not tensor.is_inference():
+                try:
+                    self._copies.append(_Copy(position, tensor, version_of(tensor), halved(tensor.detach(), "", "")))
+                except ValueError:  # it is refused if a float16 operator does take it
                     continue
-                half = halves[id(tensor)] = tensor.detach()
-                tensor.data, self._positions[id(half)] = (
-                    original.clone() if original.is_inference() else original.detach(),
-                    position,
-                )
-        self._cast = []
-        return halves
+        return batch
 
-    def learn(self, stage: Hashable, dataloader_idx: int, step: Step) -> None:
-        if self._precision.precision == "16-mixed":
-            used = [half for value, half in step.halved.items() if value in step.plan.halved]
-            self._needed.setdefault((stage, dataloader_idx), set()).update(self._positions[id(half)] for half in used)
+    def forget_copies(self) -> None:
+        """A hook may have changed the batch in a way that its tensors do not count."""
+        self._copies = []
+
+    def halves(self) -> Dict[int, Tensor]:
+        """Returns the copies of the tensors that no hook has changed since, by the tensors' identity."""
+        return {id(each.original): each.half for each in self._copies if version_of(each.original) == each.version}
+
+    def learn(self, step: Step) -> None:
+        if self._copies:
+            used = {id(half) for value, half in step.halved.items() if value in step.plan.halved}
+            needed = self._needed.setdefault(self._source, set())
+            needed.update(each.position for each in self._copies if id(each.half) in used)
+            self._copies = []

@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional
 
 from ...plugins.io import TorchCheckpointIO
+from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import rank_zero_warn
 from ..base.processes import Processes
 from ..update.state import load_state
 from . import internals
-from .steps import StepRunner
+from .stages import Stages
 
 if TYPE_CHECKING:
     from ... import Trainer
@@ -18,15 +19,15 @@ EXTRA_STATE = "ipu_extra_state"  # a list, with an entry for each process
 COUNTS_BATCHES = "counts_batches"  # in such an entry
 
 
-def restore(optimizers: List[Any], checkpoint: Mapping[str, Any], runner: StepRunner, rank: int) -> None:
+def restore(optimizers: List[Any], checkpoint: Mapping[str, Any], stages: Stages) -> Dict[str, Any]:
+    """Loads the optimizers' state, and returns this process's extra state."""
     states, updates = checkpoint["optimizer_states"], checkpoint.get("global_step", 0)
-    runner.weights.pull()
+    stages.weights.expose()
     for optimizer, saved in zip(optimizers, states):
-        load_state(optimizer, saved, runner.weights.tensors, updates)
+        load_state(optimizer, saved, stages.weights.tensors, updates)
     extras = (states[0].get(EXTRA_STATE) if states else None) or [{}]
-    runner.device.note_host_optimizer_loaded(extras[rank % len(extras)])
-    if runner.updates is not None:
-        runner.updates.load_state_dict(extras[rank % len(extras)])
+    extra_state = extras[stages.processes.rank % len(extras)]
+    stages.device.note_host_optimizer_loaded(extra_state)
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     keeps_state = any(group.get("momentum") or "betas" in group or "alpha" in group for group in groups)
     if updates and keeps_state and not any(optimizer.state for optimizer in optimizers):
@@ -34,6 +35,15 @@ def restore(optimizers: List[Any], checkpoint: Mapping[str, Any], runner: StepRu
             "The checkpoint holds no optimizer state, as those of the earlier IPU integrations with a torch optimizer"
             " do not. The weights and the counters are restored, and the optimizer's moments start afresh."
         )
+    return extra_state
+
+
+def refusal_after_loss(global_step: int, last_good_step: int) -> MisconfigurationException:
+    return MisconfigurationException(
+        f"No checkpoint is saved for step {global_step}: the IPUs could not be read when the run ended, so what they"
+        f" had trained is lost. The module holds the weights of step {last_good_step}, which"
+        " `torch.save(model.state_dict(), path)` keeps. To go on, pass an earlier checkpoint as `ckpt_path`."
+    )
 
 
 def migrated(checkpoint: Dict[str, Any], trainer: "Trainer", per_step: int) -> Dict[str, Any]:
@@ -58,6 +68,7 @@ def save_whole(checkpoint_io: Any, checkpoint: Dict[str, Any], path: Any, storag
     if type(checkpoint_io) is not TorchCheckpointIO or "://" in str(path):
         checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
         return
+    path = os.path.expanduser(path)
     partial = f"{path}.{os.getpid()}.partial"
     try:
         checkpoint_io.save_checkpoint(checkpoint, partial, storage_options=storage_options)

@@ -10,7 +10,7 @@ from ...utilities.signature_utils import is_param_in_hook_signature
 from ..base.options import Geometry
 from ..base.private import BatchNorm, has_old_backward_hook
 from . import internals
-from .steps import HOOKS
+from .stages import HOOKS
 
 if TYPE_CHECKING:
     from ... import Trainer

@@ -1,91 +1,92 @@
 """Lightning's loops for validation, testing and prediction, for an IPU that takes several batches in one call."""
 
 from contextlib import ExitStack
-from copy import copy
-from typing import TYPE_CHECKING, Any, Callable, List, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from ...trainer.states import RunningStage
+from ..base.interrupts import finish
 from ..base.patching import shadowed
+from ..batching.batches import count_samples
+from ..tape.step import Step
 from . import internals
-from .steps import Deferred, StepRunner, Ticket
+from .log_folding import BatchContext
+from .services import Services
+from .stages import HOOKS
 
 if TYPE_CHECKING:
     from ... import Trainer
 
-_BATCH_END_HOOKS = {
-    RunningStage.VALIDATING: "on_validation_batch_end",
-    RunningStage.TESTING: "on_test_batch_end",
-    RunningStage.PREDICTING: "on_predict_batch_end",
-}
-
 
 class EvaluationLoop:
-    """A batch leaves the loop after its step. It has its logs and its batch-end hooks once the device has run."""
+    """Lightning runs each batch from its start hooks to its end hooks. The step that fills a call also makes it."""
 
-    def __init__(self, trainer: "Trainer", stage: RunningStage, runner: StepRunner, undo: ExitStack) -> None:
-        self._trainer, self._stage, self._runner, self._queue = trainer, stage, runner, runner.queues[stage]
-        self._loop, self._predicts = internals.loop_of(trainer, stage), stage is RunningStage.PREDICTING
-        self._waiting: List[Tuple[Ticket, Any]] = []  # each with the indices of its samples
-        self._place = 0, 0
-        per_batch, at_end = internals.PREDICTION_METHODS if self._predicts else internals.EVALUATION_METHODS
-        self._stock_batch: Callable = getattr(self._loop, per_batch)
-        self._stock_end: Callable = getattr(self._loop, at_end)
-        undo.enter_context(shadowed(self._loop, **{per_batch: self._run_batch, at_end: self._end_loader}))
+    def __init__(self, trainer: "Trainer", stage: RunningStage, services: Services, undo: ExitStack) -> None:
+        self._trainer, self._stage, self._services = trainer, stage, services
+        self._queue, self._packing = services.stages.evaluation_queue(stage)
+        services.stages.queues[stage] = self._queue
+        self._queue.caller.cache.prepare()
+        self._loop = loop = internals.loop_of(trainer, stage)
+        self._batch_idx = self._dataloader_idx = self._first_size = 0
+        per_batch, at_end = (
+            internals.PREDICTION_METHODS if stage is RunningStage.PREDICTING else internals.EVALUATION_METHODS
+        )
+        self._stock_run: Callable = loop.run
+        self._stock_batch: Callable = getattr(loop, per_batch)
+        self._stock_end: Callable = getattr(loop, at_end)
+        undo.enter_context(shadowed(loop, run=self._run, **{per_batch: self._run_batch, at_end: self._end_loader}))
+
+    def _run(self) -> Any:
+        queue = self._queue
+        queue.caller.cache.use_options(self._trainer.strategy.options_for(self._stage))  # type: ignore[attr-defined]
+        try:
+            with self._services.costs.noticing_host_only(queue):
+                return self._stock_run()
+        finally:
+            finish([queue.abandon])
 
     def _run_batch(self, batch: Any, batch_idx: int, dataloader_idx: int, *args: Any) -> None:
-        if dataloader_idx != self._place[1]:
-            self._finish_call(0)
-        self._place = batch_idx, dataloader_idx
-        try:
-            self._stock_batch(batch, batch_idx, dataloader_idx, *args)
-        except Deferred:
-            internals.leave_batch(self._trainer, self._loop)
+        self.enter_batch(batch_idx, dataloader_idx)
+        self._stock_batch(batch, batch_idx, dataloader_idx, *args)
+
+    def enter_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+        self._batch_idx, self._dataloader_idx = batch_idx, dataloader_idx
+        if not batch_idx:
+            self._finish_call()
+            self._services.begin_loader(self._stage, self._queue, dataloader_idx)
 
     def _end_loader(self) -> Any:
-        self._finish_call(0)
+        if self._queue.backlog.steps:
+            self._finish_call()
+            internals.publish_logs(self._trainer)
         return self._stock_end()
 
     def step(self, arguments: Sequence[Any]) -> Any:
-        ticket = self._runner.evaluate(self._queue, self._stage, arguments, self._place)
-        indices = self._loop.current_batch_indices if self._predicts else None
-        if not self._queue.is_due():
-            # The next step may fill the same container again.
-            result = copy(ticket.result) if type(ticket.result) in (dict, list) else ticket.result
-            self._waiting.append((ticket._replace(result=result), indices))
-            raise Deferred
-        had_earlier = bool(self._waiting)
-        self._finish_call(1)
-        if had_earlier:
-            self._enter(ticket, indices)
-        self._runner.replay_logs(ticket, self._stage)
-        return ticket.result
+        """Returns the step's result. Unless the batch is the last of its call, that holds stand-ins."""
+        result = self.record(arguments)
+        if self._packing.is_due():
+            self._finish_call()
+        return result
 
-    def _named_loader(self, ticket: Ticket) -> List[int]:
-        """Hooks get the loader's index only if there are several."""
-        is_named = self._loop.num_dataloaders > 1 and (
-            self._predicts
-            or internals.mode_of(internals.combined_loader_of(self._trainer, self._stage)) == "sequential"
-        )
-        return [ticket.dataloader_idx] * is_named
+    def record(self, arguments: Sequence[Any]) -> Any:
+        self._queue.follow_weights()
+        step = self._new_step(arguments[0])
+        with self._services.recording(self._queue, step):
+            result = getattr(self._trainer.lightning_module, HOOKS[self._stage])(*arguments)
+        return result  # noqa: RET504  # until here the variable keeps the stand-ins alive
 
-    def _enter(self, ticket: Ticket, indices: Any) -> None:
-        if self._predicts:
-            self._loop.current_batch_indices = indices
-        else:
-            internals.enter_batch(self._trainer, ticket.step.batch, next(iter(self._named_loader(ticket)), None))
+    def _new_step(self, batch: Any) -> Step:
+        step = self._queue.new_step(batch)
+        if not self._batch_idx:
+            self._first_size = count_samples(batch)
+        later = internals.count_later_batches(self._trainer, self._stage, self._batch_idx, self._dataloader_idx)
+        step.later_batches = int(min(later, self._packing.geometry.micro_batches))
+        step.is_remainder = not later and count_samples(batch) < self._first_size
+        step.context = None if self._stage is RunningStage.PREDICTING else BatchContext.current(self._trainer)
+        return step
 
-    def _finish_call(self, later: int) -> None:
-        """``later`` batches have been started since the last that waits."""
-        trainer, waiting, self._waiting = self._trainer, self._waiting, []
-        self._queue.run()
-        self._queue.deliver()
-        for count, (ticket, indices) in enumerate(waiting):
-            self._enter(ticket, indices)
-            self._runner.replay_logs(ticket, self._stage)
-            arguments = ticket.result, ticket.step.batch, ticket.batch_idx, *self._named_loader(ticket)
-            with internals.rewound(self._loop.batch_progress, len(waiting) - 1 - count + later):
-                internals.end_batch(trainer, _BATCH_END_HOOKS[self._stage], *arguments)
-                if self._predicts:
-                    internals.keep_prediction(trainer, ticket.result, ticket.dataloader_idx)
-                else:
-                    internals.log_evaluation_step(trainer, self._loop, ticket.dataloader_idx)
+    def _finish_call(self) -> None:
+        self._queue.flush()
+        self._services.logging.show(self._queue.deliver())
+
+    def compile(self) -> None:
+        self._queue.compile()

@@ -16,8 +16,10 @@ _AROUND_UPDATE = (
 )  # fmt: skip
 _OF_STRATEGY = ("backward", "batch_to_device", "optimizer_step", "post_backward", "post_training_step", "pre_backward")
 _OF_PRECISION = ("backward", "clip_gradients", "optimizer_step", "post_backward", "pre_backward")
-_LIGHTNING = __name__.partition("._ipu")[0], "lightning_fabric.", "lightning.fabric."
-BETWEEN_STEPS = ("on_train_batch_end", "on_train_batch_start", "on_train_epoch_end", "on_train_end")
+_LIGHTNING = __name__.partition("_ipu.")[0], "lightning_fabric.", "lightning.fabric."
+PARTS_OF_A_STEP = {*_AROUND_UPDATE, "training_step", "validation_step", "test_step", "predict_step"}
+BATCH_HOOKS = ("on_train_batch_end", "on_train_batch_start")
+BETWEEN_STEPS = (*BATCH_HOOKS, "on_train_epoch_end", "on_train_end")
 _DEPTH = 4
 _LEAVE_GRADIENTS_ALONE = {"_apply", "cpu", "to", "zero_grad"}
 
@@ -32,6 +34,22 @@ def _own_hooks(trainer: "Trainer", hooks: Sequence[str]) -> Iterator[Any]:
                 yield owner, hook, method
 
 
+def is_users_action(trainer: "Trainer", action: str) -> bool:
+    """Tells whether the profiler's name for an action is that of a hook whose code is not Lightning's own."""
+    kind, _, rest = action.partition("]")
+    key, _, hook = rest.rpartition(".")
+    owners: List[Any] = {
+        "[Callback": [each for each in trainer.callbacks if each.state_key == key],  # type: ignore[attr-defined]
+        "[LightningModule": [trainer.lightning_module],
+        "[LightningDataModule": [trainer.datamodule],  # type: ignore[attr-defined]
+    }.get(kind, [])
+    return any(not _is_lightnings(getattr(owner, hook)) for owner in owners if hasattr(owner, hook))
+
+
+def _is_lightnings(method: Any) -> bool:
+    return (getattr(method, "__module__", None) or "").startswith(_LIGHTNING)
+
+
 def held(trainer: "Trainer", kind: Any) -> List[Any]:
     """The attributes of this kind, of the module and the callbacks."""
     owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
@@ -42,7 +60,7 @@ def watches_update(trainer: "Trainer") -> bool:
     """Whether anybody has a part in the closure, or times it."""
     strategy, plugin = trainer.strategy, trainer.precision_plugin
     own = [getattr(strategy, name) for name in _OF_STRATEGY] + [getattr(plugin, name) for name in _OF_PRECISION]
-    is_stock = all(getattr(method, "__module__", "").startswith(_LIGHTNING) for method in own)
+    is_stock = all(map(_is_lightnings, own))
     return any(_own_hooks(trainer, _AROUND_UPDATE)) or not is_stock or type(trainer.profiler) is not PassThroughProfiler  # type: ignore[attr-defined]
 
 
@@ -50,9 +68,7 @@ def watches_batches(trainer: "Trainer") -> bool:
     """Lightning's own progress bars, checkpoints and timer are content with the last batch of each call."""
     content = (callbacks.ModelCheckpoint, callbacks.RichProgressBar, callbacks.TQDMProgressBar, callbacks.Timer)
     harmless = [each.on_train_batch_end for each in content]
-    return any(
-        getattr(method, "__func__", None) not in harmless for *_, method in _own_hooks(trainer, BETWEEN_STEPS[:2])
-    )
+    return any(getattr(method, "__func__", None) not in harmless for *_, method in _own_hooks(trainer, BATCH_HOOKS))
 
 
 def reader_of_gradients(trainer: "Trainer", hooks: Sequence[str]) -> Optional[str]:

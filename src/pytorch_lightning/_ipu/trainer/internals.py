@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
@@ -19,11 +19,13 @@ from typing import (
     NoReturn,
     Optional,
     Sequence,
+    Tuple,
 )
 
 import torch
 from torchmetrics import SumMetric
 
+from ...strategies.launchers.launcher import _Launcher
 from ...strategies.strategy import Strategy
 from ...trainer.states import RunningStage
 from ...utilities.combined_loader import CombinedLoader
@@ -35,11 +37,12 @@ from ..base.patching import replaced, shadowed, wrapped
 if TYPE_CHECKING:
     from ... import LightningModule, Trainer
 
+Launcher = _Launcher
 ROOT = __name__.rsplit(".", 3)[0]
 _NEEDED = {
     "core.module": ["LightningModule._on_before_batch_transfer", "LightningModule._apply_batch_transfer_handler"],
     "overrides.distributed": ["_IndexBatchSamplerWrapper"],
-    "trainer.call": ["_call_callback_hooks", "_call_lightning_module_hook"],
+    "strategies.launchers.launcher": ["_Launcher"],
     "trainer.connectors.data_connector": [
         "_DataConnector._prepare_dataloader",
         "_DataLoaderSource.dataloader",
@@ -53,6 +56,8 @@ _NEEDED_ON_TRAINER = [
     "_accelerator_connector.use_distributed_sampler",
     "_data_connector",
     "_detect_anomaly",
+    "_logger_connector._first_loop_iter",
+    "_results",
     "_logger_connector.update_eval_step_metrics",
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
@@ -65,14 +70,10 @@ _NEEDED_ON_TRAINER = [
     "lightning_module._current_fx_name",
     "lightning_module._trainer",
     "predict_loop._predict_step",
-    "predict_loop._predictions",
-    "predict_loop._return_predictions",
     "strategy._accelerator",
     "strategy._precision_plugin",
     "validate_loop._evaluation_step",
-    "validate_loop._has_run",
     "validate_loop._max_batches",
-    "validate_loop._seen_batches_per_dataloader",
     "validate_loop._store_dataloader_outputs",
 ]
 _NEEDED_ON_LOADER, _NEEDED_ON_METRIC = ["_mode"], ["_defaults", "_forward_cache", "_update_count"]
@@ -186,35 +187,13 @@ def count_optimizer_step(trainer: "Trainer") -> None:
     progress.increment_completed()
 
 
-def uncount_optimizer_steps(trainer: "Trainer", count: int) -> None:
-    for tracker in (_update_progress(trainer).total, _update_progress(trainer).current) if count else ():
-        tracker.ready, tracker.completed = tracker.ready - count, tracker.completed - count
-
-
-@contextmanager
-def without_updates(trainer: "Trainer", count: int) -> Iterator[None]:
-    uncount_optimizer_steps(trainer, count)
-    try:
-        yield
-    finally:
-        uncount_optimizer_steps(trainer, -count)
-
-
-@contextmanager
-def rewound(progress: Any, batches: int) -> Iterator[None]:
-    """The counts of batches, as they were at the end of an earlier one."""
-    with ExitStack() as stack:
-        for tracker in (progress.total, progress.current):
-            ready = tracker.ready - batches
-            stack.enter_context(shadowed(tracker, ready=ready, started=ready, processed=ready, completed=ready - 1))
-        if batches:
-            stack.enter_context(shadowed(progress, is_last_batch=False))
-        yield
-
-
-def leave_batch(trainer: "Trainer", loop: Any) -> None:
-    trainer.lightning_module._current_fx_name = None
-    count_batch(loop.batch_progress)
+def with_draft_of_update_count(trainer: "Trainer") -> ContextManager:
+    """Within it, Lightning counts optimizer steps on a copy, which is then dropped."""
+    loop, progress = trainer.fit_loop.epoch_loop, _update_progress(trainer)
+    draft = type(progress)(total=copy(progress.total), current=copy(progress.current))
+    if trainer.lightning_module.automatic_optimization:
+        return shadowed(loop.automatic_optimization.optim_progress.optimizer, step=draft)
+    return shadowed(loop.manual_optimization, optim_step_progress=draft)
 
 
 def begin_batch(progress: Any) -> None:
@@ -240,8 +219,41 @@ def count_uneventful_batches(trainer: "Trainer", fetcher: Any) -> int:
     return max(count, 0)
 
 
-def enter_batch(trainer: "Trainer", batch: Any, dataloader_idx: Optional[int]) -> None:
-    trainer._logger_connector.on_batch_start(batch, dataloader_idx)
+def logged_batch(trainer: "Trainer") -> Tuple[Any, Optional[int], Optional[bool]]:
+    """Returns the batch that Lightning is logging for, its loader's index, and whether it is the loop's first."""
+    results: Any = trainer._results
+    return results.batch, results.dataloader_idx, trainer._logger_connector._first_loop_iter
+
+
+@contextmanager
+def with_logged_batch(
+    trainer: "Trainer", batch: Any, dataloader_idx: Optional[int], is_first: Optional[bool]
+) -> Iterator[None]:
+    results = shadowed(trainer._results, batch=batch, batch_size=None, dataloader_idx=dataloader_idx)
+    with results, shadowed(trainer._logger_connector, _first_loop_iter=is_first):
+        yield
+
+
+def is_between_batches(trainer: "Trainer") -> bool:
+    """Tells whether the loop has begun a batch and has not reached the end of its epoch."""
+    return trainer._logger_connector._first_loop_iter is not None
+
+
+def as_in_training(trainer: "Trainer") -> ContextManager:
+    return replaced(trainer.state, "stage", RunningStage.TRAINING)
+
+
+def with_step_publisher(trainer: "Trainer", publish: Callable[[Callable, int], None]) -> ContextManager:
+    """``publish`` gets the call that sends an evaluation batch's logs to the loggers, and the step for it."""
+    connector = trainer._logger_connector
+    return shadowed(connector, update_eval_step_metrics=partial(publish, connector.update_eval_step_metrics))
+
+
+def publishing_only_updates(trainer: "Trainer") -> ContextManager:
+    """The loggers get a training batch's logs only if it ends a call, in manual optimization too."""
+    connector = trainer._logger_connector
+    stock = connector.update_train_step_metrics
+    return shadowed(connector, update_train_step_metrics=lambda: None if is_accumulating(trainer) else stock())
 
 
 def rate_finders(trainer: "Trainer") -> List[Any]:
@@ -250,7 +262,7 @@ def rate_finders(trainer: "Trainer") -> List[Any]:
     return [each for each in trainer.callbacks if isinstance(each, kind)]  # type: ignore[attr-defined]
 
 
-def inside_hook(module: "LightningModule", hook: str) -> ContextManager:
+def inside_hook(module: "LightningModule", hook: Optional[str]) -> ContextManager:
     return shadowed(module, _current_fx_name=hook)
 
 
@@ -258,31 +270,9 @@ def running_hook(module: "LightningModule") -> Optional[str]:
     return module._current_fx_name
 
 
-def end_batch(trainer: "Trainer", hook: str, *arguments: Any) -> None:
-    private("trainer.call", "_call_callback_hooks")(trainer, hook, *arguments)
-    private("trainer.call", "_call_lightning_module_hook")(trainer, hook, *arguments)
-    if not trainer.predicting:
-        publish_logs(trainer)
-
-
 def publish_logs(trainer: "Trainer") -> None:
-    trainer._logger_connector.on_batch_end()
-
-
-def log_evaluation_step(trainer: "Trainer", loop: Any, dataloader_idx: int) -> None:
-    if not trainer.sanity_checking:
-        loop._has_run = True
-        trainer._logger_connector.update_eval_step_metrics(loop._seen_batches_per_dataloader[dataloader_idx])
-        loop._seen_batches_per_dataloader[dataloader_idx] += 1
-
-
-def keep_prediction(trainer: "Trainer", prediction: Any, dataloader_idx: int) -> None:
-    loop, writer = trainer.predict_loop, private("callbacks", "BasePredictionWriter")
-    writers = [each for each in trainer.callbacks if isinstance(each, writer)]  # type: ignore[attr-defined]
-    if loop._return_predictions or any(each.interval.on_epoch for each in writers):
-        loop._predictions[dataloader_idx].append(
-            private("utilities", "move_data_to_device")(prediction, torch.device("cpu"))
-        )
+    if is_between_batches(trainer):
+        trainer._logger_connector.on_batch_end()
 
 
 def loop_of(trainer: "Trainer", stage: RunningStage) -> Any:
@@ -296,33 +286,21 @@ def combined_loader_of(trainer: "Trainer", stage: RunningStage) -> Any:
     return loop_of(trainer, stage)._combined_loader
 
 
-def loaders_of_batch(trainer: "Trainer", stage: RunningStage, dataloader_idx: int) -> List[Any]:
-    """The one loader that a step's batch comes from, with the number of its batches. None if it comes from several."""
-    loop, combined = loop_of(trainer, stage), combined_loader_of(trainer, stage)
-    if stage is RunningStage.TRAINING:
-        steps = trainer.max_steps * trainer.strategy.batches_per_step  # type: ignore[attr-defined]
-        count = min(loop.max_batches, steps) if steps > 0 else loop.max_batches
-        return [(combined.iterables, count)] if combined.flattened[0] is combined.iterables else []
-    is_alone = mode_of(combined) == "sequential"
-    return [(combined.flattened[dataloader_idx], _count_batches(loop)[dataloader_idx])] if is_alone else []
+def fetcher_of(trainer: "Trainer", stage: RunningStage) -> Any:
+    return loop_of(trainer, stage)._data_fetcher
 
 
-def _count_batches(loop: Any) -> List[float]:
-    return getattr(loop, "_max_batches", None) or loop.max_batches
-
-
-def ends_loader(trainer: "Trainer", stage: RunningStage, batch_idx: int, dataloader_idx: int) -> bool:
-    """For a batch of an evaluation."""
+def count_later_batches(trainer: "Trainer", stage: RunningStage, batch_idx: int, dataloader_idx: int) -> float:
+    """Returns how many batches an evaluation's loader has after this one, which is infinite if it has no length."""
     loop = loop_of(trainer, stage)
-    is_last = loop._data_fetcher is not None and loop._data_fetcher.done
-    return is_last or batch_idx + 1 == _count_batches(loop)[dataloader_idx]
-
-
-def upcoming_items(trainer: "Trainer", stage: RunningStage, count: int) -> List[Any]:
-    """What the loop is going to fetch next: each a batch, its index and its loader's."""
-    loop = loop_of(trainer, stage)
-    fetched = loop._data_fetcher.batches[:count]
-    return [*fetched, *loop._combined_loader.peek(count - len(fetched))]
+    if loop._data_fetcher is not None and loop._data_fetcher.done:
+        return 0
+    counts = getattr(loop, "_max_batches", None) or loop.max_batches
+    return (
+        counts[dataloader_idx] - batch_idx - 1
+        if mode_of(loop._combined_loader) == "sequential"
+        else max(counts) - batch_idx - 1
+    )
 
 
 def mode_of(combined: CombinedLoader) -> Any:

@@ -1,107 +1,165 @@
-"""``self.log`` in a step. It waits for the device, so that the step need not."""
+"""``self.log`` in steps and in the hooks between them. It waits for the device, so that they need not."""
 
 import numbers
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator, List
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional
 
-import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from ... import core
+from ..base.calls import substitute
 from ..base.modes import in_plain_torch
 from ..base.patching import shadowed, wrapped
 from ..tape.graph import Value
 from ..tape.recorder import active
-from ..tape.step import Effect, Step
+from ..tape.step import Log, Step
 from . import internals
+from .log_folding import BatchContext, Entry, Publication, folded
+from .stages import Stages
 
 if TYPE_CHECKING:
-    from ... import LightningModule, Trainer
+    from ... import Trainer
 
 _LOG_ARGUMENTS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
-_UNFINISHED: Dict[int, Callable[[], List[Step]]] = {}  # by the identity of a Trainer
+_METRICS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
+_RUNNING: Dict[int, "Logging"] = {}  # by the identity of a Trainer
 
 
 class Logging:
-    def __init__(self, module: "LightningModule") -> None:
-        self._module = module
+    """Keeps each call of ``log`` with its step, and gives it to Lightning once the step has its values.
 
-    def deferring(self) -> ContextManager:
-        return shadowed(self._module, log=partial(self._log, self._module.log))
+    Whoever reads the Trainer's metrics before that gets the waiting logs first, which is a read like ``.item()``. Only
+    the progress bar is content with what is there.
+    """
 
-    def _log(self, log: Callable, name: str, value: Any, *args: Any, **options: Any) -> None:
-        recorder = active()
-        if recorder is None:
-            return log(name, value, *args, **options)
-        if not isinstance(value, (Tensor, numbers.Number, Metric)):
-            raise ValueError(
-                f"`self.log({name}, ...)` was called, but `{type(value).__name__}` values cannot be logged"
-            )
-        if isinstance(value, Tensor) and value.numel() != 1:
-            raise ValueError(
-                f"`self.log({name}, ...)` was called, but the tensor must have a single element, not the shape"
-                f" {tuple(value.shape)}. Log its `.mean()`."
-            )
-        step_value = internals.step_value(value) if isinstance(value, Metric) else None
-        arguments = (
-            (internals.running_hook(self._module), name, value, step_value),
-            {**dict(zip(_LOG_ARGUMENTS, args)), **options},
-        )
-        recorder.tracker.step.logs.append(Effect(self._log_now, recorder.template(arguments), []))
-        return None
+    def __init__(self, trainer: "Trainer", stages: Stages) -> None:
+        self._trainer, self._module, self._stages = trainer, trainer.lightning_module, stages
+        self._is_showing = False  # while it is set, nothing waits and nothing is fetched
+        self._has_step_values = False  # whether an evaluation has logged with `on_step=True`
 
-    def _log_now(self, hook: str, name: str, value: Any, step_value: Any, syncs: bool = False, **options: Any) -> None:
-        if isinstance(value, Metric):
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        trainer = self._trainer
+        with ExitStack() as stack:
+            _RUNNING[id(trainer)] = self
+            stack.callback(_RUNNING.pop, id(trainer))
+            stack.enter_context(wrapped(core.LightningModule, "log", _deferring))
+            for name in _METRICS:
+                stack.enter_context(wrapped(type(trainer), name, _with_waiting_logs))
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                stack.enter_context(shadowed(callback, log=self._module.log))
+            bar = trainer.progress_bar_callback
+            if bar is not None:
+                stack.enter_context(shadowed(bar, get_metrics=partial(self._as_far_as_known, bar.get_metrics)))
+            stack.enter_context(internals.with_step_publisher(trainer, self._publish))
+            yield
+
+    def _as_far_as_known(self, get_metrics: Callable, *args: Any) -> Any:
+        with shadowed(self, _is_showing=True):
+            return get_metrics(*args)
+
+    # Taking logs
+
+    def defer(self, name: str, value: Any, options: Dict[str, Any]) -> bool:
+        """Tells whether the call waits. If not, Lightning takes it at once."""
+        recorder, queue = active(), self._stages.current_queue()
+        self._has_step_values |= bool(options.get("on_step")) and not self._trainer.training
+        tape: Any = recorder or (None if queue is None or self._is_showing else queue.epilogue())
+        if tape is None or self._trainer.predicting:
+            return False
+        _check(name, value)
+        hook, step_value = internals.running_hook(self._module), None
+        if recorder is None and not internals.is_between_batches(self._trainer):
+            self.show_waiting()
+            return False
+        is_for_step = self._trainer.training if options.get("on_step") is None else options["on_step"]
+        if isinstance(value, Metric) and is_for_step:
+            step_value = internals.step_value(value)
+        context = None if recorder is not None else BatchContext.current(self._trainer)
+        step = tape.step if recorder is None else recorder.tracker.step
+        value, step_value, options = tape.template((value, step_value, options))
+        step.logs.append(Log(hook, name, value, step_value, options, context))
+        return True
+
+    def _publish(self, stock: Callable[[int], None], step: int) -> None:
+        """An evaluation sends the loggers each batch's values, which have to be there first."""
+        queue = self._stages.current_queue()
+        if self._has_step_values and queue is not None and queue.backlog.steps:
+            queue.backlog.steps[-1].logs.append(Publication(partial(stock, step), BatchContext.current(self._trainer)))
+        else:
+            stock(step)
+
+    # Giving them to Lightning
+
+    def show_waiting(self) -> None:
+        queue = self._stages.current_queue()
+        if queue is None or self._is_showing or queue.backlog.is_calling:
+            return
+        steps = [*queue.backlog.steps, *filter(None, [queue.backlog.running])]
+        waiting = (log for step in steps for log in step.logs[step.shown_logs :])
+        lockstep = self._stages.lockstep if self._trainer.training else None
+        if lockstep is not None and any(log.options.get("sync_dist") for log in waiting):
+            lockstep.meet_to_show_logs()
+        self.show(steps)
+
+    @in_plain_torch
+    def show(self, steps: List[Step]) -> None:
+        entries = []
+        for step in steps:
+            entries += [Entry(step, log, log.context or step.context) for log in step.logs[step.shown_logs :]]
+            step.shown_logs = len(step.logs)
+        if not entries:
+            return
+        with shadowed(self, _is_showing=True):
+            for step, log, context in folded(entries, is_training=self._trainer.training):
+                with context.restored(self._trainer):
+                    log.publish() if isinstance(log, Publication) else self._log_now(step, log)
+
+    def _log_now(self, step: Step, log: Log) -> None:
+        value, step_value, options = substitute((log.value, log.step_value, log.options), Value, step.in_full_precision)
+        if step_value is not None:
             internals.set_step_value(value, step_value)
         if isinstance(options.get("batch_size"), Tensor):
             options["batch_size"] = int(options["batch_size"])
-        if syncs and not options.get("rank_zero_only"):
+        # In evaluation the processes may take different numbers of steps, and meet only when the epoch ends.
+        processes = self._stages.processes
+        syncs_later = log.context is None and processes.count > 1 and not self._trainer.training
+        if syncs_later and not options.get("rank_zero_only"):
             options["sync_dist"] = True
-        with internals.inside_hook(self._module, hook):
-            self._module.log(name, value, **options)
-
-    def replay(self, step: Step, syncs: bool) -> None:
-        for log in step.logs:
-            step.run(log._replace(function=partial(log.function, syncs=syncs)))
+        with internals.inside_hook(self._module, log.hook), processes.apart() if syncs_later else nullcontext():
+            core.LightningModule.log(self._module, log.name, value, **options)
 
 
-@contextmanager
-def showing(trainer: "Trainer", steps: Callable[[], List[Step]]) -> Iterator[None]:
-    """Whoever reads the Trainer's metrics in training also finds what ``steps`` have logged for their batches."""
-    with ExitStack() as stack:
-        _UNFINISHED[id(trainer)] = steps
-        stack.callback(_UNFINISHED.pop, id(trainer))
-        for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics"):
-            stack.enter_context(wrapped(type(trainer), name, partial(_with_waiting_logs, name)))
-        yield
+def _check(name: str, value: Any) -> None:
+    """Lightning's own checks would come too late to name the line."""
+    if not isinstance(value, (Tensor, numbers.Number, Metric)):
+        raise ValueError(f"`self.log({name}, ...)` was called, but `{type(value).__name__}` values cannot be logged")
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(
+            f"`self.log({name}, ...)` was called, but the tensor must have a single element, not the shape"
+            f" {tuple(value.shape)}. Log its `.mean()`."
+        )
 
 
-def _with_waiting_logs(kind: str, stock: Any) -> property:
+def _deferring(stock: Callable) -> Callable:
+    @wraps(stock)
+    def log(module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
+        logging: Optional[Logging] = _RUNNING.get(id(internals.attached_trainer(module)))
+        is_plain_call = len(args) <= len(_LOG_ARGUMENTS)
+        if logging is None or not (
+            is_plain_call and logging.defer(name, value, {**dict(zip(_LOG_ARGUMENTS, args)), **options})
+        ):
+            stock(module, name, value, *args, **options)
+
+    return log
+
+
+def _with_waiting_logs(stock: Any) -> property:
     def metrics(trainer: "Trainer") -> Any:
-        steps = _UNFINISHED[id(trainer)]() if id(trainer) in _UNFINISHED and trainer.training else []
-        found = stock.__get__(trainer)
-        found.update(_latest_logs(kind, steps) if steps else {})
-        return found
+        if id(trainer) in _RUNNING:
+            _RUNNING[id(trainer)].show_waiting()
+        return stock.__get__(trainer)
 
-    return property(metrics)
-
-
-@in_plain_torch
-def _latest_logs(kind: str, steps: List[Step]) -> Dict[str, Any]:
-    """Under the names that Lightning will give them."""
-    latest = {}
-    for step, log in [(each, log) for each in steps for log in each.logs]:
-        (_, name, value, step_value), options = log.arguments
-        is_shown = {
-            "logged_metrics": options.get("logger") is not False,
-            "progress_bar_metrics": options.get("prog_bar"),
-        }
-        value = step_value if isinstance(value, Metric) else value
-        if options.get("on_step") is not False and is_shown.get(kind, True) and value is not None:
-            own = f"{name}_step" if options.get("on_epoch") else name
-            latest.update(dict.fromkeys([name, own] if kind == "callback_metrics" else [own], (step, value)))
-    numbers = {
-        name: float(step.read(value) if isinstance(value, Value) else value) for name, (step, value) in latest.items()
-    }
-    return numbers if kind == "progress_bar_metrics" else {name: torch.tensor(each) for name, each in numbers.items()}
+    return property(metrics, doc=stock.__doc__)

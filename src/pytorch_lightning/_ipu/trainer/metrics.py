@@ -4,7 +4,7 @@ import copy
 import warnings
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
-from typing import Any, Callable, Dict, Hashable, Iterator, List
+from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, List, Union
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,15 @@ from ..base.calls import find, map_tensors, substitute, tensors_in
 from ..base.modes import plain_torch
 from ..base.patching import shadowed, wrapped
 from ..base.private import without_subclasses
+from ..tape.epilogue import Epilogue
 from ..tape.graph import Form, Value
 from ..tape.recorder import Recorder, active
 from ..tape.step import Effect, Step
 from . import hook_scan, internals
+from .stages import Stages
+
+if TYPE_CHECKING:
+    from ... import Trainer
 
 _DEFERRED = ("forward", "update", "reset")
 _USE_STATE = {*_DEFERRED, "__reduce_ex__", "compute", "metric_state", "state_dict"}
@@ -65,10 +70,10 @@ def _hashing(stock: Callable) -> Callable:
 
 
 class Metrics:
-    """Those of one module, for one run."""
+    """Follows the metrics of the module and of its callbacks, for one run."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, trainer: "Trainer", stages: Stages) -> None:
+        self._trainer, self._stages = trainer, stages
         self._known: Dict[int, Any] = {}
         self._awaited: Dict[int, Step] = {}  # for each metric, the last step with a call of it
         self._examples: Dict[Hashable, Any] = {}
@@ -86,7 +91,8 @@ class Metrics:
             yield
 
     def follow_module(self) -> None:
-        found = self._module.modules()
+        owners = [self._trainer.lightning_module, *hook_scan.held(self._trainer, (Metric, MetricCollection))]
+        found = (each for owner in owners for each in owner.modules())
         self._follow({id(each): each for each in found if isinstance(each, (Metric, MetricCollection))})
 
     def _follow(self, metrics: Dict[int, Any]) -> None:
@@ -102,9 +108,8 @@ class Metrics:
     def attribute(self, metric: Any, name: str, look_up: Callable[[], Any]) -> Any:
         if self._is_inside:
             return look_up()
-        recorder = active() if name in _DEFERRED else None
-        if recorder is not None:
-            return partial(self._call, recorder, metric, name, look_up())
+        if name in _DEFERRED:
+            return partial(self._call, metric, name, look_up())
         self._catch_up(metric)
         return partial(self.at_once, look_up()) if name == "compute" else look_up()
 
@@ -121,13 +126,20 @@ class Metrics:
         with shadowed(self, _is_inside=True):
             return method(*args, **kwargs)
 
-    def _call(self, recorder: Recorder, metric: Any, name: str, method: Callable, *args: Any, **kwargs: Any) -> Any:
-        step = recorder.tracker.step
-        if not step.is_running or active() is not recorder:  # the step has only kept the method
-            return getattr(metric, name)(*args, **kwargs)
-        arguments = recorder.template((args, kwargs))
+    def _call(self, metric: Any, name: str, method: Callable, *args: Any, **kwargs: Any) -> Any:
+        recorder, queue = active(), self._stages.current_queue()
+        tape: Any = recorder or (queue and queue.epilogue())
+        if id(metric) not in self._known or self._is_inside:  # somebody has kept the method
+            return method(*args, **kwargs)
+        if tape is None:
+            self._catch_up(metric)
+            return self.at_once(method, *args, **kwargs)
+        step = tape.step if recorder is None else recorder.tracker.step
+        if self._awaited.get(id(metric), step).supplier is not step.supplier:
+            self._catch_up(metric)
+        arguments = tape.template((args, kwargs))
         example = self._example(metric, step, arguments) if name == "forward" else None
-        may_be_loss = any(each.requires_grad for each in tensors_in(example))
+        may_be_loss = recorder is not None and any(each.requires_grad for each in tensors_in(example))
         if may_be_loss and not isinstance(metric, BaseAggregator):
             self._catch_up(metric)
             return self.at_once(method, *args, **kwargs)
@@ -139,7 +151,7 @@ class Metrics:
         effect.concerns = list(map(id, parts))  # type: ignore[attr-defined]
         step.effects.append(Effect(effect, arguments, []))
         self.note_calls(step)
-        result = None if example is None else _promised_result(recorder, metric, example, step.effects[-1].results)
+        result = None if example is None else _promised_result(tape, step, metric, example, step.effects[-1].results)
         if any(isinstance(each, Metric) and _may_draw(type(each)) for each in parts):
             self._catch_up(metric)
         return result
@@ -160,15 +172,18 @@ def _copy_of(metric: Any) -> Any:
         return copy.deepcopy(metric, plain)
 
 
-def _promised_result(recorder: Recorder, metric: Any, example: Any, results: List[Value]) -> Any:
-    tracker, step = recorder.tracker, recorder.tracker.step
+def _promised_result(
+    tape: Union[Recorder, Epilogue], step: Step, metric: Any, example: Any, results: List[Value]
+) -> Any:
+    maker = tape.tracker if isinstance(tape, Recorder) else tape
 
     def promised(tensor: Tensor) -> Tensor:
-        results.append(tracker.promise(Form.of(tensor), step.run_effects))
-        made = tracker.stand_in(results[-1])
-        return recorder.autograd.dead_end(made, type(metric).__name__) if tensor.requires_grad else made
+        results.append(maker.promise(Form.of(tensor), step.run_effects))
+        made = maker.stand_in(results[-1])
+        is_dead_end = tensor.requires_grad and isinstance(tape, Recorder)
+        return tape.autograd.dead_end(made, type(metric).__name__) if is_dead_end else made  # type: ignore[union-attr]
 
-    with recorder.paused():
+    with Recorder.paused():
         result = map_tensors(example, promised)
     members: Dict[Any, Metric] = {None: metric}
     if isinstance(metric, MetricCollection):

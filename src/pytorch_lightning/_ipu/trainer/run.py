@@ -15,7 +15,8 @@ from ..update import attribute
 from . import ahead_of_time, autoreport, checkpoints, checks, gathering, internals
 from .evaluation_loop import EvaluationLoop
 from .loaders import LoaderConverter
-from .steps import StepRunner
+from .services import Services
+from .stages import Stages, running_stage
 from .training_loop import TrainingLoop
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ _STAGES = {
 
 
 class Run:
+    """Owns the loops, the queues and the patches of one call of the Trainer, from its set-up to its end."""
+
     def __init__(self, trainer: "Trainer", strategy: "IPUStrategy", processes: Processes) -> None:
         assert trainer.state.fn is not None
         self._trainer, self._strategy, self._processes = trainer, strategy, processes
@@ -40,7 +43,7 @@ class Run:
         self._undo = ExitStack()
         self._has_announced = False
         self._loops: Dict[RunningStage, Any] = {}
-        self._runner: Optional[StepRunner] = None
+        self._services: Optional[Services] = None
 
     def prepare_trainer(self) -> None:
         """Before any ``setup`` hook, since one may ask for ``estimated_stepping_batches`` and so load the data."""
@@ -72,36 +75,38 @@ class Run:
         is_shared = self._is_fit and self._processes.count > 1
         lockstep = undo.enter_context(Lockstep(self._processes)) if is_shared else None
         undo.enter_context(following_steps())
-        runner = self._runner = StepRunner(trainer, self._stages, self._processes, lockstep)
-        undo.enter_context(runner.metrics.watched())
-        undo.enter_context(runner.showing_logs())
-        for stage in self._stages:
+        stages = Stages(trainer, self._processes, lockstep)
+        services = self._services = Services(trainer, stages, undo)
+        for stage in reversed(self._stages):
             is_training = stage is RunningStage.TRAINING
             self._loops[stage] = (
-                TrainingLoop(trainer, runner, undo) if is_training else EvaluationLoop(trainer, stage, runner, undo)
+                TrainingLoop(trainer, services, undo) if is_training else EvaluationLoop(trainer, stage, services, undo)
             )
-        if runner.updates is not None:
-            runner.updates.start(is_forced=strategy.whole_step)
-            undo.enter_context(attribute.following(runner.updates))
+        if self.training_loop is not None:
+            self.training_loop.updates.start(is_forced=strategy.whole_step)
+            undo.enter_context(attribute.following(self.training_loop.updates))
         if strategy.compile_only:
-            ahead_of_time.compile_stages(trainer, self._loops, runner)
+            ahead_of_time.compile_stages(trainer, {stage: self._loops[stage] for stage in self._stages})
             internals.leave_run()
 
     @property
-    def training_loop(self) -> Any:
+    def training_loop(self) -> Optional[TrainingLoop]:
         """``None`` outside a fit, and before the module has its optimizer."""
         return self._loops.get(RunningStage.TRAINING)
 
-    def receive(self, batch: Any, dataloader_idx: int) -> Any:
-        """The transfer hooks, and then the cast."""
-        stage, runner = self._trainer.state.stage, self._runner
-        if runner is None or stage is None:
-            return self._strategy.precision_plugin.cast_batch(batch)
-        if runner.has_transfer_hooks:
+    def transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Runs the user's transfer hooks, which Lightning leaves to the strategy."""
+        if self._services is not None and self._services.has_transfer_hooks:
             batch = internals.run_transfer_hooks(self._trainer.lightning_module, batch, dataloader_idx)
-        return runner.caster.cast(
-            batch, RunningStage.VALIDATING if stage is RunningStage.SANITY_CHECKING else stage, dataloader_idx
-        )
+        if batch is None and self.training_loop is not None and self._trainer.training:
+            self.training_loop.note_missing_batch()
+        return batch
+
+    def cast(self, batch: Any, dataloader_idx: int) -> Any:
+        stage = running_stage(self._trainer)
+        if self._services is None or stage is None:
+            return self._strategy.precision_plugin.cast_batch(batch)
+        return self._services.caster.cast(batch, (stage, dataloader_idx))
 
     def begin_training_batch(self, batch: Any) -> None:
         if not self._has_announced:
@@ -110,15 +115,29 @@ class Run:
 
     @property
     def extra_state(self) -> Dict[str, Any]:
-        state = {} if self._runner is None else self._runner.device.extra_state
-        return state and {**state, **self._runner.updates.state_dict()}  # type: ignore[union-attr]
+        if self._services is None or self.training_loop is None:
+            return {}
+        state = self._services.stages.device.extra_state
+        return state and {**state, **self.training_loop.updates.state_dict()}
 
     def restore_optimizer(self, checkpoint: Mapping[str, Any]) -> None:
-        assert self._runner is not None
-        checkpoints.restore(self._trainer.optimizers, checkpoint, self._runner, self._processes.rank)
+        assert self._services is not None
+        extra_state = checkpoints.restore(self._trainer.optimizers, checkpoint, self._services.stages)
+        if self.training_loop is not None:
+            self.training_loop.updates.load_state_dict(extra_state)
 
     def step(self, stage: RunningStage, arguments: Any) -> Any:
         return self._loops[stage].step(arguments)
 
+    @property
+    def last_good_step(self) -> Optional[int]:
+        """Once the run is closed: the step of the module's weights, if the device has kept what it made since."""
+        stages = None if self._services is None else self._services.stages
+        if stages is None or not (stages.weights.is_behind or stages.device.has_lost_state):
+            return None
+        return stages.weights.step_on_host
+
     def close(self) -> None:
-        finish([self._undo.close] if self._runner is None else [self._runner.close, self._undo.close])
+        steps = [] if self.training_loop is None else [self.training_loop.updates.close]
+        steps += [] if self._services is None else [self._services.stages.device.close]
+        finish([*steps, self._undo.close])

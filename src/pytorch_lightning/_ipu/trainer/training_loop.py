@@ -1,311 +1,291 @@
 """Lightning's training loop, for an IPU that takes several batches in one call.
 
-Each batch goes through the loop up to the end of its step. Only the last of a call goes on: the device is called, the
-update is counted, and then the earlier batches have their logs and their batch-end hooks.
+Lightning runs each batch from its start hooks to its end hooks, as on the CPU. The step only goes onto the tape, and
+waits in the queue. The update of the call's last batch has the device run them all.
 """
 
 from collections import OrderedDict
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, NamedTuple, Optional
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ...trainer.states import RunningStage
 from ...utilities.exceptions import MisconfigurationException
-from ...utilities.signature_utils import is_param_in_hook_signature
-from ..base.interrupts import SignalHold, finish, uninterrupted
+from ...utilities.model_helpers import is_overridden
+from ..base.interrupts import finish, uninterrupted
 from ..base.options import Geometry
 from ..base.patching import shadowed
+from ..batching.batches import count_samples, filled
+from ..batching.missing import may_yield_none
+from ..schedule.queue import StepQueue
+from ..tape.step import Step
 from . import hook_scan, internals
-from .steps import Deferred, StepRunner, Ticket
-from .training_step import TrainingStep
+from .closure import PlainClosure
+from .counting import CallCounter
+from .log_folding import BatchContext
+from .services import Services
+from .updates import Updates
 
 if TYPE_CHECKING:
     from ... import Trainer
 
 _STAGE = RunningStage.TRAINING
-_BATCH_HOOKS = hook_scan.BETWEEN_STEPS[:2]
+
+
+class _Turn(NamedTuple):
+    """The batch that is being optimized, and its place in its call."""
+
+    step: Step
+    ends_call: bool
+    ends_epoch: bool
 
 
 class TrainingLoop:
-    """Signals wait from the last step of a call until Lightning has counted the update and stepped the schedulers.
+    """Takes the optimization of each batch from Lightning, and ends a call early if an epoch or the run does."""
 
-    After any other exception in between, the counting is made up for before a callback hears of the exception.
-    """
+    def __init__(self, trainer: "Trainer", services: Services, undo: ExitStack) -> None:
+        self._trainer, self._services = trainer, services
+        self._loop: Any = trainer.fit_loop.epoch_loop
+        self._queue, native_packing = services.stages.training_queue()
+        services.stages.queues[_STAGE] = services.stages.weights.training_queue = self._queue
+        self._backlog = self._queue.backlog
+        self.updates = Updates(trainer, self._queue, native_packing)
+        self._closure, self._counter = PlainClosure(trainer, self.updates), CallCounter(trainer, self._queue, undo)
+        self._is_automatic = trainer.lightning_module.automatic_optimization
+        self._accumulation, self._row_size = trainer.accumulate_grad_batches, 0
+        self._turn: Optional[_Turn] = None
+        self._forward_only: Optional[StepQueue] = None
+        self._until_batch_ends = ExitStack()
+        self._is_new_pass = True
+        self._follow_hooks()
+        loop = self._loop
+        undo.enter_context(shadowed(trainer.fit_loop, run=partial(self._run_fit, trainer.fit_loop.run)))
+        undo.enter_context(shadowed(loop, run=partial(self._run_epoch, loop.run)))
+        undo.enter_context(shadowed(loop, advance=partial(self._run_batch, loop.advance)))
+        undo.enter_context(shadowed(loop.val_loop, run=partial(self._validate, loop.val_loop.run)))
+        undo.enter_context(internals.publishing_only_updates(trainer))
 
-    def __init__(self, trainer: "Trainer", runner: StepRunner, undo: ExitStack) -> None:
-        self._trainer, self._runner = trainer, runner
-        loop: Any = trainer.fit_loop.epoch_loop
-        self._loop, self.step = loop, TrainingStep(trainer, runner)
-        self._stock = SimpleNamespace(
-            run=loop.run, advance=loop.advance, update_schedulers=loop.update_lr_schedulers, validate=loop.val_loop.run
-        )
-        self._shows_gradients = hook_scan.reader_of_gradients(trainer, _BATCH_HOOKS) is not None
-        self._waiting: List[Ticket] = []
-        self._hold = SignalHold()
-        self._calls_before: Optional[int] = None  # while an update is not yet accounted for
-        self._global_step_before = 0
-        self._rates_before: List[Any] = []
-        self._scheduler_steps_before: Dict[str, int] = {}
-        self._accumulation = trainer.accumulate_grad_batches
-        self._takes_index = is_param_in_hook_signature(trainer.lightning_module.training_step, "batch_idx", min_args=2)
-        undo.enter_context(
-            shadowed(
-                loop,
-                run=self._run_epoch,
-                advance=self._run_batch,
-                update_lr_schedulers=self._step_schedulers,
-            )
-        )
-        self._pause: Optional[ExitStack] = None
-        self._may_pause = False
-        undo.enter_context(shadowed(runner.weights, before_use=self._pause_for_hook))
-        undo.enter_context(shadowed(loop.val_loop, run=self._validate))
+    def _follow_hooks(self) -> None:
+        trainer = self._trainer
+        self._is_plain = self._is_automatic and not hook_scan.watches_update(trainer)
+        self._has_listeners = hook_scan.watches_batches(trainer)
+        # Otherwise the user's code goes on after `optimizer_step`, and may add to the step.
+        self._ends_with_update = self._is_automatic and not is_overridden("optimizer_step", trainer.lightning_module)
 
-    @property
-    def _queue(self) -> Any:
-        return self._runner.queues[_STAGE]
+    # What Lightning asks about accumulation
 
     @property
     def geometry(self) -> Geometry:
-        if self._accumulation != self._trainer.accumulate_grad_batches and not self._waiting:
+        if self._accumulation != self._trainer.accumulate_grad_batches and not self._backlog.steps:
             self._accumulation = self._trainer.accumulate_grad_batches
-            self._queue.follow_options()
-        return self._queue.geometry
+            self.updates.use_options(self._trainer.strategy.training_opts)  # type: ignore[attr-defined]
+        return self._queue.packing.geometry
 
-    def ends_accumulation(self, batches: int) -> bool:
-        """Within a step, Lightning is told whether it ends an update, so that it calls the optimizer for each."""
-        geometry = self.geometry
-        return batches % (geometry.per_update if self.step.is_running else geometry.micro_batches) == 0
+    def ends_call(self, batches: int) -> bool:
+        return self._counter.is_counting or batches % self.geometry.micro_batches == 0
 
-    def _begin_call(self) -> None:
-        trainer, loop = self._trainer, self._loop
-        self._global_step_before = loop.global_step
-        self._rates_before = [group.get("lr") for each in trainer.optimizers for group in each.param_groups]
-        self._queue.expect_batches(trainer.num_training_batches)
+    @property
+    def is_within_call_at_update(self) -> bool:
+        """Whether the batch ends an update of a call that has further device iterations."""
+        return self._turn is not None and self._turn.step.ends_update and not self._turn.ends_call
 
+    # One batch
+
+    def _run_batch(self, stock: Callable, fetcher: Any) -> None:
+        if self._is_new_pass:
+            self._begin_pass()
+        self._counter.begin_batch()
+        self._services.costs.ignore_copies()
+        with self._until_batch_ends:
+            stock(fetcher)
+        self._services.costs.note_copies("on_train_batch_end")
+        if self._backlog.steps:
+            self._after_missing_batch()
+
+    @uninterrupted
     def optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any]) -> Any:
-        """Takes the place of Lightning's automatic or manual optimization of one batch."""
-        self._end_pause()
+        """Takes the place of Lightning's automatic or manual optimization, which takes its batch from ``arguments``."""
+        self._refuse_changes()
+        self.updates.follow_weights()
+        if internals.skips_backward(self._trainer):
+            return self._run_forward_only(stock, arguments["batch"])
+        turn = self._turn = self._next_turn(arguments)
+        if not (turn.ends_call or self._is_automatic):
+            self._hold_schedulers()
+        try:
+            with self._counter.drafting():
+                return self._optimize(stock, arguments, turn)
+        finally:
+            self._turn = None
+            if turn.ends_call and self._backlog.has_run(turn.step):
+                finish([self._counter.count_batch, self._counter.count_call])
+
+    def _optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any], turn: _Turn) -> Any:
+        if self._is_plain:
+            place = self._loop.batch_idx, self.geometry.per_update, turn.step.ends_update
+            stock = partial(self._closure.optimize, arguments, *place, self._has_listeners)
+        if turn.step.ends_update and self._ends_with_update:
+            return stock()  # it leads to `IPUStrategy.optimizer_step`
+        with self.on_device():
+            outputs = stock()
+        return outputs  # noqa: RET504  # until here the variable keeps the stand-ins alive
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Records what runs within it as the batch's step, and then calls the device if that step is the call's last.
+
+        Within a step that is being recorded already, or outside of any batch, it does nothing.
+        """
+        turn = self._turn
+        if turn is None or self._backlog.running is not None or not turn.step.is_running:
+            yield
+            return
+        with self._services.recording(self._queue, turn.step), self.updates.during(turn.step):
+            yield
+        self._services.stages.device.draws_on_host |= turn.step.draws
+        if turn.ends_call:
+            self._call_device(turn.ends_epoch)
+        self._queue.weights.serve_unwatched_views()
+
+    def _call_device(self, ends_epoch: bool) -> None:
+        self._queue.flush(ends_epoch)
+        self.updates.end_call()
+        self._services.logging.show(self._queue.deliver())
+
+    def _next_turn(self, arguments: Dict[str, Any]) -> _Turn:
         trainer, geometry, count = self._trainer, self.geometry, self._loop.batch_progress.current.ready
-        if self._accumulation != trainer.accumulate_grad_batches:
+        if self.updates.needs_even_rows:
+            arguments["batch"] = self._as_long_as_its_row(arguments["batch"], (count - 1) % geometry.per_update)
+        step, ends_epoch = self._queue.new_step(arguments["batch"]), internals.is_last_training_batch(trainer)
+        step.context, step.ends_update = BatchContext.current(trainer), ends_epoch or count % geometry.per_update == 0
+        if not ends_epoch:
+            step.later_batches = int(min(-count % geometry.micro_batches, trainer.num_training_batches - count))
+        return _Turn(step, not step.later_batches, ends_epoch)
+
+    def _as_long_as_its_row(self, batch: Any, position: int) -> Any:
+        """Replicas that each make the update need batches of one size."""
+        if not position:
+            self._row_size = count_samples(batch)
+        return filled(batch, self._row_size) if count_samples(batch) < self._row_size else batch
+
+    def _hold_schedulers(self) -> None:
+        """In manual optimization too, only a call's last batch moves them."""
+        configured = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        for scheduler in (*configured, *hook_scan.held(self._trainer, (LRScheduler, ReduceLROnPlateau))):
+            self._until_batch_ends.enter_context(shadowed(scheduler, step=lambda *args, **kwargs: None))
+
+    def _refuse_changes(self) -> None:
+        trainer = self._trainer
+        if trainer.lightning_module.automatic_optimization != self._is_automatic:
+            raise MisconfigurationException(
+                "`automatic_optimization` has changed during the fit, which an IPU cannot follow. Use manual"
+                " optimization throughout, or call `fit` once for each part."
+            )
+        if self._backlog.steps and self._accumulation != trainer.accumulate_grad_batches:
             raise MisconfigurationException(
                 f"`accumulate_grad_batches` changes to {trainer.accumulate_grad_batches} between two batches that the"
-                " IPU runs together. Change it in `on_train_batch_end` or `on_train_epoch_start`."
+                " IPU runs together. Change it in `on_train_epoch_start`, or after a batch that ends an update."
             )
-        is_last = internals.is_last_training_batch(trainer)
-        ends_update, ends_call = (
-            is_last or count % each == 0 for each in (geometry.per_update, geometry.micro_batches)
-        )
-        if not self._waiting:
-            self._begin_call()
-        if internals.skips_backward(trainer):
-            self._waiting.append(self.step.forward_only(stock, arguments))
-            return self._waiting[-1].result
-        if ends_call:
-            self._begin_update()
-        self._waiting.append(self.step.record(stock, arguments, count - 1, ends_update, ends_call))
-        if ends_call:
-            self._calls_before = self._runner.device.training_calls  # the step may have called for a value
-        elif not (self._shows_gradients and self.step.may_run_alone()):
-            raise Deferred
-        self._queue.train(is_last)
-        self._queue.deliver()
-        return self._waiting[-1].result
 
-    def _take_unheard_batches(self, fetcher: Any) -> bool:
-        """Those before the last of the call, without Lightning's loop. Tells whether there were any."""
-        trainer, step, geometry = self._trainer, self.step, self.geometry
-        if geometry.micro_batches == 1 or step.has_listeners or not step.is_plain or self._runner.has_transfer_hooks:
-            return False
-        progress = self._loop.batch_progress
-        first = progress.current.ready
-        count = min(-(first + 1) % geometry.micro_batches, internals.count_uneventful_batches(trainer, fetcher))
-        if count and not self._waiting:
-            self._begin_call()
-        for batch_idx in range(first, first + count):
-            batch, ends_update = next(fetcher)[0], (batch_idx + 1) % geometry.per_update == 0
-            internals.begin_batch(progress)
-            if batch is not None:
-                batch = self._runner.caster.as_seen_by_step(trainer.precision_plugin.convert_input(batch))
-                ticket = step.repeat(batch, batch_idx, ends_update)
-                if ticket is None:
-                    arguments = dict(list({"batch": batch, "batch_idx": batch_idx}.items())[: 1 + self._takes_index])
-                    trainer.strategy.on_train_batch_start(batch, batch_idx)
-                    ticket = step.record(lambda: None, arguments, batch_idx, ends_update, ends_call=False)
-                self._waiting.append(ticket)
-            internals.count_batch(progress)
-            if trainer.should_stop:
-                break
-        return count > 0
+    def _run_forward_only(self, stock: Callable[[], Any], batch: Any) -> Any:
+        """``StochasticWeightAveraging`` ends with an epoch of steps that no update follows."""
+        queue = self._forward_only = self._forward_only or self._services.stages.evaluation_queue(_STAGE)[0]
+        step = queue.new_step(batch)
+        step.context = BatchContext.current(self._trainer)
+        with shadowed(self._trainer.optimizers[0], step=lambda closure: closure()), self._services.recording(
+            queue, step
+        ):
+            outputs = stock()
+        queue.flush()
+        self._services.logging.show(queue.deliver())
+        return outputs
 
-    def compile(self, batches: Iterator[List[Any]]) -> None:
-        """For the first update. Each of ``batches`` holds the arguments of a step."""
-        trainer, loop, progress = self._trainer, self._loop, self._loop.batch_progress.current
-        self._queue.expect_batches(trainer.num_training_batches)
-        for batch_idx, given in zip(range(self._queue.geometry.per_update), batches):
-            arguments = OrderedDict(zip(("batch", "batch_idx"), given))
-            optimize = partial(type(loop.manual_optimization).run, loop.manual_optimization, arguments)
-            if trainer.lightning_module.automatic_optimization:
-                automatic = loop.automatic_optimization
-                optimize = partial(type(automatic).run, automatic, trainer.optimizers[0], batch_idx, arguments)
-            with shadowed(progress, ready=batch_idx + 1):
-                ends_update = batch_idx + 1 == self.geometry.per_update or internals.is_last_training_batch(trainer)
-                self.step.record(optimize, arguments, batch_idx, ends_update, ends_call=False)
-        self._queue.compile()
+    # Calls that end without their last step
 
-    def _begin_update(self) -> None:
-        self._scheduler_steps_before = {}
-        self._hold, self._calls_before = SignalHold(), self._runner.device.training_calls
-        self._hold.begin()
+    def note_missing_batch(self) -> None:
+        """The loader has yielded ``None``, for which Lightning leaves out the step, ``zero_grad`` and the update."""
+        if self._is_automatic and self.geometry.per_update > 1:
+            self.updates.keep_gradients_if_possible("the loader may yield `None` for a batch of an update")
 
-    def _end_update(self) -> None:
-        self._hold.end()
-        self._calls_before = None
+    def _after_missing_batch(self) -> None:
+        geometry, count = self.geometry, self._loop.batch_progress.current.ready
+        last, ends_epoch = self._backlog.steps[-1], internals.is_last_training_batch(self._trainer)
+        if not last.ends_update and (ends_epoch or count % geometry.per_update == 0):
+            last.ends_update = not self._is_automatic  # each replica's step has called the optimizer itself
+            self._end_call_early()
+        elif ends_epoch or count % geometry.micro_batches == 0:
+            self._end_call_early()
 
-    def _run_epoch(self, *args: Any) -> None:
-        self.step.follow_hooks()
+    @uninterrupted
+    def _end_call_early(self) -> None:
+        try:
+            self.updates.follow_weights()
+            self._call_device(ends_epoch=True)
+        finally:
+            self._counter.count_call()
+        internals.publish_logs(self._trainer)
+
+    # Epochs
+
+    def _run_fit(self, stock: Callable[[], None]) -> None:
+        with self._services.costs.noticing_host_only(self._queue):
+            stock()
+
+    def _run_epoch(self, stock: Callable, *args: Any) -> None:
+        self._follow_hooks()
+        self._is_new_pass = True
         with ExitStack() as stack:
             for finder in internals.rate_finders(self._trainer):
-                hooks = {name: partial(self._once_a_call, getattr(finder, name)) for name in _BATCH_HOOKS}
+                hooks = {name: partial(self._once_a_call, getattr(finder, name)) for name in hook_scan.BATCH_HOOKS}
                 stack.enter_context(shadowed(finder, **hooks))
             try:
-                self._stock.run(*args)
+                stock(*args)
+                if self._backlog.steps:  # it was told to stop, or its loader was shorter than it said
+                    self._end_call_early()
             except BaseException:
-                finish([self._queue.abandon])
+                finish([self._queue.abandon, self._counter.count_call])
                 raise
-            if self._waiting:  # it was told to stop, or its loader was shorter than it said
-                self._finish_call(trains_all=self._trainer.world_size > 1 and not self._trainer.should_stop)
+
+    def _begin_pass(self) -> None:
+        trainer, self._is_new_pass = self._trainer, False
+        self._services.begin_loader(_STAGE, self._queue, 0)
+        self.updates.expect_batches(trainer.num_training_batches, self.geometry)
+        if may_yield_none(internals.combined_loader_of(trainer, _STAGE).iterables):
+            self.note_missing_batch()
 
     def _once_a_call(self, hook: Callable, *args: Any) -> None:
         """The finder takes one reading for each learning rate, and tells by that flag when."""
         with shadowed(self._trainer, accumulate_grad_batches=self.geometry.micro_batches):
             hook(*args)
 
-    def _run_batch(self, fetcher: Any) -> None:
-        if self._take_unheard_batches(fetcher):
-            return
-        # A process that ran its steps early and alone would wait for the others for ever.
-        self._may_pause = bool(self._queue.waiting) and self._trainer.world_size == 1
-        try:
-            self._stock.advance(fetcher)
-        except Deferred:
-            internals.leave_batch(self._trainer, self._loop)
-            return
-        except BaseException:
-            self._complete_update()
-            raise
-        finally:
-            self._end_pause()
-        if self._waiting and not internals.is_accumulating(self._trainer):  # the loader has yielded `None`
-            self._finish_call(trains_all=True)
+    def _validate(self, stock: Callable[[], Any]) -> Any:
+        """A validation between two batches of a call finds the weights, the buffers and the logs of the CPU."""
+        if self._backlog.steps:
+            with internals.as_in_training(self._trainer):
+                self._queue.weights.expose()
+                self._services.logging.show_waiting()
+                internals.publish_logs(self._trainer)
+        return stock()
 
-    def _pause_for_hook(self) -> None:
-        """One before the step uses the weights or the optimizer's state, and earlier steps are waiting."""
-        if self._may_pause and not self._queue.is_calling:
-            self._may_pause, self._pause = False, ExitStack()
-            self._pause.enter_context(self._queue.paused())
+    # Compiling ahead of time
 
-    def _end_pause(self) -> None:
-        self._may_pause, pause, self._pause = False, self._pause, None
-        if pause is not None:
-            pause.close()
-
-    def _complete_update(self) -> None:
-        if self._calls_before is not None:
-            finish([self._make_up, self._end_update])
-
-    def _finish_call(self, trains_all: bool) -> None:
-        try:
-            self._begin_update()
-            self._queue.train(is_last=True) if trains_all else self._queue.run()
-            if not trains_all and len(self._waiting) < self._queue.geometry.per_update:
-                self._calls_before = self._runner.device.training_calls  # it has only added to the gradients
-            self._queue.deliver()
-            self.step.updates.forget_earlier_steps()
-        finally:
-            self._complete_update()
-        has_logs = any(ticket.step.logs for ticket in self._waiting)
-        self._catch_up(self._waiting, 0)
-        if has_logs:
-            internals.publish_logs(self._trainer)
-
-    def _validate(self) -> Any:
-        with self._queue.paused() if self._queue.waiting else nullcontext():
-            return self._stock.validate()
-
-    def _step_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
-        if self._calls_before is not None:
-            self._scheduler_steps_before[interval] = self._loop.scheduler_progress.total.ready
-            self._stock.update_schedulers(interval, update_plateau_schedulers)
-        elif self._trainer.lr_scheduler_configs:
-            uninterrupted(self._stock.update_schedulers)(interval, update_plateau_schedulers)
-        if interval == "epoch" or not internals.is_last_training_batch(self._trainer):
-            if self._calls_before is not None:
-                self._end_update()
-            if self._waiting and not self._queue.waiting:
-                self._resume_last_batch()
-
-    def _resume_last_batch(self) -> None:
-        *earlier, last = self._waiting
-        self._catch_up(earlier, 1)
-        if earlier:
-            internals.enter_batch(self._trainer, last.step.batch, None)
-        self._runner.replay_logs(last, _STAGE)
-
-    def _catch_up(self, tickets: List[Ticket], later: int) -> None:
-        """``later`` batches have been started since the last of these."""
-        trainer, self._waiting = self._trainer, []
-        for count, ticket in enumerate(tickets):
-            batch = ticket.step.batch
-            if self.step.has_listeners or ticket.step.logs:
-                internals.enter_batch(trainer, batch, None)
-                self._runner.replay_logs(ticket, _STAGE)
-            if self.step.has_listeners:
-                with self._as_before_update(len(tickets) - 1 - count + later):
-                    internals.end_batch(trainer, "on_train_batch_end", ticket.result, batch, ticket.batch_idx)
-
-    @contextmanager
-    def _as_before_update(self, batches: int) -> Iterator[None]:
-        """The counts and the learning rate read as they did for that batch. A checkpoint has those of its weights."""
-        trainer, updates = self._trainer, self._loop.global_step - self._global_step_before
-        groups = [group for each in trainer.optimizers for group in each.param_groups]
-        save = trainer.save_checkpoint
-
-        def rewind() -> None:
-            stack.enter_context(internals.rewound(self._loop.batch_progress, batches))
-            stack.enter_context(internals.without_updates(trainer, updates))
-            self.step.hold_schedulers(stack)
-            for group, rate in zip(groups, self._rates_before):
-                if group.get("lr") is not rate:
-                    stack.callback(_restore_rate, group, rate, group["lr"])
-                    group["lr"] = rate
-
-        def save_checkpoint(*args: Any, **kwargs: Any) -> None:
-            stack.close()
-            save(*args, **kwargs)
-            rewind()
-
-        with ExitStack() as stack, shadowed(trainer, save_checkpoint=save_checkpoint):
-            uninterrupted(rewind)()
-            yield
-
-    def _make_up(self) -> None:
-        loop = self._loop
-        if self._calls_before == self._runner.device.training_calls:
-            internals.uncount_optimizer_steps(self._trainer, loop.global_step - self._global_step_before)
-            return
-        if loop.global_step == self._global_step_before:
-            internals.count_optimizer_step(self._trainer)
-        if loop.batch_progress.current.processed < loop.batch_progress.current.started:
-            loop.batch_progress.increment_processed()
-        for interval in ("step", "epoch") if internals.is_last_training_batch(self._trainer) else ("step",):
-            begun = loop.scheduler_progress.total.ready
-            if self._scheduler_steps_before.setdefault(interval, begun) == begun:
-                self._stock.update_schedulers(interval, False)
-
-
-def _restore_rate(group: Dict[str, Any], shown: Any, real: Any) -> None:
-    """Unless the hook has set one."""
-    if group["lr"] is shown:
-        group["lr"] = real
+    def compile(self, batches: Iterator[List[Any]]) -> None:
+        """Compiles the first update. Each of ``batches`` holds the arguments of a step."""
+        trainer, loop = self._trainer, self._loop
+        self._begin_pass()
+        for batch_idx, given in zip(range(self.geometry.per_update), batches):
+            arguments = OrderedDict(zip(("batch", "batch_idx"), given))
+            stock = partial(type(loop.manual_optimization).run, loop.manual_optimization, arguments)
+            if self._is_automatic:
+                automatic = loop.automatic_optimization
+                stock = partial(type(automatic).run, automatic, trainer.optimizers[0], batch_idx, arguments)
+            with shadowed(loop.batch_progress.current, ready=batch_idx + 1), self._until_batch_ends:
+                self.updates.follow_weights()
+                turn = self._next_turn(arguments)._replace(ends_call=False)
+                if not self._is_automatic:
+                    self._hold_schedulers()
+                with shadowed(self, _turn=turn), self._counter.drafting():
+                    self._optimize(stock, arguments, turn)
+        self._queue.compile()

@@ -1,5 +1,6 @@
 """The update as the step's own work: torch's backward pass, the hooks and the optimizers all go onto the tape."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, List, Optional, Tuple
 
@@ -7,78 +8,122 @@ import torch
 from torch import Tensor
 
 from ...utilities.exceptions import MisconfigurationException
+from ..base.errors import refusal
 from ..base.imports import import_poptorch
 from ..base.modes import plain_torch
-from ..schedule.whole_step_queue import Notes, WholeStepQueue
+from ..base.options import Geometry, for_whole_step
+from ..device.whole_step_cache import WholeStepCache
+from ..schedule.queue import StepQueue
+from ..schedule.row_packing import Notes, RowPacking
+from ..schedule.trial import TrialReader
 from ..tape.autograd import Pass
-from ..tape.graph import Value
+from ..tape.derivatives import SumOfReplicas
+from ..tape.graph import Kind, Value, ancestors
+from ..tape.plan import reached_by_gradient
 from ..tape.step import Effect, Step
 from ..update.attribute import own_gradient, set_own_gradient
-from ..update.gradients import Accumulation, number_leaf
+from ..update.gradients import Accumulation, Gradients, number_leaf
 from ..update.host_state import HostState
+from ..update.kinds import NotNative
 from ..update.loss_scale import LossScale
 from ..update.optimizers import OptimizerSteps
+from .update_protocol import DroppedGradients
 
 if TYPE_CHECKING:
     from ... import Trainer
 
 
-class WholeStep:
-    """Call its methods with the recorder paused."""
+class WholeStepUpdate:
+    """Making one gives the queue the programs, the packing and the reader of whole steps."""
 
-    def __init__(self, trainer: "Trainer", queue: WholeStepQueue, scale: LossScale) -> None:
-        self._trainer, self.queue, self._scale = trainer, queue, scale
-        self._recorder, self._weights, self.gradients = queue.recorder, queue.weights, queue.gradients
-        self._optimizers = OptimizerSteps(self._weights, self._recorder, self.gradients, queue.settle)
-        self._is_automatic, self._scale_leaf = trainer.lightning_module.automatic_optimization, number_leaf()
-        self._before: List[HostState] = []
-        self._ends_update = True
-        self._latest: Dict[int, Tuple[HostState, Step]] = {}
+    runs_optimizer = True
+
+    def __init__(
+        self, trainer: "Trainer", queue: StepQueue, scale: LossScale, dropped: DroppedGradients, obstacle: NotNative
+    ) -> None:
         for optimizer in trainer.optimizers:
             if isinstance(optimizer, (torch.optim.LBFGS, torch.optim.SparseAdam)):
                 raise MisconfigurationException(
                     f"`{type(optimizer).__name__}` cannot run on an IPU, whose program has fixed shapes and a fixed"
                     " length. Use another optimizer, such as Adam."
                 )
+        self._queue, self._recorder, self._weights = queue, queue.recorder, queue.weights
+        self._scale, self._scale_leaf, self._dropped = scale, number_leaf(), dropped
+        self._is_automatic = trainer.lightning_module.automatic_optimization
+        caller, geometry = queue.caller, queue.packing.geometry
+        self._options = caller.cache.settings.options
+        settings = replace(caller.cache.settings, options=for_whole_step(self._options))
+        self._cache = caller.cache = WholeStepCache(settings, self._weights, caller.device, obstacle)
+        self._gradients = Gradients(self._weights, self._recorder, geometry.replicas > 1)
+        self._packing = queue.packing = RowPacking(
+            caller, self._cache, self._gradients, geometry, queue.packing.keeps_buffers, not self._is_automatic
+        )
+        queue.reader = TrialReader(caller, self._cache, self._packing)
+        self._optimizers = OptimizerSteps(self._weights, self._recorder, self._gradients, self._packing.settle)
+        self.needs_even_rows = not self._is_automatic and geometry.per_update > 1
+        self._before: List[HostState] = []
+        self._latest: Dict[int, Tuple[HostState, Step]] = {}
 
-    def _factor(self) -> float:
-        """Lightning has divided an automatic step's loss already."""
-        geometry, options = self.queue.geometry, self._trainer.strategy.training_opts  # type: ignore[attr-defined]
-        sums = options.Training.accumulation_and_replication_reduction_type == import_poptorch().ReductionType.Sum
-        return (geometry.per_update if sums else 1) / (1 if self._is_automatic else geometry.per_update)
+    def use_options(self, options: Any) -> None:
+        self._options, self._packing.geometry = options, Geometry.of(options)
+        self._cache.use_options(for_whole_step(options))
+        self._gradients.begin(self._share())
+
+    def _share(self) -> float:
+        """Tells what a replica's gradient counts for. Lightning has divided an automatic step's loss already."""
+        geometry = self._packing.geometry
+        sums = self._options.Training.accumulation_and_replication_reduction_type == import_poptorch().ReductionType.Sum
+        factor = (geometry.per_update if sums else 1) / (1 if self._is_automatic else geometry.per_update)
+        return factor * geometry.input_groups / geometry.replicas if geometry.replicas > 1 else 1.0
 
     def adopt(self, lent: List[Tensor], zeroed: Collection[str], earlier: Dict[Step, List[Pass]]) -> None:
         """Takes over the gradients, and the steps that have been recorded for this update."""
         for name in zeroed:
             weight = self._weights.tensors[name]
             set_own_gradient(weight, torch.zeros(weight.shape, dtype=weight.dtype))
-        for name in (*zeroed, *(self._weights.names[id(weight)] for weight in lent)):
-            self.gradients.lend(name)
-        self.gradients.take_back()
+        for name in (*zeroed, *self._weights.names_of(lent)):
+            self._gradients.lend(name)
+        self._gradients.take_back()
         self._weights.refresh()
         self._weights.watch()
-        self._share = self._factor() * self.queue.geometry.input_groups / self.queue.geometry.replicas
-        self.gradients.begin(self._share if self.queue.geometry.replicas > 1 else 1.0)
+        self._gradients.begin(self._share())
         with self._recorder.paused():
             for step, passes in earlier.items():
                 parts = self._recorder.autograd.run_for_finished(passes, self._scale_for(step))
-                self.queue.rewrite(step, self.gradients.add_to_finished(step, parts))
+                self._packing.rewrite(step, self._gradients.add_to_finished(step, parts))
 
-    def begin(self, ends_update: bool) -> None:
-        self._before, self._ends_update, self._optimizers.creates_state = [], ends_update, False
-        self._recorder.tracker.may_write = lambda name, value: (
-            name in self.queue.shared_weights or self.queue.is_alike_in_replicas(value)
-        )
-        self.queue.note(self._recorder.tracker.step, self._notes(Accumulation({}, False)))
+    # One step
 
-    def _notes(self, accumulation: Accumulation) -> Notes:
-        return Notes(accumulation, self._ends_update, self._optimizers.creates_state, partial(_restore, self._before))
+    def before_step(self) -> None:
+        self._gradients.take_back()
 
-    def finish(self) -> None:
+    def begin(self, step: Step) -> None:
+        self._before, self._optimizers.creates_state = [], False
+        self._recorder.tracker.may_write = self._may_write
+        self._packing.note(step, Notes(Accumulation({}, False), False, self._before))
+
+    def _may_write(self, name: str, value: Value) -> bool:
+        """A buffer may also get what is alike in all replicas, as a spectral norm's vectors are."""
+
+        def is_alike() -> bool:
+            nodes = ancestors([value], lambda each: isinstance(each.node, SumOfReplicas))
+            return not any(node.kind is Kind.INPUT or getattr(node, "is_random", False) for node in nodes)
+
+        if name in self._packing.shared_weights:
+            return True
+        return self._packing.are_steps_parallel and self._recorder.tracker.graph.once(("is alike", value), is_alike)
+
+    def finish(self) -> Optional[Tensor]:
         """Of the steps that the replicas take together, each starts from the same optimizer."""
-        self.queue.note(self._recorder.tracker.step, self._notes(self.gradients.finish()))
-        if not (self._is_automatic or self._ends_update):
-            _restore(self._before)
+        step = self._recorder.tracker.step
+        self._packing.note(step, Notes(self._gradients.finish(), self._optimizers.creates_state, self._before))
+        if not (self._is_automatic or step.ends_update):
+            for state in reversed(self._before):
+                state.restore()
+        return None
+
+    def end_call(self) -> None:
+        """The gradients stay in their buffers, as they would on the CPU."""
 
     def _scale_for(self, step: Step) -> Optional[Value]:
         if not self._scale.is_needed:
@@ -87,12 +132,17 @@ class WholeStep:
         return self._scale_leaf
 
     def backward(self, request: Pass) -> None:
-        self._recorder.autograd.run(request, self._scale_for(self._recorder.tracker.step), self.gradients.add)
-        self.gradients.after_backward()
+        lost = {name for name in self._dropped.consumed if not self._gradients.has(name)}
+        if lost and request.inputs is None:
+            self._dropped.refuse_adding(lost & reached_by_gradient(list(request.seeds)))
+        self._recorder.autograd.run(request, self._scale_for(self._recorder.tracker.step), self._gradients.add)
+        self._gradients.after_backward()
 
-    def call(self, function: Callable, *args: Any) -> Any:
+    # The optimizer
+
+    def clip(self, stock: Callable, optimizer: Any, norm: float) -> None:
         with self._recorder.resumed():
-            return function(*args)
+            stock(optimizer, norm)
 
     def step(self, optimizer: Any, stock: Callable, closure: Optional[Callable]) -> Any:
         self._await_new_state(optimizer)
@@ -102,42 +152,66 @@ class WholeStep:
         before.note_end()
         if is_finite is not None:
             self._latest[id(optimizer)] = before, step
-            effect = partial(self._after_update, optimizer, before) if self._ends_update else lambda is_finite: ()
+            effect = partial(self._after_update, optimizer, before) if step.ends_update else lambda is_finite: ()
             step.effects.append(Effect(effect, ((is_finite,), {}), []))
         return result
 
     def _await_new_state(self, optimizer: Any) -> None:
         """If the update that has made it is skipped, this one has to make it again."""
         before, step = self._latest.get(id(optimizer), (None, None))
-        is_alone = self._is_automatic or self.queue.geometry.per_update == 1
+        is_alone = self._is_automatic or self._packing.geometry.per_update == 1
         if before is not None and step is not None and before.has_created and is_alone and not step.is_running:
             step.run_effects()
 
     def _after_update(self, optimizer: Any, before: HostState, is_finite: Tensor) -> Any:
-        if not is_finite:
-            before.restore(but=["lr"]) if self._latest[id(optimizer)][0] is before else before.uncount()
+        if not is_finite and self._latest[id(optimizer)][0] is before:
+            before.restore(but=["lr"])
+        elif not is_finite:
+            before.uncount()
         self._scale.note_update(bool(is_finite))
         return ()
 
-    def clear(self, names: List[str], set_to_none: bool, dropped: Collection[str], is_in_step: bool) -> None:
-        """``dropped`` are those that had a gradient which PopART has not kept."""
+    def before_state_use(self) -> None:
+        """The state is on the tape, and so always current."""
+
+    # The gradients
+
+    def clear(self, names: List[str], set_to_none: bool, dropped: Collection[str]) -> None:
         for name in names:
             weight = self._weights.tensors[name]
-            had = self.gradients.has(name) or name in dropped or own_gradient(weight) is not None
-            self.gradients.set(name, None)
+            had = self._gradients.has(name) or name in dropped or own_gradient(weight) is not None
+            self._gradients.set(name, None)
             set_own_gradient(weight, None)
-            if had and not set_to_none and is_in_step:
-                self.gradients.set_zero(name)
+            if had and not set_to_none and self._queue.backlog.running is not None:
+                self._gradients.set_zero(name)
             elif had and not set_to_none:
                 with plain_torch():
                     set_own_gradient(weight, torch.zeros(weight.shape, dtype=weight.dtype))
-                self.gradients.lend(name)
+                self._gradients.lend(name)
+
+    def gradient_of(self, name: str) -> Optional[Tensor]:
+        self._require_known(name)
+        return self._gradients.get(name)
+
+    def _require_known(self, name: str) -> None:
+        if name in self._dropped.unkept or not self._gradients.has(name):
+            self._dropped.refuse_use(name)
+
+    def set_gradient(self, name: str, gradient: Tensor) -> None:
+        self._gradients.set(name, gradient)
+
+    def before_read(self) -> None:
+        """The backward pass has run on the tape, so the gradient is there."""
 
     def lend(self, name: str) -> None:
-        self.queue.settle()
-        self.gradients.lend(name)
+        self._require_known(name)
+        self._weights.expose()
+        if self._queue.backlog.pending:
+            raise refusal(
+                f"A hook uses the gradient of `{name}`, which is the mean over batches that the replicas are yet to"
+                f" get. Use it only when `batch_idx + 1` is a multiple of {self._packing.geometry.input_groups}."
+            )
+        self._gradients.lend(name)
 
-
-def _restore(states: List[HostState]) -> None:
-    for state in reversed(states):
-        state.restore()
+    def close(self) -> None:
+        self._gradients.lend_all()

@@ -1,15 +1,23 @@
 """The update that PopART makes itself, with its own backward pass and optimizer."""
 
 import math
-from typing import Any, Callable, Dict, FrozenSet, List, Optional
+from typing import Any, Callable, Dict, FrozenSet, List, Optional, Protocol
 
 from torch import Tensor
 
 from ..base.imports import import_poptorch
 from ..base.options import Geometry
+from .gradients import WeightStore
 from .loss_scale import LossScale
 from .twin import Recipe, make_recipe
 from .watch import HyperparameterWatch
+
+
+class OptimizerOwner(Protocol):
+    """Has the optimizers, which a callback may replace during a fit."""
+
+    @property
+    def optimizers(self) -> List[Any]: ...
 
 
 class NativeUpdate:
@@ -17,14 +25,14 @@ class NativeUpdate:
 
     def __init__(
         self,
-        optimizer: Callable[[], Any],
-        weights: Callable[[], Dict[str, Tensor]],
+        owner: OptimizerOwner,
+        weights: WeightStore,
         scale: LossScale,
         clip_norm: Optional[float],
-        agree: Callable[[int], int],
+        agree: Optional[Callable[[int], int]],
     ) -> None:
-        """``agree`` gives the first process's number."""
-        self._optimizer, self._weights, self.scale, self._agree = optimizer, weights, scale, agree
+        """With several processes, ``agree`` gives the first one's number."""
+        self._owner, self._weights, self.scale, self._agree = owner, weights, scale, agree or int
         self.clip_norm, self._watch = clip_norm, HyperparameterWatch()
         self._recipe: Optional[Recipe] = None
         self._held_groups: Optional[List[Dict[str, Any]]] = None
@@ -34,7 +42,7 @@ class NativeUpdate:
 
     @property
     def optimizer(self) -> Any:
-        return self._optimizer()
+        return self._owner.optimizers[0]
 
     @property
     def groups(self) -> List[Dict[str, Any]]:
@@ -44,7 +52,7 @@ class NativeUpdate:
     def recipe(self) -> Recipe:
         if self._recipe is None:
             scaling = self.scale.setting or (self.scale.value if self.takes_measured_scale else None)
-            self._recipe = make_recipe(self.optimizer, self._weights(), self._reached, scaling, self.clip_norm)
+            self._recipe = make_recipe(self.optimizer, self._weights.tensors, self._reached, scaling, self.clip_norm)
             self._trained = frozenset(self._recipe.trained)
         return self._recipe
 
@@ -71,18 +79,29 @@ class NativeUpdate:
         if not reached <= self._reached:
             self._recipe, self._reached = None, self._reached | reached
 
+    def differs_from_held(self) -> bool:
+        """Tells whether the optimizer has other settings now than at the last ``optimizer.step()`` of this call."""
+        return self._held_groups is not None and _settings_of(self._held_groups) != _settings_of(self._plain_groups())
+
+    def _plain_groups(self) -> List[Dict[str, Any]]:
+        groups = list(map(dict, self.optimizer.param_groups))
+        for group in groups if self._watch.may_hold_tensors else ():
+            group.update({key: float(each) for key, each in group.items() if isinstance(each, Tensor)})
+        return groups
+
     def hold(self, clip_norm: Optional[float]) -> None:
         """For ``optimizer.step()``: a scheduler may move on before the device is called."""
-        groups = self.optimizer.param_groups
-        self._held_groups = list(map(dict, groups))
-        for group in self._held_groups if self._watch.may_hold_tensors else ():
-            group.update({key: float(each) for key, each in group.items() if isinstance(each, Tensor)})
+        self._held_groups = self._plain_groups()
         if clip_norm != self.clip_norm:
             self.clip_norm, self._recipe = clip_norm, None
         self.follow_optimizer()
 
     def release(self) -> None:
         self._held_groups = None
+
+
+def _settings_of(groups: List[Dict[str, Any]]) -> List[Dict[str, Any]]:
+    return [{**group, "params": len(group["params"])} for group in groups]
 
 
 def loss_factor(recipe: Recipe, options: Any) -> float:

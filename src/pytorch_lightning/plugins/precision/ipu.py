@@ -1,12 +1,10 @@
 import math
 from typing import Any, Union
 
-from torch import Tensor
 from torch.nn import Module
 from typing_extensions import override
 
-from ..._ipu.base import trees
-from ..._ipu.batching.halving import halved
+from ..._ipu.batching.halving import halved, halved_batch
 from .precision import Precision
 
 _PRECISIONS = {"32": "32-true", "32-true": "32-true", "16": "16-mixed", "16-mixed": "16-mixed", "16-true": "16-true"}
@@ -53,13 +51,7 @@ class IPUPrecision(Precision):
 
         ``convert_input`` would do this before the batch-transfer hooks, which run on the CPU and need float32.
         """
-        return batch if self.precision == "32-true" else trees.map_leaves(batch, _to_float16)
-
-
-def _to_float16(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    return halved(leaf, "The batch", "Scale the data down, or use `precision='32-true'`")
+        return batch if self.precision == "32-true" else halved_batch(batch)
 
 
 IPUPrecisionPlugin = IPUPrecision

@@ -1,0 +1,109 @@
+"""Makes the device calls of one stage, and gives the steps their outputs."""
+
+from contextlib import contextmanager
+from typing import Iterator, List, Optional, Sequence
+
+import torch
+from torch import Tensor
+
+from ..base.modes import plain_torch
+from ..base.patching import shadowed
+from ..device import crosscheck
+from ..device.cache import Needs, ProgramCache
+from ..device.code import Slot
+from ..device.device import Device
+from ..device.program import Program
+from ..device.weights import Weights
+from ..lowering.lower import CannotLower
+from ..tape.step import Step
+from ..update.native import NativeUpdate
+from .backlog import Backlog
+from .plans import Plans
+
+#: What the inputs of a wrong guess can raise before the device is called.
+_BAD_GUESS = (CannotLower, IndexError, ValueError)
+
+
+class Caller:
+    """Knows how to make a call. Which steps share one is for a ``Packing`` to say."""
+
+    def __init__(self, cache: ProgramCache, weights: Weights, device: Device) -> None:
+        self.cache, self.weights, self.device = cache, weights, device
+        self.backlog, self.plans = Backlog(device), Plans()
+        self.calls = 0
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Within it no torch call goes onto the tape, and no read leads to another call."""
+        with plain_torch(), shadowed(self.backlog, is_calling=True):
+            yield
+
+    def program_for(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
+        """Returns ``None`` if the steps have got new plans, which leave to the host what the device cannot do."""
+        try:
+            return self.cache.program_for(slots, needs)
+        except CannotLower as error:
+            if all(node.suits_host for node in error.nodes):
+                raise
+            for node in error.nodes:
+                node.suits_host = True
+        self.plans.forget()
+        for step in self.backlog.steps:
+            step.plan = self.plans.get(step.plan.loss, step.plan.writes, step.plan.wanted, step)
+        return None
+
+    def call(
+        self,
+        program: Program,
+        slots: Sequence[Optional[Slot]],
+        update: Optional[NativeUpdate] = None,
+        commits: bool = True,
+    ) -> None:
+        """Unless it ``commits``, a whole step's call changes no weight."""
+        slots = _filled(slots, program)
+        with torch.inference_mode(False), torch.no_grad():
+            self._run(program, slots, program.code.inputs(slots, commits), update, commits, is_tentative=False)
+
+    def call_on_a_guess(
+        self, slots: Sequence[Optional[Slot]], needs: Optional[Needs] = None, update: Optional[NativeUpdate] = None
+    ) -> int:
+        """Returns how many of the slots the call has taken: none if the guess is of no use. An update is tentative."""
+        active = list(filter(None, slots))
+        if self.cache.find(active, needs) is None and len({slot.plan for slot in active}) > 1:
+            return 0  # the steps themselves may never need this mixture compiled
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                program = self.cache.program_for(active, needs, is_guess=True)
+                taken = slots[: program.geometry.micro_batches]
+                inputs = program.code.inputs(_filled(taken, program))
+            except _BAD_GUESS:
+                return 0
+            self._run(program, _filled(taken, program), inputs, update, True, is_tentative=update is not None)
+        return len(taken)
+
+    def _run(
+        self,
+        program: Program,
+        slots: Sequence[Optional[Slot]],
+        inputs: List[Tensor],
+        update: Optional[NativeUpdate],
+        commits: bool,
+        is_tentative: bool,
+    ) -> None:
+        first = next(filter(None, slots))
+        is_new, program.is_checked = not (program.is_checked or self.weights.is_stale), True
+        expected = crosscheck.on_host(first, self.weights.mirrors) if is_new else {}
+        program.code.hand_out(self.device.run(program, inputs, update, is_tentative, commits), slots)
+        self.calls += 1
+        if expected:
+            crosscheck.compare(expected, first, self.cache.settings.step_name)
+
+    def compute_on_host(self, step: Step) -> None:
+        with self.calling():
+            for output in step.plan.outputs:
+                step.compute(output)
+        step.drop_intermediates()
+
+
+def _filled(slots: Sequence[Optional[Slot]], program: Program) -> List[Optional[Slot]]:
+    return [*slots, *[None] * (program.geometry.micro_batches - len(slots))]

@@ -1,0 +1,213 @@
+"""Packs training steps whose update PopART makes. Each iteration of the program takes the steps of one update."""
+
+import math
+from typing import Any, Dict, List, Optional, Sequence
+
+from torch import Tensor
+
+from ..base.interrupts import uninterrupted
+from ..base.options import Geometry
+from ..device.cache import Needs
+from ..device.code import Slot
+from ..tape.graph import Kind
+from ..tape.step import Step
+from ..update.kinds import NotNative
+from ..update.native import NativeUpdate
+from ..update.twin import awaiting_undampened_update
+from .caller import Caller
+
+
+class NativePacking:
+    """PopART cannot stop halfway through an update, so a step waits at least until the last one of its update."""
+
+    trains = is_native = True
+
+    def __init__(self, caller: Caller, update: NativeUpdate, keeps_buffers: bool) -> None:
+        """``keeps_buffers`` is off if the replicas would each change their own."""
+        self._caller, self._backlog, self._cache, self._weights = caller, caller.backlog, caller.cache, caller.weights
+        self.update, self.keeps_buffers = update, keeps_buffers
+
+    @property
+    def geometry(self) -> Geometry:
+        return self._cache.geometry
+
+    def prepare(self) -> None:
+        update = self.update
+        if self.geometry.device_iterations > 1 and awaiting_undampened_update(update.optimizer, update.recipe):
+            raise NotNative(
+                "torch's SGD leaves `dampening` out of its first update, which takes a call of its own",
+                "Use `dampening=0` or `device_iterations=1`",
+            )
+        self._cache.prepare()
+
+    def expect_batches(self, count: float, geometry: Geometry) -> None:
+        """If the epoch's last update will have spare slots, the first program is made to take that too."""
+        spare = -count % geometry.per_update if count < math.inf else 0
+        self._cache.expects_spare_slots = spare >= geometry.input_groups
+
+    # Calls
+
+    def _updates(self) -> List[List[Step]]:
+        """Groups the pending steps by their update. The last group may be incomplete."""
+        updates: List[List[Step]] = []
+        for step in self._backlog.pending:
+            if not updates or updates[-1][-1].ends_update:
+                updates.append([])
+            updates[-1].append(step)
+        return updates
+
+    @uninterrupted
+    def settle(self) -> None:
+        self._run_one_by_one([steps for steps in self._updates() if steps[-1].ends_update], is_last=False)
+
+    @uninterrupted
+    def flush(self, is_last: bool) -> None:
+        updates = self._updates()
+        if updates and updates[-1][-1].ends_update and self._fit_one_call(updates):
+            self.update.follow_optimizer()
+            self._train(self._backlog.pending, self.geometry, is_last)
+        else:
+            self._run_one_by_one(updates, is_last)
+
+    def _run_one_by_one(self, updates: List[List[Step]], is_last: bool) -> None:
+        """As on the CPU, the gradients of steps that no update follows come to nothing."""
+        for steps in updates:
+            self.update.follow_optimizer()
+            if steps[-1].ends_update and any(map(self._has_gradient, steps)):
+                self._train(steps, self.geometry._replace(device_iterations=1), is_last)
+            else:
+                self._run_on_host(steps)
+
+    def _has_gradient(self, slot: Slot) -> bool:
+        return not slot.plan.trained.isdisjoint(self.update.trained)
+
+    def _fit_one_call(self, updates: Sequence[Sequence[Any]]) -> bool:
+        """Each iteration of a program moves all the weights that it trains, and takes no result of an earlier one."""
+        geometry = self.geometry
+        if len(updates) != geometry.device_iterations or any(len(each) != geometry.per_update for each in updates[:-1]):
+            return False
+        if any(
+            isinstance(slot, Step) and slot.promised and slot.awaits_others() for each in updates[1:] for slot in each
+        ):
+            return False
+        trained = {frozenset().union(*(plan.trained for plan in {slot.plan for slot in each})) for each in updates}
+        return len(trained) == 1 and not trained.pop().isdisjoint(self.update.trained)
+
+    def _active(self, slots: Sequence[Slot]) -> List[Optional[Slot]]:
+        """Puts ``None`` in the place of each slot that wants nothing of the device."""
+        working = {
+            plan: bool(plan.writes) or not plan.trained.isdisjoint(self.update.trained)
+            for plan in {each.plan for each in slots}
+        }
+        return [
+            slot if working[slot.plan] or not all(each in slot.known for each in slot.plan.outputs) else None
+            for slot in slots
+        ]
+
+    def _needs(self, active: Sequence[Optional[Slot]], geometry: Geometry, is_last: bool = False) -> Needs:
+        first_replicas = [*active, *[None] * (geometry.micro_batches - len(active))][:: geometry.input_groups]
+        return Needs(geometry, any(slot is None for slot in first_replicas), is_last)
+
+    def _train(self, steps: Sequence[Step], geometry: Geometry, is_last: bool) -> None:
+        caller, done, program = self._caller, self._backlog.done + len(steps), None
+        with caller.calling():
+            while program is None:
+                active = self._active(steps)
+                program = caller.program_for(list(filter(None, active)), self._needs(active, geometry, is_last))
+            self._backlog.expect(len(steps))
+            caller.call(program, active, self.update)
+        self._backlog.advance_to(done)
+        self._check_for_overflow(steps[-1])
+
+    def _check_for_overflow(self, step: Step) -> None:
+        loss = None if step.plan.loss is None else step.known.get(step.plan.loss)
+        if self._weights.may_overflow and loss is not None and not math.isfinite(loss):
+            self._weights.pull()  # it refuses weights that an overflow has ruined
+
+    def _run_on_host(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self._caller.compute_on_host(step)
+        written = self._written_by(steps[:: self.geometry.input_groups])
+        self._backlog.advance_to(self._backlog.done + len(steps))
+        if written:
+            self._weights.pull()
+            self._weights.write(written)
+            self._weights.accept_edits(list(written))
+
+    def compile(self) -> None:
+        steps = self._backlog.pending
+        needs = self._needs(steps[:1] * self.geometry.micro_batches, self.geometry)
+        while any(map(self._has_gradient, steps)) and self._caller.program_for(steps, needs) is None:
+            pass
+
+    def abandon(self) -> None:
+        """The host has no part in PopART's update."""
+
+    # Weights between the steps of a call
+
+    def before_edit(self, names: List[str]) -> None:
+        """A buffer that only the host changes becomes an input, so that each step has its own value of it."""
+        plans = {step.plan for step in self._backlog.pending}
+        used = {node.name for plan in plans for node in plan.nodes if node.kind is Kind.WEIGHT}.intersection(names)
+        for name in sorted(used):
+            weight = self._weights.tensors.get(name)
+            is_devices = weight is None or weight.requires_grad or name in self._weights.changed_on_device
+            if is_devices or any(name in plan.writes for plan in plans):
+                raise NotNative(
+                    f"a hook changes `{name}` between two batches of one update",
+                    "Change it only after a batch that ends an update",
+                )
+        for name in used:
+            self._weights.leave_on_host(name)
+
+    def written_buffers(self) -> Dict[str, Tensor]:
+        """Each replica has buffers of its own, and the module's are those of the first."""
+        return self._written_by(self._backlog.pending[:: self.geometry.input_groups])
+
+    def written_buffer(self, step: Step, name: str) -> Optional[Tensor]:
+        pending, replicas = self._backlog.pending, self.geometry.input_groups
+        position = pending.index(step) if step in pending else len(pending)
+        earlier = [each for each in pending[position % replicas : position : replicas] if name in each.plan.writes]
+        if earlier and earlier[-1].plan.writes[name] in earlier[-1].known:
+            return earlier[-1].known[earlier[-1].plan.writes[name]]
+        return self._written_by(earlier).get(name)
+
+    def _written_by(self, steps: Sequence[Step]) -> Dict[str, Tensor]:
+        written = {}
+        with self._caller.calling():
+            for step in steps:  # in order, so that none has to ask for more than one step back
+                written.update({name: step.compute(value) for name, value in step.plan.writes.items()})
+        return {name: values for name, values in written.items() if name in self._weights.tensors}
+
+    # Guesses
+
+    def room_for_guesses(self, step: Step) -> Optional[int]:
+        return None if self._backlog.done or not self._caller.device.can_take_back else step.later_batches
+
+    def call_early(self, step: Step, guesses: Sequence[Slot], is_complete: bool) -> int:
+        slots, per_update = [*self._backlog.steps, *guesses], self.geometry.per_update
+        self.update.follow_optimizer()
+        if not (
+            is_complete and self._fit_one_call([slots[at : at + per_update] for at in range(0, len(slots), per_update)])
+        ):
+            return 0
+        active = self._active(slots)
+        return (
+            len(guesses) if self._caller.call_on_a_guess(active, self._needs(active, self.geometry), self.update) else 0
+        )
+
+    def keeps_guesses(self) -> bool:
+        return self._caller.device.is_tentative
+
+    def confirm(self) -> bool:
+        backlog, updates = self._backlog, self._updates()
+        self.update.follow_optimizer()
+        if backlog.done or not (updates[-1][-1].ends_update and self._fit_one_call(updates)):
+            return False
+        backlog.expect(len(backlog.steps))
+        if not self._caller.device.confirm(self.update):
+            backlog.advance_to(0)
+            return False
+        backlog.advance_to(len(backlog.steps))
+        self._check_for_overflow(backlog.steps[-1])
+        return True

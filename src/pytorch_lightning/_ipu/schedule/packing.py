@@ -1,0 +1,148 @@
+"""How waiting steps are packed into device calls. This is what differs between evaluation and the two updates."""
+
+from typing import Dict, List, Optional, Protocol, Sequence
+
+from torch import Tensor
+
+from ..base.interrupts import uninterrupted
+from ..base.options import Geometry
+from ..device.code import Slot
+from ..tape.step import HAVE_NO_CPU_FORM, Step
+from .caller import Caller
+
+
+class Packing(Protocol):
+    """Takes the pending steps of a backlog through the device, in their order."""
+
+    #: Whether a program may change the module's buffers. If not, the host does it.
+    keeps_buffers: bool
+    #: Whether a program may change parameters.
+    trains: bool
+    #: Whether PopART derives the gradients.
+    is_native: bool
+
+    @property
+    def geometry(self) -> Geometry: ...
+
+    def settle(self) -> None:
+        """Runs the pending steps as far as that is possible without the batches that are yet to come."""
+
+    def flush(self, is_last: bool) -> None:
+        """Runs all pending steps. ``is_last`` tells whether they end the epoch."""
+
+    def compile(self) -> None:
+        """Compiles what the pending steps need, and runs nothing."""
+
+    def abandon(self) -> None:
+        """Takes back what the pending steps have done on the host, since the device will never run them."""
+
+    def before_edit(self, names: List[str]) -> None:
+        """Is told which weights the host has changed. The pending steps still have to find the old values."""
+
+    def written_buffers(self) -> Dict[str, Tensor]:
+        """Computes the buffers that pending steps have changed, as a hook is to find them."""
+
+    def written_buffer(self, step: Step, name: str) -> Optional[Tensor]:
+        """Computes a buffer as this step is to find it, if an earlier pending step has changed it."""
+
+
+class GuessingPacking(Packing, Protocol):
+    """Can also make a call early, with guesses in the place of the steps that have not ended."""
+
+    def room_for_guesses(self, step: Step) -> Optional[int]:
+        """Returns how many batches after this step's such a call would take, or ``None`` if it cannot be made."""
+
+    def call_early(self, step: Step, guesses: Sequence[Slot], is_complete: bool) -> int:
+        """Returns how many guesses the call has taken. ``is_complete`` tells whether they fill all the room."""
+
+    def keeps_guesses(self) -> bool:
+        """Tells whether the results of the early call still count."""
+
+    def confirm(self) -> bool:
+        """Lets the early call count as that of the pending steps, and tells whether that was possible."""
+
+
+class EvaluationPacking:
+    """Packs steps that do not affect each other on the device, so that they may share calls in any way."""
+
+    keeps_buffers = trains = is_native = False
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller, self._backlog, self._cache = caller, caller.backlog, caller.cache
+
+    @property
+    def geometry(self) -> Geometry:
+        """A pipeline's program may take more batches than the options say."""
+        return self._cache.programs[0].geometry if self._cache.programs else self._cache.geometry
+
+    def is_due(self) -> bool:
+        """Tells whether the steps fill a call, or have no reason to wait for one."""
+        steps = self._backlog.steps
+        return len(steps) >= self.geometry.micro_batches or steps[-1].edits_weights or not self._lacking()
+
+    def _lacking(self) -> List[Step]:
+        return [step for step in self._backlog.steps if step.lacks_outputs()]
+
+    @uninterrupted
+    def settle(self) -> None:
+        caller = self._caller
+        with caller.calling():
+            for first, *later in iter(self._lacking, []):
+                if self._is_for_host(first):
+                    caller.compute_on_host(first)
+                    continue
+                program = caller.program_for([first])
+                if program is not None:
+                    alike = [step for step in later if self._may_join(step, first)]
+                    caller.call(program, [first, *alike][: program.geometry.micro_batches])
+
+    def _may_join(self, step: Step, first: Step) -> bool:
+        is_alike = step.plan is first.plan or self._cache.find([step]) is self._cache.find([first])
+        return is_alike and not step.awaits_others()
+
+    def _is_for_host(self, step: Step) -> bool:
+        """One small batch takes the host less time than a compile, and than two switches of programs in each epoch."""
+        needs_device = (node.name in (*HAVE_NO_CPU_FORM, "ipu_print_tensor") for node in step.plan.nodes)
+        return step.is_remainder and self._cache.find([step]) is None and not any(needs_device)
+
+    def flush(self, is_last: bool) -> None:
+        self.settle()
+
+    def compile(self) -> None:
+        for step in self._lacking():
+            while not self._is_for_host(step) and self._caller.program_for([step]) is None:
+                pass
+
+    def abandon(self) -> None:
+        """An evaluation step does nothing on the host that depends on its call."""
+
+    def before_edit(self, names: List[str]) -> None:
+        self.settle()
+
+    def written_buffers(self) -> Dict[str, Tensor]:
+        return {}
+
+    def written_buffer(self, step: Step, name: str) -> Optional[Tensor]:
+        return None
+
+    def room_for_guesses(self, step: Step) -> Optional[int]:
+        return min(step.later_batches, self.geometry.micro_batches - len(self._joining(step)) - step.is_running)
+
+    def _joining(self, step: Step) -> List[Step]:
+        """A running step's call holds only guesses, since the earlier steps may need another program."""
+        return [] if step.is_running else self._lacking()
+
+    def call_early(self, step: Step, guesses: Sequence[Slot], is_complete: bool) -> int:
+        earlier = self._joining(step)
+        if not guesses or step.is_remainder or any(each.awaits_others() for each in earlier):
+            return 0
+        slots = [*earlier, *guesses]
+        alike = next((count for count, slot in enumerate(slots) if slot.plan is not slots[0].plan), len(slots))
+        return max(self._caller.call_on_a_guess(slots[:alike]) - len(earlier), 0)
+
+    def keeps_guesses(self) -> bool:
+        return True
+
+    def confirm(self) -> bool:
+        """Each step has taken its outputs from its own guess, so there is nothing left to confirm."""
+        return True

@@ -1,0 +1,71 @@
+"""The optimization of one batch, for a run in which nobody has a part in Lightning's closure or times it."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Dict, Optional
+
+import torch
+from torch import Tensor
+
+from ...utilities.exceptions import MisconfigurationException
+from ..update.optimizers import parameters_of
+from . import internals
+from .updates import Updates
+
+if TYPE_CHECKING:
+    from ... import Trainer
+
+
+class PlainClosure:
+    """Calls no ``zero_grad`` and no ``backward``, and none of the dozen empty hooks around them."""
+
+    def __init__(self, trainer: "Trainer", updates: Updates) -> None:
+        self._trainer, self._updates = trainer, updates
+
+    def optimize(
+        self, arguments: Dict[str, Any], batch_idx: int, divisor: int, ends_update: bool, has_listeners: bool
+    ) -> Dict[str, Any]:
+        """Returns the outputs for the batch-end hooks. ``divisor`` is the number of batches in an update."""
+        optimizer: Any = self._trainer.optimizers[0]
+        outputs: Dict[str, Any] = {}
+        closure = partial(self._run, arguments, batch_idx, divisor, outputs if has_listeners else None)
+        if ends_update:
+            self._trainer.strategy.optimizer_step(optimizer, closure)
+        else:
+            closure()
+        return outputs
+
+    def _run(
+        self, arguments: Dict[str, Any], batch_idx: int, divisor: int, outputs: Optional[Dict[str, Any]]
+    ) -> Optional[Tensor]:
+        trainer, updates = self._trainer, self._updates
+        with torch.enable_grad():
+            with internals.inside_hook(trainer.lightning_module, "training_step"):
+                result = trainer.strategy.training_step(*arguments.values())
+            if batch_idx % divisor == 0:
+                updates.clear(parameters_of(trainer.optimizers[0]), True)
+            if result is None:
+                return None
+            loss = _checked(loss_in(result))
+            updates.backward_from(loss, divisor)
+        if outputs is None and not updates.optimizer_sees_loss:
+            return None
+        share = loss.detach() / divisor  # as it counts in its update
+        if outputs is not None:
+            outputs.update(result if isinstance(result, Mapping) else {}, loss=share)
+        return share
+
+
+def loss_in(result: Any) -> Any:
+    return result.get("loss") if isinstance(result, Mapping) else result
+
+
+def _checked(loss: Any) -> Tensor:
+    if isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad:
+        return loss
+    found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+    found += " without a gradient" if isinstance(loss, Tensor) and not loss.requires_grad else ""
+    raise MisconfigurationException(
+        "`training_step` must return the loss as one value that has a gradient, a dict with it under 'loss', or `None`."
+        f" It gave {found}."
+    )

@@ -1,0 +1,61 @@
+"""Tells the user, once, when the way in which a program is written keeps the device from its speed."""
+
+from contextlib import contextmanager
+from typing import Iterator, Set
+
+from ...utilities.rank_zero import rank_zero_info
+from ..schedule.queue import StepQueue
+from .stages import Stages
+
+_CALLS_IN_A_ROW = 4
+
+
+class CostReport:
+    """Each of its lines follows from a count of what has happened, never from a guess at what will."""
+
+    def __init__(self, stages: Stages) -> None:
+        self._weights, self._device = stages.weights, stages.device
+        self._said: Set[str] = set()
+        self._copies = self._call_of_last_copy = self._calls_in_a_row = 0
+
+    def _say(self, topic: str, line: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            rank_zero_info(f"IPU: {line}")
+
+    def ignore_copies(self) -> None:
+        """Those so far had other causes than a step or a batch's hook, such as a validation."""
+        self._copies = self._weights.copies
+
+    def note_copies(self, where: str) -> None:
+        """``where`` names the step or the hook that has just run."""
+        weights, calls = self._weights, self._device.training_calls
+        if weights.copies == self._copies:
+            return
+        if calls != self._call_of_last_copy:
+            self._calls_in_a_row = self._calls_in_a_row + 1 if calls == self._call_of_last_copy + 1 else 1
+        self._copies, self._call_of_last_copy = weights.copies, calls
+        if self._calls_in_a_row < _CALLS_IN_A_ROW:
+            return
+        if weights.has_unwatched_views:
+            cause = "a NumPy array or a tensor subclass shares the memory of one. Keep a copy in its place"
+        else:
+            line = "" if weights.line_of_copy is None else f" at {weights.line_of_copy}"
+            cause = (
+                f"`{where}` needs them{line}: it uses a weight, or reads a value that could not be foreseen. To avoid"
+                " that, do it less often, or log or keep the tensor itself"
+            )
+        self._say("copies", f"all weights are copied to the host for each update, because {cause}.")
+
+    @contextmanager
+    def noticing_host_only(self, queue: StepQueue) -> Iterator[None]:
+        """For one evaluation, or for all of training."""
+        calls, queue.uses_weights_on_host = queue.caller.calls, False
+        yield
+        name = queue.caller.cache.settings.step_name
+        if queue.uses_weights_on_host and queue.caller.calls == calls == 0:
+            self._say(
+                name,
+                f"the host has computed every `{name}` so far, and the IPU none: each read a value in a way that could"
+                " not be foreseen, or no update followed.",
+            )

@@ -1,0 +1,132 @@
+"""Sees to it that the user's hooks find real values, also where C++ reads a tensor without telling Python."""
+
+from contextlib import ExitStack, contextmanager
+from enum import Enum
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator, List
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..base.calls import function_name, tensors_in
+from ..base.patching import shadowed, wrapped
+from ..base.private import DispatchMode, ScriptModuleBase
+from ..device.weights import Weights
+from ..tape.recorder import active
+from ..tape.stand_ins import StandIn
+from ..tape.step import resolved
+from . import hook_scan
+from .casting import BatchCaster
+from .costs import CostReport
+
+if TYPE_CHECKING:
+    from ... import Trainer
+
+_SHARE_UNSEEN = {"__array__", "__dlpack__", "data", "data=", "data_ptr", "numpy"}
+_WATCHED_WEIGHTS: List[Weights] = []
+
+
+class _Kind(Enum):
+    OTHER = "Lightning's own, or a part of a step"
+    PER_BATCH = "the user's, for each batch"
+    RARE = "the user's, and not for each batch"
+
+
+class HookWatch:
+    """Lightning tells its profiler of each hook that it calls, and this listens there.
+
+    Before a rare hook the module simply gets the current weights. That would be too dear for each batch, so such a
+    hook's operators are watched instead.
+    """
+
+    def __init__(self, trainer: "Trainer", weights: Weights, caster: BatchCaster, costs: CostReport) -> None:
+        self._trainer, self._weights, self._costs = trainer, weights, costs
+        self._modes = _Functions(weights, caster), _Operators(weights)
+        self._kinds: Dict[str, _Kind] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        profiler = self._trainer.profiler  # type: ignore[attr-defined]
+        with ExitStack() as stack:
+            _WATCHED_WEIGHTS.append(self._weights)
+            stack.callback(_WATCHED_WEIGHTS.remove, self._weights)
+            stack.enter_context(shadowed(profiler, profile=partial(self._profile, profiler.profile)))
+            for name in ("save", "save_to_buffer"):
+                stack.enter_context(wrapped(ScriptModuleBase, name, _with_current_weights))
+            yield
+
+    def forget_hooks(self) -> None:
+        self._kinds.clear()
+
+    def _profile(self, stock: Callable, action: str) -> ContextManager:
+        if action not in self._kinds:
+            self._kinds[action] = self._kind_of(action)
+        kind = self._kinds[action]
+        if kind is _Kind.OTHER or active() is not None:
+            return stock(action)
+        return self._around(stock(action), action, kind)
+
+    def _kind_of(self, action: str) -> _Kind:
+        hook = action.rpartition(".")[2]
+        if hook in hook_scan.PARTS_OF_A_STEP or not hook_scan.is_users_action(self._trainer, action):
+            return _Kind.OTHER
+        return _Kind.PER_BATCH if "batch" in hook or hook == "lr_scheduler_step" else _Kind.RARE
+
+    @contextmanager
+    def _around(self, profiled: ContextManager, action: str, kind: _Kind) -> Iterator[None]:
+        if kind is _Kind.RARE:
+            self._weights.expose()
+            with profiled:
+                yield
+            return
+        with profiled, self._modes[1], self._modes[0]:
+            yield
+        self._costs.note_copies(action.partition("]")[2])
+
+
+def _make_real(weights: Weights, arguments: Any) -> None:
+    for tensor in tensors_in(arguments):
+        if type(tensor) is StandIn:
+            resolved(tensor)
+        elif type(tensor) is not torch.Tensor:
+            weights.note_use(tensor)
+
+
+class _Functions(TorchFunctionMode):
+    """Sees the calls that share a tensor's memory without any operator, such as ``kept.data = weight``."""
+
+    def __init__(self, weights: Weights, caster: BatchCaster) -> None:
+        super().__init__()
+        self._weights, self._caster = weights, caster
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function_name(func)
+        if name in _SHARE_UNSEEN:
+            self._caster.forget_copies()
+        if name in ("as_tensor", "asarray", "data=", "new_tensor", "tensor"):
+            _make_real(self._weights, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+class _Operators(DispatchMode):
+    """Sees the operators that TorchScript and torch's own C++ run on a weight or a stand-in."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _make_real(self._weights, (args, kwargs))
+        return op(*args, **(kwargs or {}))
+
+
+def _with_current_weights(stock: Callable) -> Callable:
+    """A scripted module shares the weights' tensors, and writes them to a file without any operator."""
+
+    @wraps(stock)
+    def save(script: Any, *args: Any, **kwargs: Any) -> Any:
+        for weights in _WATCHED_WEIGHTS:
+            weights.expose()
+        return stock(script, *args, **kwargs)
+
+    return save

@@ -1,0 +1,98 @@
+"""Folds the logs of a call's many batches into a few that leave Lightning with the same values."""
+
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Hashable, List, NamedTuple, Optional
+
+import torch
+from torchmetrics import Metric
+
+from ...utilities.data import extract_batch_size
+from ..tape.graph import Value
+from ..tape.step import Log, Step
+from . import internals
+
+if TYPE_CHECKING:
+    from ... import Trainer
+
+_REDUCTIONS = {"mean": "mean", "avg": "mean", torch.mean: "mean", "sum": "sum", torch.sum: "sum"}
+_REDUCTIONS.update({"max": "max", torch.max: "max", "min": "min", torch.min: "min"})
+
+
+class BatchContext:
+    """What Lightning's logging knows of the batch that is under way."""
+
+    __slots__ = ("batch", "dataloader_idx", "is_first")
+
+    def __init__(self, batch: Any, dataloader_idx: Optional[int], is_first: Optional[bool]) -> None:
+        self.batch, self.dataloader_idx, self.is_first = batch, dataloader_idx, is_first
+
+    @classmethod
+    def current(cls, trainer: "Trainer") -> "BatchContext":
+        return cls(*internals.logged_batch(trainer))
+
+    def restored(self, trainer: "Trainer") -> ContextManager:
+        return internals.with_logged_batch(trainer, self.batch, self.dataloader_idx, self.is_first)
+
+
+class Publication(NamedTuple):
+    """Marks the place among a step's logs at which the loggers get the batch's values."""
+
+    publish: Callable[[], None]
+    context: BatchContext
+
+
+class Entry(NamedTuple):
+    """One waiting log, or a publication."""
+
+    step: Step
+    log: Any
+    context: BatchContext
+
+
+def folded(entries: List[Entry], is_training: bool) -> List[Entry]:
+    """Of each name's logs only the last is shown as a step's value, so the others count only for the epoch's."""
+    if len(entries) <= 2 or any(isinstance(entry.log, Publication) for entry in entries):
+        return entries
+    first = [entry for entry in entries if entry.context.is_first]  # they reset what the last epoch has left
+    by_name: Dict[Hashable, List[Entry]] = {}
+    for entry in entries[len(first) :]:
+        by_name.setdefault((entry.log.hook, entry.log.name, entry.context.dataloader_idx), []).append(entry)
+    return [*first, *(each for group in by_name.values() for each in _folded_group(group, is_training))]
+
+
+def _folded_group(group: List[Entry], is_training: bool) -> List[Entry]:
+    *earlier, last = group
+    options, log = _without_size(last.log.options), last.log
+    if len(earlier) < 2 or any(each.log is not log and _without_size(each.log.options) != options for each in earlier):
+        return group
+    is_for_epoch = not is_training if options.get("on_epoch") is None else options["on_epoch"]
+    if not is_for_epoch or all(each.log.value is log.value and isinstance(log.value, Metric) for each in earlier):
+        return [last]
+    reduction = _REDUCTIONS.get(options.get("reduce_fx", "mean"))
+    if reduction is None or any(isinstance(each.log.value, Metric) for each in group):
+        return group
+    values = [_read(each.step, each.log.value) for each in earlier]
+    column = torch.tensor(list(map(float, values)), dtype=torch.double)
+    sizes = torch.tensor([_batch_size(each) if reduction == "mean" else 1 for each in earlier], dtype=torch.double)
+    if not sizes.sum():
+        return group
+    total = (column * sizes).sum() / sizes.sum() if reduction == "mean" else getattr(column, reduction)()
+    dtype = torch.double if getattr(values[0], "dtype", None) == torch.double else torch.get_default_dtype()
+    summary: Log = log._replace(value=total.to(dtype), options={**options, "batch_size": int(sizes.sum())})
+    return [last._replace(log=summary), last]
+
+
+def _without_size(options: Dict[str, Any]) -> Dict[str, Any]:
+    return {key: option for key, option in options.items() if key != "batch_size"}
+
+
+def _read(step: Step, value: Any) -> Any:
+    if not isinstance(value, Value):
+        return value
+    return step.known[value] if value in step.known else step.read(value)
+
+
+def _batch_size(entry: Entry) -> int:
+    size = entry.log.options.get("batch_size")
+    if size is not None:
+        return int(_read(entry.step, size))
+    return 1 if entry.context.batch is None else extract_batch_size(entry.context.batch)

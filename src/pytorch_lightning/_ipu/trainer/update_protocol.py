@@ -1,0 +1,87 @@
+"""What the two kinds of update have in common."""
+
+from typing import Any, Callable, Collection, List, Optional, Protocol, Set
+
+from torch import Tensor
+
+from ..base.errors import refusal
+from ..tape.autograd import Pass
+from ..tape.step import Step
+
+KEEP_GRADIENTS = "Set `IPUStrategy(whole_step=True)`, which keeps the gradients from the first step on."
+
+
+class Update(Protocol):
+    """Takes a step's calls of ``zero_grad``, ``backward``, clipping and ``step``, and has the weights' gradients.
+
+    Each method is called with the recorder paused. It may raise ``NotNative`` as long as it has changed nothing.
+    """
+
+    #: Whether the optimizer's own ``step`` runs, and so calls the closure.
+    runs_optimizer: bool
+    #: Whether the batches that the replicas take together must have one size.
+    needs_even_rows: bool
+
+    def before_step(self) -> None: ...
+
+    def begin(self, step: Step) -> None: ...
+
+    def finish(self) -> Optional[Tensor]:
+        """Ends the step, and returns the loss if PopART is to derive it."""
+
+    def end_call(self) -> None: ...
+
+    def use_options(self, options: Any) -> None: ...
+
+    def backward(self, request: Pass) -> None: ...
+
+    def clip(self, stock: Callable, optimizer: Any, norm: float) -> None: ...
+
+    def step(self, optimizer: Any, stock: Callable, closure: Optional[Callable]) -> Any: ...
+
+    def clear(self, names: List[str], set_to_none: bool, dropped: Collection[str]) -> None:
+        """``dropped`` are those of the weights that had a gradient which PopART has not kept."""
+
+    def gradient_of(self, name: str) -> Optional[Tensor]: ...
+
+    def set_gradient(self, name: str, gradient: Tensor) -> None: ...
+
+    def before_read(self) -> None:
+        """Is told that the step is about to use the gradient of a tensor that is no weight."""
+
+    def before_state_use(self) -> None:
+        """Is told that the step is about to use the optimizer's state."""
+
+    def lend(self, name: str) -> None:
+        """Gives a hook the weight's gradient as a plain ``.grad``, until the next step."""
+
+    def close(self) -> None:
+        """Leaves the gradients with the weights, as far as there are any. It can be repeated."""
+
+
+class DroppedGradients:
+    """Names the gradients that the CPU would still have, and that PopART has not kept."""
+
+    def __init__(self) -> None:
+        self.consumed: Set[str] = set()  #: by an update
+        self.unkept: Set[str] = set()  #: of weights that the optimizer does not hold
+
+    def forget(self, names: List[str]) -> Set[str]:
+        """They have been cleared. Returns those that an update had consumed."""
+        had = self.consumed.intersection(names)
+        self.consumed -= had
+        self.unkept.difference_update(names)
+        return had
+
+    def refuse_use(self, name: str) -> None:
+        if name in self.unkept or name in self.consumed:
+            raise refusal(
+                f"The gradient of `{name}` is used after an update, and PopART has dropped it. {KEEP_GRADIENTS}"
+            )
+
+    def refuse_adding(self, names: Collection[str]) -> None:
+        if not self.consumed.isdisjoint(names):
+            raise refusal(
+                "The step adds to gradients that the last update has used: no `zero_grad` has come since, as when the"
+                f" loader yields `None` for the first batch of an update. {KEEP_GRADIENTS}"
+            )
