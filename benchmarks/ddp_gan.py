@@ -1,7 +1,8 @@
 """A GAN step on two processes: stock DDP against `StepSyncDDPStrategy`, in bytes sent and in time.
 
 The step makes three backward calls for the discriminator and one for the generator. The two strategies take turns in
-the same processes, on gloo over loopback. Bytes come from torch's profiler, in a run that is not timed.
+the same processes, on gloo over loopback. Bytes come from torch's profiler, in a run that is not timed; step
+sync's requests for a turn, which do not pass through torch on one host, are counted beside them.
 """
 
 import argparse
@@ -13,21 +14,22 @@ import tempfile
 import time
 import warnings
 from typing import Any, Callable, Dict, List, Tuple
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies._step_sync.turns import MESSAGE, TurnChannel
 from pytorch_lightning.strategies.ddp_step_sync import StepSyncDDPStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 RANKS, BATCH_SIZE = 2, 8
 WARM_UP_BATCHES = 2  # stock DDP lays its buckets out again after the first
-ALL_REDUCE, ALL_GATHER = "gloo:all_reduce", "gloo:all_gather"
-# Reduced: float32 gradients and flags, and stock DDP's int32 usage maps. Gathered: step sync's int64 requests.
-ELEMENT_BYTES = {ALL_REDUCE: 4, ALL_GATHER: 8}
+ALL_REDUCE, REQUEST = "gloo:all_reduce", "request"
+ELEMENT_BYTES = 4  # float32 gradients and flags, and stock DDP's int32 usage maps
 Sizes = Dict[str, List[int]]
 STRATEGIES: Dict[str, Callable[[], DDPStrategy]] = {
     "stock DDP": lambda: DDPStrategy(find_unused_parameters=True),
@@ -79,16 +81,20 @@ class Traffic(pl.Callback):
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx == WARM_UP_BATCHES:
+            self.spy = mock.patch.object(TurnChannel, "next_turn", autospec=True, side_effect=TurnChannel.next_turn)
+            self.requests = self.spy.start()
             self.profiler = torch.profiler.profile(record_shapes=True)
             self.profiler.start()
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx == WARM_UP_BATCHES:
             self.profiler.stop()
-            self.sizes: Sizes = {name: [] for name in ELEMENT_BYTES}
-            for event in self.profiler.events():
-                if event.name in ELEMENT_BYTES:
-                    self.sizes[event.name].append(math.prod(event.input_shapes[0]) * ELEMENT_BYTES[event.name])
+            self.spy.stop()
+            shapes = [event.input_shapes[0] for event in self.profiler.events() if event.name == ALL_REDUCE]
+            self.sizes: Sizes = {
+                ALL_REDUCE: [math.prod(shape) * ELEMENT_BYTES for shape in shapes],
+                REQUEST: [MESSAGE.size] * self.requests.call_count,
+            }
 
 
 def fit(strategy: str, width: int, batches: int, callback: pl.Callback) -> Tensor:
@@ -131,15 +137,15 @@ def report(weights: Dict[str, Tensor], sizes: Dict[str, Sizes], seconds: Dict[st
     totals = {name: sum(map(sum, sizes[name].values())) for name in STRATEGIES}
     for name in STRATEGIES:
         print(
-            f"{name}: {len(sizes[name][ALL_REDUCE]):2} all-reduces, {len(sizes[name][ALL_GATHER])} small all-gathers,"
+            f"{name}: {len(sizes[name][ALL_REDUCE]):2} all-reduces, {len(sizes[name][REQUEST])} requests for a turn,"
             f" {totals[name] / 1e6:5.1f} MB,"
-            f" {statistics.median(seconds[name]) * 1e3:4.0f} ms a step"
+            f" {statistics.median(seconds[name]) * 1e3:5.1f} ms a step"
         )
     ratios = [mine / theirs for mine, theirs in zip(seconds[ours], seconds[stock])]
     print(f"bytes: {totals[stock] / totals[ours]:.2f} times fewer (target: 4)")
     print(
         f"time: {statistics.median(ratios):.2f} of stock DDP's, from {min(ratios):.2f} to {max(ratios):.2f} over"
-        f" {len(ratios)} rounds (target: at most 0.6)"
+        f" {len(ratios)} rounds (target: at most 0.55)"
     )
     print(f"largest difference between the two strategies' weights: {(weights[ours] - weights[stock]).abs().max():.0e}")
 

@@ -1,22 +1,28 @@
 """DDP for manual optimization: gradients cross between processes once per optimizer step."""
 
+import inspect
+import sys
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Callable, Dict, Iterable, Optional, Sequence, Tuple, Union
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from typing_extensions import override
 
-from ..core.optimizer import do_nothing_closure
+from ..core.optimizer import LightningOptimizer, do_nothing_closure
+from ..loops.utilities import _block_parallel_sync_behavior
 from ..utilities.exceptions import MisconfigurationException
 from ._step_sync.arguments import arguments_that_need_the_wrapper, common_arguments
+from ._step_sync.blocking import Block, SyncBlocker
 from ._step_sync.clipping import is_unscaled, scaled_limit
 from ._step_sync.gradients import LazyGradients
-from ._step_sync.interception import intercept, replace
+from ._step_sync.interception import intercept
+from ._step_sync.patching import replace
 from ._step_sync.replicas import Replicas, average_loss, parameters_of
 from ._step_sync.turns import TurnChannel
 from .ddp import DDPStrategy
@@ -25,6 +31,8 @@ __all__ = ["StepSyncDDPStrategy", "arguments_that_need_the_wrapper", "common_arg
 
 # DDP keeps its buckets small to overlap them with the backward pass. Nothing overlaps here, so fewer calls are faster.
 _DEFAULT_BUCKET_CAP_MB = 64
+# `toggle_model(sync_grad=False)` blocks through this function.
+_TOGGLING = inspect.unwrap(_block_parallel_sync_behavior).__code__
 
 
 class StepSyncDDPStrategy(DDPStrategy):
@@ -33,10 +41,11 @@ class StepSyncDDPStrategy(DDPStrategy):
     .. warning:: This is an experimental feature.
 
     Any number of ``manual_backward`` or bare ``backward`` calls may come before the step, over any number of batches,
-    and parameters may go unused on some or all processes. All processes must step the same optimizers in the same
-    order. In automatic optimization this is :class:`DDPStrategy`, unchanged.
+    and parameters may go unused on some or all processes. All processes must step the Trainer's optimizers in the same
+    order, or all get an error. In automatic optimization this is :class:`DDPStrategy`, unchanged.
 
     Code that reads or edits ``.grad`` sees the average, as it does under DDP, even if it runs on one process alone.
+    Under :meth:`block_backward_sync` or ``trainer.model.no_sync()`` a backward call stays local, also as under DDP.
 
     The arguments are those of :class:`DDPStrategy`. Manual optimization follows ``bucket_cap_mb`` (64 by default) and
     ``broadcast_buffers``, and refuses communication hooks.
@@ -44,9 +53,10 @@ class StepSyncDDPStrategy(DDPStrategy):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Both are set only during a fit in manual optimization.
+        # All three are set only during a fit in manual optimization.
         self._replicas: Optional[Replicas] = None
         self._gradients: Optional[LazyGradients] = None
+        self._blocker: Optional[SyncBlocker] = None
         self._undo = ExitStack()
         self._stepping: Optional[Optimizer] = None  # the optimizer whose step is running, outside its closure
 
@@ -56,8 +66,14 @@ class StepSyncDDPStrategy(DDPStrategy):
         Unlike a read of ``.grad``, it waits until every process has come to this call, so it suits a loop whose passes
         make different numbers of backward calls on different processes. In automatic optimization it does nothing.
         """
-        if self._replicas is not None and self._gradients is not None:
-            self._gradients.average_together(self._replicas.select(parameters))
+        self._reduce(parameters, "calls `reduce_gradients`", overrides=Block.THROUGH_STEP)
+
+    @override
+    def block_backward_sync(self) -> Any:
+        if self._blocker is None:
+            return super().block_backward_sync()
+        is_toggling = sys._getframe(1).f_code is _TOGGLING
+        return self._blocker.blocked(Block.UNTIL_STEP if is_toggling else Block.THROUGH_STEP)
 
     @override
     def configure_ddp(self) -> None:
@@ -70,14 +86,16 @@ class StepSyncDDPStrategy(DDPStrategy):
         bucket_cap_mb = self._ddp_kwargs.get("bucket_cap_mb") or _DEFAULT_BUCKET_CAP_MB
         self._replicas = Replicas(module, self.root_device, int(bucket_cap_mb * 2**20))
         self._replicas.start_equal()
-        channel = TurnChannel(self._timeout)
+        channel = TurnChannel(self._timeout or dist.constants.default_pg_timeout)
         self._undo.callback(channel.close)
-        self._gradients = LazyGradients(self._replicas, channel, lambda: self.optimizers)
+        self._blocker = SyncBlocker(module)
+        self._blocker.lend_no_sync(self._undo)
+        self._gradients = LazyGradients(self._replicas, channel, self._blocker, lambda: self.optimizers)
         intercept(self._gradients, self._undo)
         # `self.clip_gradients` goes straight to the precision plugin, past the strategy.
         clip = partial(self._reduce_and_clip, self.precision_plugin.clip_gradients)
         replace(self.precision_plugin, "clip_gradients", clip, self._undo)
-        # The hooks are global so that they also see optimizers that the Trainer was never given.
+        # The hooks are global since the Trainer has no optimizers yet, and may be given others later.
         self._undo.callback(register_optimizer_step_pre_hook(self._before_raw_step).remove)
         self._undo.callback(register_optimizer_step_post_hook(self._after_raw_step).remove)
 
@@ -110,11 +128,11 @@ class StepSyncDDPStrategy(DDPStrategy):
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Optional[Module] = None, **kwargs: Any
     ) -> Any:
-        if self._replicas is None:
+        if self._replicas is None or self._name_of(optimizer) is None:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         # The reduction comes before the precision plugin's work, so that every scaler finds the same overflow.
         if closure is do_nothing_closure:
-            self.reduce_gradients(optimizer)
+            self._reduce_for_step(optimizer)
         else:
             closure = partial(self._run_closure, optimizer, closure)
         outer, self._stepping = self._stepping, optimizer
@@ -159,8 +177,24 @@ class StepSyncDDPStrategy(DDPStrategy):
             )
 
     def _stop_intercepting(self) -> None:
-        self._replicas = self._gradients = self._stepping = None
+        self._replicas = self._gradients = self._blocker = self._stepping = None
         self._undo.close()
+
+    def _name_of(self, optimizer: Optimizer) -> Optional[str]:
+        """Returns ``None`` for an optimizer that is not the Trainer's, which each process may step as it likes."""
+        raw = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+        for index, own in enumerate(self.optimizers):
+            if own is raw or own is optimizer:
+                return f"optimizer {index} ({type(raw).__name__})"
+        return None
+
+    def _reduce(self, parameters: Union[Optimizer, Iterable[Tensor]], action: str, overrides: Block) -> bool:
+        if self._replicas is None or self._gradients is None:
+            return False
+        return self._gradients.average_together(self._replicas.select(parameters), action, overrides)
+
+    def _reduce_for_step(self, optimizer: Optimizer) -> bool:
+        return self._reduce(optimizer, f"steps {self._name_of(optimizer)}", overrides=Block.UNTIL_STEP)
 
     def _reduce_and_clip(
         self, clip: Callable[..., None], optimizer: Optimizer, clip_val: float = 0.0, *args: Any, **kwargs: Any
@@ -169,7 +203,9 @@ class StepSyncDDPStrategy(DDPStrategy):
         assert self._gradients is not None
         # Within its step, an optimizer's gradients are already averaged and unscaled.
         if not self._is_part_of_running_step(self._replicas.select(optimizer)):
-            self.reduce_gradients(optimizer)
+            name = self._name_of(optimizer)
+            if name is not None:
+                self._reduce(optimizer, f"clips the gradients of {name}", overrides=Block.NONE)
             scaler = getattr(self.precision_plugin, "scaler", None)
             if scaler is not None and self._gradients.saw_manual_backward and not is_unscaled(scaler, optimizer):
                 clip_val = scaled_limit(scaler, optimizer, clip_val)
@@ -177,9 +213,10 @@ class StepSyncDDPStrategy(DDPStrategy):
 
     def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         self._stepping = None
-        # LBFGS and line searches branch on the loss, and all processes must take the same branch.
-        loss = average_loss(closure(), self.root_device)
-        self.reduce_gradients(optimizer)
+        loss = closure()
+        if self._reduce_for_step(optimizer):
+            # LBFGS and line searches branch on the loss, and all processes must take the same branch.
+            loss = average_loss(loss, self.root_device)
         self._stepping = optimizer
         return loss
 
@@ -191,6 +228,8 @@ class StepSyncDDPStrategy(DDPStrategy):
     ) -> Optional[Tuple[Tuple[Any, ...], Dict[str, Any]]]:
         """Covers the steps that do not pass through :meth:`optimizer_step`."""
         assert self._replicas is not None
+        if self._stepping is optimizer or self._name_of(optimizer) is None:
+            return None
         parameters = self._replicas.select(optimizer)
         if not parameters or self._is_part_of_running_step(parameters):
             return None
@@ -199,7 +238,7 @@ class StepSyncDDPStrategy(DDPStrategy):
         elif len(args) > 1 and callable(args[1]):  # `args[0]` is the optimizer
             args = (args[0], partial(self._run_closure, optimizer, args[1]), *args[2:])
         else:
-            self.reduce_gradients(parameters)
+            self._reduce_for_step(optimizer)
         if self._stepping is None:
             self._stepping = optimizer
         return args, kwargs

@@ -131,10 +131,15 @@ def one_process(scenario, **arguments):
     return model
 
 
-def _what_a_fit_patches(trainer):
+def _attributes(owner):
+    return {name: value for name, value in vars(owner).items() if name != "__slotnames__"}  # pickle leaves that one
+
+
+def _what_a_fit_patches(trainer, model):
     return {
+        "module's class": _attributes(type(model)),
         "plugin": dict(vars(trainer.precision_plugin)),
-        "Parameter": dict(vars(nn.Parameter)),
+        "Parameter": _attributes(nn.Parameter),
         "ProcessGroup": dict(vars(dist.ProcessGroup)),
         "backward": torch.autograd.backward,
         "step hooks": [*_global_optimizer_pre_hooks, *_global_optimizer_post_hooks],
@@ -147,11 +152,16 @@ def fit_on_this_rank(scenario, strategy_class=StepSyncDDPStrategy, save_to=None,
     trainer = make_trainer(
         strategy_class(timeout=TIMEOUT, **scenario.strategy_arguments), plugins=model.plugins(), **arguments
     )
-    before = _what_a_fit_patches(trainer)
+    before = _what_a_fit_patches(trainer, model)
     error = None
-    all_reduce = mock.Mock(wraps=dist.all_reduce)
+    sent = []
+
+    def all_reduce(tensor, *args, stock=dist.all_reduce, **kwargs):
+        sent.append(tensor.numel())  # a mock would keep the tensor, which makes it a kept gradient
+        return stock(tensor, *args, **kwargs)
+
     # Before that, Lightning compares the lengths of the loaders.
-    trainer.callbacks.append(LambdaCallback(on_train_start=lambda *_: all_reduce.reset_mock()))
+    trainer.callbacks.append(LambdaCallback(on_train_start=lambda *_: sent.clear()))
     with mock.patch.object(dist, "all_reduce", all_reduce), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -165,10 +175,10 @@ def fit_on_this_rank(scenario, strategy_class=StepSyncDDPStrategy, save_to=None,
     return {
         "state": dict(model.state_dict()),
         "seen": model.seen,
-        "sent": [call.args[0].numel() for call in all_reduce.call_args_list],
+        "sent": sent,
         "drift": [str(warning.message) for warning in caught if "differ between" in str(warning.message)],
         "error": error,
-        "left_changed": [name for name, value in _what_a_fit_patches(trainer).items() if value != before[name]],
+        "left_changed": [name for name, value in _what_a_fit_patches(trainer, model).items() if value != before[name]],
     }
 
 

@@ -1,6 +1,8 @@
 """Steps, buffers and the life cycle of a fit on two processes."""
 
+import errno
 import os
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -10,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from pytorch_lightning.plugins import Precision
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
+from pytorch_lightning.strategies._step_sync import channels, replicas
 from pytorch_lightning.strategies.ddp_step_sync import StepSyncDDPStrategy
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -218,6 +221,15 @@ class PrivateOptimizerOnOneRank(Scenario):
         super().update()
 
 
+class OwnOptimizerOfTheModuleOnOneRank(Scenario):
+    def update(self):
+        if self.global_rank == 0:
+            probe = torch.optim.SGD(self.parameters(), lr=0.0)
+            self.clip_gradients(probe, 100.0, "value")
+            probe.step()
+        super().update()
+
+
 class OptimizerInsideAnOptimizer(Scenario):
     class Outer(torch.optim.Optimizer):
         def __init__(self, parameters):
@@ -321,6 +333,21 @@ class SparseGradients(Scenario):
             optimizer.step()
 
 
+class HeadReachedOnlyWhileBlocked(Scenario):
+    def accumulate(self, batch):
+        with self.trainer.model.no_sync() if self.trainer.world_size > 1 else nullcontext():
+            super().accumulate(batch)
+        self.manual_backward(self.body(-batch).square().mean())
+        self.seen.append(self.gradient_norm())
+
+
+class SharedGradient(Scenario):
+    def accumulate(self, batch):
+        super().accumulate(batch)
+        slope = torch.autograd.grad(self.loss(batch), self.body[2].weight)[0]
+        self.body[2].weight.grad, self.body[0].weight.grad = slope, slope.view(6, 4)
+
+
 class Automatic(Scenario):
     reductions_per_batch = 0  # DDP's own do not pass through Python
 
@@ -361,14 +388,20 @@ LIKE_ONE_PROCESS = [
     RawLineSearch,
     OptimizerUnknownToTheTrainer,
     PrivateOptimizerOnOneRank,
+    OwnOptimizerOfTheModuleOnOneRank,
     OptimizerInsideAnOptimizer,
     UpdateByHandAfterReducing,
     GradientsOnSomeRanks,
     FrozenAtFirst,
     ParameterInTwoOptimizers,
     SparseGradients,
+    HeadReachedOnlyWhileBlocked,
     Automatic,
 ]
+
+
+#: These run with every gradient counted as large, and so reduced where it lies.
+IN_PLACE = [Gan, MixedTypes, GradientsOnSomeRanks, SparseGradients, SharedGradient]
 
 
 class UpdateFromOwnBatch(Scenario):
@@ -447,6 +480,11 @@ SPECIAL = [
 
 def _run_all(folder):
     results = {scenario.__name__: fit_on_this_rank(scenario) for scenario in LIKE_ONE_PROCESS + SPECIAL}
+    with mock.patch.object(replicas, "_LARGE_BYTES", 0):
+        results.update({f"large {scenario.__name__}": fit_on_this_rank(scenario) for scenario in IN_PLACE})
+    # Rank 1 finds no socket file, as on another host.
+    with mock.patch.object(channels.socket.socket, "connect_ex", return_value=errno.ENOENT):
+        results["two hosts"] = fit_on_this_rank(OneRankGoesOnAfterClipping)
     results["stock"] = fit_on_this_rank(Automatic, DDPStrategy)
     fit_on_this_rank(Gan, save_to=folder / "first_epoch.ckpt")
     results["resumed"] = fit_on_this_rank(Gan, resume_from=folder / "first_epoch.ckpt", max_epochs=2)
@@ -468,6 +506,19 @@ def test_two_processes_train_like_one(results, scenario):
 def test_a_gan_sends_each_network_once_with_one_flag_per_parameter(results, name):
     discriminator, generator = (4 + 1) + 2, (24 + 6 + 24 + 4) + 4
     assert results[name][0]["sent"] == [discriminator, generator] * BATCHES
+
+
+@pytest.mark.parametrize("scenario", IN_PLACE, ids=lambda scenario: scenario.__name__)
+def test_large_gradients_are_averaged_like_small_ones(results, scenario):
+    assert_replicas_of(one_process(scenario), results[f"large {scenario.__name__}"])
+
+
+def test_large_gradients_travel_alone_after_the_flags(results):
+    assert results["large Gan"][0]["sent"] == [2, 4, 1, 4, 24, 6, 24, 4] * BATCHES
+
+
+def test_processes_on_two_hosts_take_turns_too(results):
+    assert_like_one_process(OneRankGoesOnAfterClipping, results["two hosts"])
 
 
 def test_a_step_after_clipping_does_not_send_the_gradients_again(results):

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import zlib
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Set
@@ -12,18 +13,35 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .blocking import Block, SyncBlocker
 from .inspection import checksums_of_gradients, gradient_of, is_gradient_held, version_of
-from .position import Position, position_below
+from .position import Position, describe_users_line, position_below
 from .replicas import Replicas, gather, parameters_of
-from .turns import BACKWARD, Intent, Request, Turn, TurnChannel
+from .turns import BACKWARD, Intent, Request, Turn, TurnChannel, have_parted
+
+_ACTIONS = {
+    Intent.READ: "reads a gradient",
+    Intent.OVERWRITE: "overwrites a gradient",
+    Intent.BLOCKED_BACKWARD: "makes a backward call",
+    Intent.BARE_BACKWARD: "calls `backward`",
+    Intent.MANUAL_BACKWARD: "calls `manual_backward`",
+    Intent.COLLECTIVE: "has gone on to a collective, or to the end of the fit",
+}
 
 
 class LazyGradients:
     """Makes the gradients look as if every backward call had averaged them."""
 
-    def __init__(self, replicas: Replicas, channel: TurnChannel, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
+    def __init__(
+        self,
+        replicas: Replicas,
+        channel: TurnChannel,
+        blocker: SyncBlocker,
+        optimizers: Callable[[], Sequence[Optimizer]],
+    ) -> None:
         self._replicas = replicas
         self._channel = channel
+        self._blocker = blocker
         self._optimizers = optimizers
         self._owner = (os.getpid(), threading.get_ident())
         self._is_suspended = False
@@ -33,6 +51,8 @@ class LazyGradients:
         self._unaveraged: Set[Tensor] = set()
         #: Those of them that are averaged even for a lone reader. The rest may be one process's side calculation.
         self._promised: Set[Tensor] = set()
+        #: The parameters whose gradients a blocked backward call has changed. No read averages them.
+        self._local: Dict[Tensor, Block] = {}
         #: The parameters whose gradients other code has seen, and so may have kept.
         self._handed_out = {p for p in self._names if gradient_of(p) is not None}
         #: What this process may do without asking for another turn.
@@ -43,7 +63,7 @@ class LazyGradients:
         self._batch_frame: Optional[FrameType] = None
         self._backward_intent = Intent.BARE_BACKWARD
         self.batches_done = 0
-        #: The same on all processes, also on one that has made no backward call.
+        #: It is set also on a process that has made no backward call, unless the others' were blocked.
         self.saw_manual_backward = False
 
     def run_batch(self, training_step: Callable[[], Any]) -> Any:
@@ -66,19 +86,19 @@ class LazyGradients:
 
     def before_zeroing(self, parameter: Tensor) -> None:
         if parameter in self._names and self._is_watching():
-            self._before_overwrite(parameter)
+            self._before_discarding(parameter)
 
     def before_assignment(self, parameter: Tensor, gradient: Optional[Tensor]) -> None:
         if parameter not in self._names or not self._is_watching():
             return
         if gradient is None:
-            self._before_overwrite(parameter)
-            self._unaveraged.discard(parameter)
+            self._before_discarding(parameter)
             self._handed_out.discard(parameter)
             return
         if parameter not in self._readable:  # otherwise it is an edit of the average
             self._before_overwrite(parameter)
-            self._unaveraged.add(parameter)
+            if parameter not in self._local:
+                self._note_own([parameter])
         self._handed_out.add(parameter)
 
     def before_collective(self, group: Any) -> None:
@@ -101,8 +121,15 @@ class LazyGradients:
     def run_backward(self, backward: Callable[[], Any]) -> Any:
         if not self._is_watching():
             return backward()
-        turn = self._wait_for_turn(self._backward_intent)
-        with self._noting_changes(promise=turn.intent is Intent.MANUAL_BACKWARD or turn.is_at_one_position):
+        intent = self._backward_intent
+        if self._blocker.current:
+            self.saw_manual_backward |= intent is Intent.MANUAL_BACKWARD
+            intent = Intent.BLOCKED_BACKWARD
+            if self._promised:  # what earlier calls owe the others could not be told apart afterwards
+                self._read(self._promised)
+        turn = self._wait_for_turn(intent)
+        promise = intent is Intent.MANUAL_BACKWARD or (intent is Intent.BARE_BACKWARD and turn.is_at_one_position)
+        with self._noting_changes(promise):
             result = backward()
         # Nothing tells us when a kept tensor is used, so it must hold the average from now on.
         held = [parameter for parameter in self._handed_out if is_gradient_held(parameter)]
@@ -110,15 +137,31 @@ class LazyGradients:
             self._read(held)
         return result
 
-    def average_together(self, parameters: Sequence[Tensor]) -> None:
-        """Makes these gradients equal on all processes, whatever changed them. All processes must call it."""
+    def average_together(self, parameters: Sequence[Tensor], action: str, overrides: Block) -> bool:
+        """Makes these gradients equal on all processes, whatever changed them. All processes must call it.
+
+        Args:
+            parameters: Whose gradients to average.
+            action: What the caller is doing, such as "steps optimizer 0". All processes must give the same.
+            overrides: The strongest block whose gradients are averaged all the same.
+
+        Returns:
+            False if blocked backward calls keep all of them local.
+        """
         if not parameters:
-            return
-        turn = self._wait_for_turn(Intent.STEP, parameters)
+            return True
+        self._release([p for p in parameters if p in self._local and self._local[p] <= overrides])
+        turn = self._wait_for_turn(Intent.STEP, parameters, action)
+        shared = parameters
         with self._suspended():
-            if turn.has_unaveraged or self._differ(parameters):
-                self._average(parameters)
+            if turn.has_local:
+                local, unaveraged = self._join_names(self._local, self._unaveraged)
+                withheld = local - unaveraged
+                shared = [p for p in parameters if self._names.get(p) not in withheld]
+            if shared and (turn.has_unaveraged or self._differ(shared)):
+                self._average(shared)
         self._allow_reading(parameters)
+        return turn.has_unaveraged or not turn.has_local
 
     def _is_watching(self) -> bool:
         """Other threads and forked loader workers have no part in the turns."""
@@ -140,9 +183,29 @@ class LazyGradients:
                 yield
         finally:
             changed = [p for p, old, version in before if gradient_of(p) is not old or version_of(old) != version]
-            self._unaveraged.update(changed)
+            self._note_own(changed)
             self._promised.update(changed if promise else ())
             self._end_turn()
+
+    def _note_own(self, parameters: Sequence[Tensor]) -> None:
+        """Notes that this process has put something of its own into these gradients."""
+        block = self._blocker.current
+        if block:
+            self._local.update(dict.fromkeys(parameters, block))
+            self._unaveraged.difference_update(parameters)
+        else:
+            self._unaveraged.update(parameters)
+            self._forget_local(parameters)
+
+    def _release(self, local: Sequence[Tensor]) -> None:
+        """Makes local gradients due for averaging."""
+        self._forget_local(local)
+        self._unaveraged.update(local)
+        self._promised.update(local)
+
+    def _forget_local(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            self._local.pop(parameter, None)
 
     def _refresh_names(self) -> None:
         self._names = {parameter: name for name, parameter in self._replicas.named_parameters().items()}
@@ -169,6 +232,11 @@ class LazyGradients:
         self._readable.discard(parameter)
         self._promised.discard(parameter)
 
+    def _before_discarding(self, parameter: Tensor) -> None:
+        self._before_overwrite(parameter)
+        self._unaveraged.discard(parameter)
+        self._local.pop(parameter, None)
+
     def _with_companions(self, parameters: Iterable[Tensor]) -> List[Tensor]:
         """Gradients travel by optimizer: clipping a generator does not send the discriminator's."""
         given = set(parameters)
@@ -182,20 +250,43 @@ class LazyGradients:
             return (2 * self.batches_done,)
         return (2 * self.batches_done + 1, *position_below(self._batch_frame))
 
-    def _wait_for_turn(self, intent: Intent, parameters: Sequence[Tensor] = ()) -> Turn:
+    def _request(self, intent: Intent, position: Position, parameters: Sequence[Tensor], action: str) -> Request:
+        if intent is not Intent.STEP:
+            return Request(intent, position, bool(self._unaveraged))
+        has_unaveraged = not self._unaveraged.isdisjoint(parameters)
+        has_local = not self._local.keys().isdisjoint(parameters)
+        subject = " ".join([action, *(self._names.get(parameter, "") for parameter in parameters)])
+        return Request(intent, position, has_unaveraged, has_local, zlib.crc32(subject.encode()))
+
+    def _wait_for_turn(self, intent: Intent, parameters: Sequence[Tensor] = (), action: str = "") -> Turn:
         position = self._position()
         with self._suspended():
             while True:
-                unaveraged = self._unaveraged.intersection(parameters) if intent is Intent.STEP else self._unaveraged
-                turn = self._channel.next_turn(Request(intent, position, bool(unaveraged)))
+                turn = self._channel.next_turn(self._request(intent, position, parameters, action))
+                if have_parted(turn.requests):
+                    raise self._parting_error(action or _ACTIONS[intent])
                 is_mine = dist.get_rank() in turn.ranks
                 if turn.intent in BACKWARD:
                     self._end_turn()
-                    self.saw_manual_backward |= turn.intent is Intent.MANUAL_BACKWARD
+                if turn.intent is Intent.MANUAL_BACKWARD:
+                    self.saw_manual_backward = True
+                    self._release(list(self._local))  # DDP would now average the whole model
                 elif turn.intent is Intent.READ:
                     self._serve_readers(turn, parameters if is_mine else ())
                 if is_mine:
                     return turn
+
+    def _parting_error(self, action: str) -> RuntimeError:
+        """All processes have seen the same requests, and so all come here."""
+        when = "after" if self._batch_frame is None else "in"
+        batch = self.batches_done + (self._batch_frame is not None)
+        places = gather(f"{when} batch {batch} of the fit, {action}, at\n    {describe_users_line()}")
+        lines = "".join(f"\n  Rank {rank}, {place}" for rank, place in enumerate(places))
+        return RuntimeError(
+            f"The processes do not step the same optimizers:{lines}\nA step averages the gradients, so all must make"
+            " it, and likewise `clip_gradients` and `reduce_gradients`. Decide by a value that they share, such as"
+            " `self.trainer.strategy.reduce(loss.detach().clone())`."
+        )
 
     def _serve_readers(self, turn: Turn, reading: Sequence[Tensor]) -> None:
         left: Set[str] = set()
@@ -222,3 +313,4 @@ class LazyGradients:
             self._replicas.average_gradients(parameters)
         self._unaveraged.difference_update(parameters)
         self._promised.difference_update(parameters)
+        self._forget_local(parameters)

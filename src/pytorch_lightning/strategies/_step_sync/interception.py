@@ -14,16 +14,11 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from .gradients import LazyGradients
+from .patching import replace
 
 # These read `.grad` only to throw it away.
 _ZERO_GRAD = {inspect.unwrap(owner.zero_grad).__code__ for owner in (Module, Optimizer)}
 _COLLECTIVE = re.compile(r"_?(all|broadcast|reduce|gather|scatter|barrier|monitored_barrier)")
-
-
-def replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
-    previous = vars(owner).get(name)
-    undo.callback(partial(delattr, owner, name) if previous is None else partial(setattr, owner, name, previous))
-    setattr(owner, name, value)
 
 
 def intercept(gradients: LazyGradients, undo: ExitStack) -> None:

@@ -1,6 +1,7 @@
 """How far a process has come in `training_step`, in a form that the processes can compare."""
 
 import dis
+import linecache
 import sys
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -9,6 +10,7 @@ from typing import List, Optional, Tuple
 #: One number for each call on the stack, outermost first. It ends where the order is no longer known.
 Position = Tuple[int, ...]
 _LIBRARIES = ("torch.", __name__.partition(".")[0] + ".")
+_GO_BETWEENS = (*_LIBRARIES, "contextlib.", "lightning_fabric.", "lightning_utilities.", "torchmetrics.")
 
 
 def position_below(anchor: FrameType) -> Position:
@@ -30,6 +32,15 @@ def position_below(anchor: FrameType) -> Position:
         if is_in_loop:  # there, an earlier line may run later
             break
     return tuple(offsets)
+
+
+def describe_users_line() -> str:
+    """The file, the number and the text of the innermost running line of the user's code."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    return f"{file}:{number}: {linecache.getline(file, number).strip()}"
 
 
 def is_before(first: Position, second: Position) -> bool:

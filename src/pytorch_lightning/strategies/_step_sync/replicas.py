@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from itertools import chain
 from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple, Union
 
@@ -11,9 +12,13 @@ from torch import Tensor
 from torch.nn import Embedding, EmbeddingBag, Module
 from torch.optim import Optimizer
 
+from .inspection import gradient_of
+
 # What a process holds for a parameter. In any float type, the sum over the processes is still zero if nobody has a
 # gradient, and infinite if somebody has a sparse one.
 _NO_GRADIENT, _DENSE, _SPARSE = 0.0, 1.0, math.inf
+# From this size on, two copies through a bucket take longer than a collective for the one gradient.
+_LARGE_BYTES = 4 * 2**20
 
 
 class Replicas:
@@ -59,15 +64,17 @@ class Replicas:
         if not parameters:
             return
         # The flags that say who has which gradient travel in the first bucket, not in a collective of their own.
-        expected = [p for p in parameters if p in self._expected_dense]
+        expected = [p for p in parameters if p in self._expected_dense and not _is_large(p)]
         first = self._split(expected)[0] if expected else []
-        averages, flags = self._all_reduce(first, [_flag(p.grad) for p in parameters])
+        averages, flags = self._all_reduce(first, [_flag(gradient_of(p)) for p in parameters])
         dense = {p for p, flag in zip(parameters, flags) if _NO_GRADIENT < flag < _SPARSE}
         _store_gradients(first, averages, dense)
 
         sent = set(first)
-        for bucket in self._split(p for p in parameters if p in dense and p not in sent):
+        left = [p for p in parameters if p in dense and p not in sent]
+        for bucket in self._split(p for p in left if not _is_large(p)):
             _store_gradients(bucket, self._all_reduce(bucket)[0], dense)
+        _average_large_gradients([p for p in left if _is_large(p)])
         _average_sparse_gradients([p for p, flag in zip(parameters, flags) if flag == _SPARSE])
         self._expected_dense = (self._expected_dense - set(parameters)) | dense
 
@@ -118,9 +125,9 @@ class Replicas:
         """The mean gradients, valid until the next collective, and the summed flags."""
         flat, views = self._lay_out(bucket, spare=len(flags))
         for parameter, view in zip(bucket, views):
-            if _flag(parameter.grad) == _DENSE:
-                assert parameter.grad is not None
-                torch.div(parameter.grad, dist.get_world_size(), out=view)  # before the sum, which could overflow
+            gradient = gradient_of(parameter)
+            if gradient is not None and not gradient.is_sparse:
+                torch.div(gradient, dist.get_world_size(), out=view)  # before the sum, which could overflow
             else:
                 view.zero_()
         tail = flat[len(flat) - len(flags) :]
@@ -161,9 +168,32 @@ def gather(value: Any) -> List[Any]:
 def _store_gradients(bucket: Sequence[Tensor], averages: Sequence[Tensor], dense: Set[Tensor]) -> None:
     for parameter, average in zip(bucket, averages):
         if parameter in dense:
-            if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter)
-            parameter.grad.copy_(average)
+            gradient = gradient_of(parameter)
+            if gradient is None:
+                gradient = parameter.grad = torch.empty_like(parameter)
+            gradient.copy_(average)
+
+
+def _is_large(parameter: Tensor) -> bool:
+    return parameter.numel() * parameter.element_size() >= _LARGE_BYTES
+
+
+def _average_large_gradients(parameters: Sequence[Tensor]) -> None:
+    """Reduces each where it lies, if its layout is the plain one and it shares its memory with no other."""
+    gradients = [gradient_of(parameter) for parameter in parameters]
+    users = Counter(each.untyped_storage().data_ptr() for each in gradients if each is not None)
+    count, running, copies = dist.get_world_size(), [], {}
+    for parameter, gradient in zip(parameters, gradients):
+        if gradient is None:
+            share = copies[parameter] = parameter.new_zeros(parameter.shape)
+        elif gradient.is_contiguous() and not gradient.is_conj() and users[gradient.untyped_storage().data_ptr()] == 1:
+            share = gradient.detach().div_(count)
+        else:
+            share = copies[parameter] = (gradient / count).contiguous()
+        running.append(dist.all_reduce(share, async_op=True))
+    for work in running:
+        work.wait()
+    _store_gradients(list(copies), list(copies.values()), set(copies))
 
 
 def _average_sparse_gradients(parameters: Sequence[Tensor]) -> None:

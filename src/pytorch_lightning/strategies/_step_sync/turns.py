@@ -4,17 +4,18 @@ A process that reads a gradient needs the others to contribute theirs, though th
 asks for its turn before it changes a gradient or blocks in a collective, and while it waits it serves the readers.
 """
 
+import struct
 from datetime import timedelta
 from enum import IntEnum
-from typing import List, NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Sequence
 
-import torch
-import torch.distributed as dist
-
-from .position import Position, is_before
+from .channels import open_channel
+from .position import Position, describe_users_line, is_before
 
 _POSITION_LENGTH = 16
 _PADDING = -1
+#: A request as it travels: the intent, two flags, the subject and the position.
+MESSAGE = struct.Struct(f"<3BI{_POSITION_LENGTH}q")
 
 
 class Intent(IntEnum):
@@ -22,20 +23,25 @@ class Intent(IntEnum):
 
     READ = 0
     OVERWRITE = 1
-    BARE_BACKWARD = 2
-    MANUAL_BACKWARD = 3
+    BLOCKED_BACKWARD = 2
+    BARE_BACKWARD = 3
+    MANUAL_BACKWARD = 4
     # All processes do these together, so they wait for everything above.
-    COLLECTIVE = 4
-    STEP = 5
+    COLLECTIVE = 5
+    STEP = 6
 
 
-BACKWARD = (Intent.BARE_BACKWARD, Intent.MANUAL_BACKWARD)
+BACKWARD = (Intent.BLOCKED_BACKWARD, Intent.BARE_BACKWARD, Intent.MANUAL_BACKWARD)
 
 
 class Request(NamedTuple):
     intent: Intent
     position: Position
     has_unaveraged: bool = False
+    #: Whether a step is to leave some of its gradients as they are on this process.
+    has_local: bool = False
+    #: A checksum of what a step is about, such as its optimizer.
+    subject: int = 0
 
 
 class Turn(NamedTuple):
@@ -55,6 +61,23 @@ class Turn(NamedTuple):
     def has_unaveraged(self) -> bool:
         return any(request.has_unaveraged for request in self.requests)
 
+    @property
+    def has_local(self) -> bool:
+        return any(request.has_local for request in self.requests)
+
+
+def have_parted(requests: Sequence[Request]) -> bool:
+    """Whether a process waits in a step that another will not make."""
+    step = min((each for each in requests if each.intent is Intent.STEP), key=lambda each: each.position, default=None)
+    if step is None:
+        return False
+    return any(
+        other.position[0] > step.position[0]  # it has finished the batch
+        or other.intent is Intent.COLLECTIVE
+        or (other.intent is Intent.STEP and other.subject != step.subject)
+        for other in requests
+    )
+
 
 def choose_turn(requests: Sequence[Request]) -> Turn:
     """Processes that are behind catch up first, so a reader sees the backward calls that only the others make."""
@@ -68,26 +91,28 @@ def choose_turn(requests: Sequence[Request]) -> Turn:
 
 
 class TurnChannel:
-    """A group of its own on the host, so that asking never waits for a GPU or pairs with a collective of the user's."""
+    """Tells all processes what each of them asks for."""
 
-    def __init__(self, timeout: Optional[timedelta]) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=timeout or dist.constants.default_pg_timeout)
-        # They outlive the group. In torch 2.0 it deadlocks if it ends while one of its threads frees a tensor.
-        self._own_row = torch.empty(2 + _POSITION_LENGTH, dtype=torch.int64, device="cpu")
-        self._table = self._own_row.repeat(dist.get_world_size(), 1)
-        self._rows = list(self._table)
+    def __init__(self, timeout: timedelta) -> None:
+        self._channel = open_channel(MESSAGE.size, timeout)
 
     def next_turn(self, request: Request) -> Turn:
         position = (*request.position, *[_PADDING] * _POSITION_LENGTH)[:_POSITION_LENGTH]
-        self._own_row.copy_(torch.tensor([request.intent, request.has_unaveraged, *position], device="cpu"))
-        dist.all_gather(self._rows, self._own_row, group=self._group)
-        return choose_turn([_decode(*numbers) for numbers in self._table.tolist()])
+        message = MESSAGE.pack(request.intent, request.has_unaveraged, request.has_local, request.subject, *position)
+        try:
+            messages = self._channel.exchange(message)
+        except (OSError, RuntimeError) as error:
+            raise RuntimeError(
+                f"This process waited for the others, and got no answer ({error}), at\n  {describe_users_line()}\nIf"
+                " none has failed, one may wait for it in `recv` or in a collective of a subgroup, from where it cannot"
+                " answer. Put that call before this line."
+            ) from error
+        return choose_turn([_decode(*numbers) for numbers in MESSAGE.iter_unpack(messages)])
 
     def close(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group(self._group)
-        del self._group
+        self._channel.close()
 
 
-def _decode(intent: int, has_unaveraged: int, *position: int) -> Request:
-    return Request(Intent(intent), tuple(number for number in position if number != _PADDING), bool(has_unaveraged))
+def _decode(intent: int, has_unaveraged: int, has_local: int, subject: int, *padded: int) -> Request:
+    position = tuple(number for number in padded if number != _PADDING)
+    return Request(Intent(intent), position, bool(has_unaveraged), bool(has_local), subject)
