@@ -1,6 +1,5 @@
 """DDP for manual optimization: gradients cross between processes once per optimizer step."""
 
-import inspect
 import sys
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +14,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from typing_extensions import override
 
 from ..core.optimizer import LightningOptimizer, do_nothing_closure
-from ..loops.utilities import _block_parallel_sync_behavior
 from ..utilities.exceptions import MisconfigurationException
 from ._step_sync.arguments import arguments_that_need_the_wrapper, common_arguments
 from ._step_sync.blocking import Block, SyncBlocker
@@ -31,8 +29,8 @@ __all__ = ["StepSyncDDPStrategy", "arguments_that_need_the_wrapper", "common_arg
 
 # DDP keeps its buckets small to overlap them with the backward pass. Nothing overlaps here, so fewer calls are faster.
 _DEFAULT_BUCKET_CAP_MB = 64
-# `toggle_model(sync_grad=False)` blocks through this function.
-_TOGGLING = inspect.unwrap(_block_parallel_sync_behavior).__code__
+# `toggle_model(sync_grad=False)` blocks through this function of the loops, which import the strategies.
+_TOGGLING = "_block_parallel_sync_behavior"
 
 
 class StepSyncDDPStrategy(DDPStrategy):
@@ -72,7 +70,7 @@ class StepSyncDDPStrategy(DDPStrategy):
     def block_backward_sync(self) -> Any:
         if self._blocker is None:
             return super().block_backward_sync()
-        is_toggling = sys._getframe(1).f_code is _TOGGLING
+        is_toggling = sys._getframe(1).f_code.co_name == _TOGGLING
         return self._blocker.blocked(Block.UNTIL_STEP if is_toggling else Block.THROUGH_STEP)
 
     @override

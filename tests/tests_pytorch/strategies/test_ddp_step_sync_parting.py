@@ -222,7 +222,8 @@ class RankOneFails(Scenario):
 
 #: What rank 0 and rank 1 are doing when they find out.
 PARTINGS = {
-    RankOneSkipsTheOnlyStep: ("in batch 3 of the fit, steps optimizer 0 (SGD)", "in batch 4 of the fit, overwrites"),
+    # Rank 1 comes to the next batch, or in some releases of Lightning to a collective before it.
+    RankOneSkipsTheOnlyStep: ("in batch 3 of the fit, steps optimizer 0 (SGD)",),
     RankOneSkipsAStepBeforeTheBuffersAreSent: ("in batch 3 of the fit, steps", "after batch 3 of the fit, has gone on"),
     RankOneSkipsTheLastStep: ("in batch 4 of the fit, steps", "after batch 4 of the fit, has gone on"),
     RankOneSkipsTheDiscriminator: (

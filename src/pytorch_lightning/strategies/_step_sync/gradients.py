@@ -62,6 +62,8 @@ class LazyGradients:
         self._readable_at: Position = ()
         self._batch_frame: Optional[FrameType] = None
         self._backward_intent = Intent.BARE_BACKWARD
+        #: Lightning catches the errors of some of its collectives, so every later turn raises this one again.
+        self._failure: Optional[RuntimeError] = None
         self.batches_done = 0
         #: It is set also on a process that has made no backward call, unless the others' were blocked.
         self.saw_manual_backward = False
@@ -262,9 +264,7 @@ class LazyGradients:
         position = self._position()
         with self._suspended():
             while True:
-                turn = self._channel.next_turn(self._request(intent, position, parameters, action))
-                if have_parted(turn.requests):
-                    raise self._parting_error(action or _ACTIONS[intent])
+                turn = self._next_turn(self._request(intent, position, parameters, action), action)
                 is_mine = dist.get_rank() in turn.ranks
                 if turn.intent in BACKWARD:
                     self._end_turn()
@@ -275,6 +275,18 @@ class LazyGradients:
                     self._serve_readers(turn, parameters if is_mine else ())
                 if is_mine:
                     return turn
+
+    def _next_turn(self, request: Request, action: str) -> Turn:
+        if self._failure is None:
+            try:
+                turn = self._channel.next_turn(request)
+            except RuntimeError as error:
+                self._failure = error
+                raise
+            if not have_parted(turn.requests):
+                return turn
+            self._failure = self._parting_error(action or _ACTIONS[request.intent])
+        raise self._failure
 
     def _parting_error(self, action: str) -> RuntimeError:
         """All processes have seen the same requests, and so all come here."""

@@ -187,7 +187,7 @@ def _average_large_gradients(parameters: Sequence[Tensor]) -> None:
         if gradient is None:
             share = copies[parameter] = parameter.new_zeros(parameter.shape)
         elif gradient.is_contiguous() and not gradient.is_conj() and users[gradient.untyped_storage().data_ptr()] == 1:
-            share = gradient.detach().div_(count)
+            share = gradient.div_(count)  # not an alias, which would look like a kept gradient while gloo holds it
         else:
             share = copies[parameter] = (gradient / count).contiguous()
         running.append(dist.all_reduce(share, async_op=True))
