@@ -1,5 +1,6 @@
 import copy
 
+import monai
 import pytorch_lightning as pl
 import segmentation_models_pytorch as smp
 import timm
@@ -13,6 +14,7 @@ import torchvision
 from lightly import loss as lightly_losses
 from lightly.models import modules as heads
 from lightly.models.utils import deactivate_requires_grad, update_momentum
+from pytorch_metric_learning.losses import SupConLoss
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -112,6 +114,39 @@ for _name, _network, _criterion in [
     ("LinkNet with Jaccard loss", lambda **kw: smp.Linknet(encoder_depth=3, **kw), smp.losses.JaccardLoss),
 ]:
     program("segmentation_models_pytorch", _name)(segmenting(_network, _criterion("multiclass")))
+
+
+@program("MONAI", "U-Net with Dice loss, on MetaTensors")
+def monai_unet(fit):
+    rows = [{"image": torch.randn(1, 16, 16), "label": torch.randint(3, (1, 16, 16))} for _ in range(8)]
+    scaled = monai.data.Dataset(rows, monai.transforms.ScaleIntensityd("image"))
+    prepared = monai.data.Dataset(scaled, monai.transforms.EnsureTyped(["image", "label"]))
+    network = monai.networks.nets.UNet(2, 1, 3, channels=(4, 8), strides=(2,), num_res_units=1)
+    criterion = monai.losses.DiceCELoss(to_onehot_y=True, softmax=True)
+
+    def loss(network, batch):
+        scores = network(batch["image"])
+        assert isinstance(scores, monai.data.MetaTensor)
+        return criterion(scores, batch["label"])
+
+    return fit(Trained(network, loss), *(monai.data.DataLoader(prepared, batch_size=4) for _ in range(2)))
+
+
+@program("pytorch-metric-learning", "SupCon")
+def supcon(fit):
+    criterion, network = SupConLoss(), encoder(nn.Linear(32, 8))
+    return fit(Trained(network, lambda network, batch: criterion(network(batch[0]), batch[1])), images(8, 2, 32, 8))
+
+
+@program("torchvision", "Images of its own tensor class")
+def own_tensors(fit):
+    try:
+        from torchvision.tv_tensors import Image
+    except ImportError:
+        from torchvision.datapoints import Image
+
+    batches = [(Image(inputs), labels) for inputs, labels in images(8)]
+    return fit(Trained(encoder(nn.Linear(32, 4)), classification), DataLoader(batches, None), DataLoader(batches, None))
 
 
 def views():

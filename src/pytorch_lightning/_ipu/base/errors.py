@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from functools import lru_cache
 from types import FrameType
-from typing import NamedTuple, Optional
+from typing import Any, NamedTuple, Optional
 
 from ...utilities.exceptions import MisconfigurationException
 
@@ -25,22 +25,22 @@ class Line(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
 
-    def quoted(self) -> str:
-        return f"\n  at {self}\n    {linecache.getline(self.file, self.number).strip()}"
+
+def quoted(line: Optional[Line]) -> str:
+    """What a message ends with to name and show the line, if there is one."""
+    return "" if line is None else f"\n  at {line}\n    {linecache.getline(line.file, line.number).strip()}"
 
 
 @lru_cache(maxsize=None)
-def _is_users(file: str) -> bool:
-    folder = os.path.dirname(file)
-    if folder.startswith(OWN_FOLDER) or folder == _STANDARD_LIBRARY:
-        return False
-    return _PACKAGES.isdisjoint(folder.split(os.sep)[-5:])
+def _is_users(file: str, module: Any) -> bool:
+    """The name of the module tells the package, since a folder of the user's may have any name."""
+    return os.path.dirname(file) != _STANDARD_LIBRARY and str(module).partition(".")[0] not in _PACKAGES
 
 
 def users_frame() -> Optional[FrameType]:
     """The innermost frame of the user's code, or of a library that we do not build on."""
     frame: Optional[FrameType] = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and not _is_users(frame.f_code.co_filename, frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame
 
@@ -52,5 +52,4 @@ def users_line() -> Optional[Line]:
 
 def refusal(message: str, line: Optional[Line] = None) -> MisconfigurationException:
     """Names ``line``, or else the user's line that is running."""
-    line = line or users_line()
-    return MisconfigurationException(message + ("" if line is None else line.quoted()))
+    return MisconfigurationException(message + quoted(line or users_line()))

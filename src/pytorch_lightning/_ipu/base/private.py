@@ -36,6 +36,7 @@ def _attribute(example: Any, name: str) -> Any:
 without_modes = _find("torch", "_C.DisableTorchFunction")
 without_subclasses = _find("torch", "_C.DisableTorchFunctionSubclass")
 enable_modes = _find("torch", "_C._EnableTorchFunction")
+are_subclasses_enabled = _find("torch", "_C._is_torch_function_enabled")
 function_modes = _find("torch.overrides", "_get_current_function_mode_stack")
 count_function_modes = _find("torch", "_C._len_torch_function_stack")
 pop_function_mode = _find("torch.overrides", "_pop_mode")
@@ -92,7 +93,8 @@ with torch.inference_mode(False):
     _TENSOR = torch.empty(0, device="cpu")
 base_of = _attribute(_TENSOR, "_base")
 version_of = _attribute(_TENSOR, "_version")
-make_subclass = _find("torch", "Tensor._make_subclass")
+MAKE_SUBCLASS = "_make_subclass"
+make_subclass = _find("torch", f"Tensor.{MAKE_SUBCLASS}")
 has_storage = _find("torch", "_C._has_storage")
 is_zero_tensor = _find("torch", "Tensor._is_zerotensor")
 address_of = _attribute(_TENSOR.untyped_storage(), "_cdata")

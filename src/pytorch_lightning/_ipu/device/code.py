@@ -1,14 +1,17 @@
 """What a program computes, and where each value of a micro-batch lies among its inputs and outputs."""
 
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, Dict, FrozenSet, List, NamedTuple, Optional, Protocol, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
 
+from ..base.errors import quoted
 from ..batching.call import extremes, joined, within_32_bits
 from ..lowering import lower
 from ..lowering.interpreter import Interpreter
+from ..lowering.pointwise import with_ends_of_float16
 from ..lowering.stages import Schedule
 from ..lowering.terms import Term
 from ..tape.graph import Form, Kind, Limits, Node, Value, ancestors
@@ -71,11 +74,16 @@ class Code:
         """The variants of a whole step share their inputs, and all that they compute alike."""
         self.variants, self._is_masked, self.masks_norms = variants, is_masked, masks_norms or len(variants) > 1
         self.is_whole_step, weights = is_whole_step, lower.Weights(trained)
+        #: For each variant that shares the program with others, whether a micro-batch is its own.
+        self._gates = [Term("input", [], (), torch.bool) for _ in variants if is_masked and len(variants) > 1]
         if is_whole_step:
             self.lowered = lower.lower_together(variants)
         else:
             fuses = not self.masks_norms
-            self.lowered = [lower.lower(each, each.trained & {*trained}, weights, fuses) for each in variants]
+            self.lowered = [
+                lower.lower(each, each.trained & {*trained}, weights, fuses, gate)
+                for each, gate in zip_longest(variants, self._gates)
+            ]
         nodes = ancestors(root for variant in variants for root in variant.roots())
         self.nodes = set(nodes)
         self.weight_names = {node.name for node in nodes if node.kind is Kind.WEIGHT}.union(
@@ -94,12 +102,13 @@ class Code:
         self._outputs = list(dict.fromkeys(term for each in self.lowered for term in each.outputs))
         positions = {term: position for position, term in enumerate(self._outputs)}
         self._positions = [[positions[term] for term in each.outputs] for each in self.lowered]
+        own_nodes = [{*ancestors(each.roots())} for each in variants] if len(variants) > 1 else [self.nodes]
         self._indices = [
-            (position, node, limits)
+            (position, node, limits, {count for count, each in enumerate(own_nodes) if node in each})
             for node in nodes
             for index, limits in getattr(node, "limits", {}).items()
-            for position, (_, value, _) in enumerate(self._tensors)
-            if value is node.operands[index]
+            for position, (variant, value, _) in enumerate(self._tensors)
+            if value is node.operands[index] and (is_whole_step or node in own_nodes[variant])
         ]
         self._served: Dict[Plan, Optional[int]] = {}
 
@@ -119,7 +128,7 @@ class Code:
         own = [None if slot is None else self.variant_of(slot.plan) for slot in slots]
 
         def column(variant: int, value: Value, is_half: bool = False) -> List[Any]:
-            # Real values also where they do not count: a gradient of NaN would survive the mask.
+            # A spare slot repeats a real one, since a gradient of NaN would survive the mask of a lone variant.
             found = [
                 (slot.halved[value] if is_half and value in slot.halved else slot.leaf(value))
                 if slot is not None and (count == variant or self.is_whole_step) and value in slot.plan.leaves
@@ -130,10 +139,14 @@ class Code:
             return [spare if each is None else each for each in found]
 
         inputs = [
-            joined(column(count, value, term.dtype == torch.half), term.dtype) for count, value, term in self._tensors
+            _input(column(count, value, term.dtype == torch.half), term.dtype) for count, value, term in self._tensors
         ]
-        for position, node, limits in self._indices:
-            _check_indices(inputs[position], node, limits)
+        for position, node, limits, users in self._indices:
+            indices = inputs[position]
+            if len(users) < len(self.variants):  # the same input may mean something else to the others
+                indices = indices.reshape(len(slots), -1)[[count in users for count in own]].flatten()
+            if indices.numel():
+                _check_indices(indices, node, limits)
         floats = [column(count, value) for count, value, _ in self._floats]
         for variant in range(len(self.variants) if self._is_masked else 0):
             floats.append([float(commits and count == variant) for count in own])
@@ -155,6 +168,8 @@ class Code:
             return inputs[vector].narrow(1, position, 1).reshape(())
 
         def feed(term: Term) -> Tensor:
+            if term in self._gates:
+                return is_active(self._gates.index(term))
             if term in numbers:
                 return number(*numbers[term])
             return tensors[term] if term.shape else tensors[term].reshape(())
@@ -162,14 +177,23 @@ class Code:
         def share(variant: int) -> Tensor:
             return number(-1, len(self._floats) + variant)
 
-        interpreter = Interpreter(weights, feed, inputs[0].device)
-        interpreter.run(schedule, lru_cache(None)(lambda variant: share(variant) > 0 if self._is_masked else None))
+        @lru_cache(None)
+        def is_active(variant: int) -> Any:
+            return share(variant) > 0 if self._is_masked else None
+
+        def masked(loss: Tensor, variant: int) -> Tensor:
+            if self._gates:
+                return torch.where(is_active(variant), loss, share(variant))
+            return loss * share(variant) if self._is_masked else loss
+
+        interpreter = Interpreter(weights, feed, inputs[0].device, self.lowered if self._gates else ())
+        interpreter.run(schedule, is_active)
         outputs = list(map(interpreter.tensor, self._outputs))
         losses = [
             (count, interpreter.tensor(each.loss)) for count, each in enumerate(self.lowered) if each.loss is not None
         ]
         if losses:
-            parts = [loss * share(count) if self._is_masked else loss for count, loss in losses]
+            parts = [masked(loss, count) for count, loss in losses]
             total = sum(parts[1:], parts[0])
             rivals = [
                 interpreter.tensor(term) for stage in schedule.stages for term in stage.terms if term.op == "ctc_loss"
@@ -192,6 +216,16 @@ class Code:
                 slot.known.setdefault(value, part if is_fit else part.to(value.form.dtype).reshape(value.form.shape))
 
 
+def _input(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
+    """The ends of a wider type, as masks use them, become those of float16. Any other overflow is an error."""
+    try:
+        return joined(parts, dtype)
+    except ValueError:
+        if dtype != torch.half:
+            raise
+    return joined(list(map(with_ends_of_float16, parts)), dtype)
+
+
 def _rows_of(output: Tensor, form: Form, count: int) -> Sequence[Tensor]:
     """PopTorch returns a constant only once, and its tensors have an attribute that does not pickle."""
     if output.numel() == form.size:
@@ -208,5 +242,5 @@ def _check_indices(indices: Tensor, node: Node, limits: Limits) -> None:
     for index in (each for each in wrong if each != ignored):
         raise IndexError(
             f"`{node.name}` gets the index {index}, but takes {allowed.start} to {allowed.stop - 1}. Check the labels"
-            f" or the ids against the size of the layer.{'' if node.line is None else node.line.quoted()}"
+            f" or the ids against the size of the layer.{quoted(node.line)}"
         )

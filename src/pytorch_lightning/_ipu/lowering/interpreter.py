@@ -1,23 +1,34 @@
 """What PopTorch traces: the terms, one after the other."""
 
 from collections import Counter
-from typing import Any, Callable, Dict, List, Set
+from typing import Any, Callable, Dict, List, Sequence, Set
 
 import torch
 from torch import Tensor
 
 from ..base.calls import substitute
 from .core import CORE
+from .lower import Lowered
 from .stages import Schedule
 from .terms import Term
 
 _ON_DEVICE = {torch.double: torch.float, torch.bfloat16: torch.float}
+#: Their first arguments are a tensor, a dimension and an index.
+_INDEXING = {"index_select", "scatter", "scatter_add", "scatter_max"}
 
 
 class Interpreter:
     """For one trace."""
 
-    def __init__(self, weights: Dict[str, Tensor], feed: Callable[[Term], Tensor], device: torch.device) -> None:
+    def __init__(
+        self,
+        weights: Dict[str, Tensor],
+        feed: Callable[[Term], Tensor],
+        device: torch.device,
+        rivals: Sequence[Lowered] = (),
+    ) -> None:
+        """``rivals`` are the variants, if there are several. Each then also gets the micro-batches of the others."""
+        self._indexing = [{term for term in each.terms() if term.op in _INDEXING} for each in rivals]
         self._weights, self._feed, self._device = weights, feed, device
         self._tensors: Dict[Term, Any] = {}
         self._copied: Dict[str, Tensor] = {}
@@ -33,7 +44,7 @@ class Interpreter:
             if block is not None:
                 block.begin()
             for term in terms:
-                self._tensors[term] = self._computed(term)
+                self._tensors[term] = self._computed(term, is_active)
                 for name, variant in schedule.stores.get(term, ()):
                     new, condition = self._tensors[term], is_active(variant)
                     new = new.detach() if term.has_gradient else new
@@ -43,8 +54,11 @@ class Interpreter:
                     if not waiting[name]:
                         self._weights[name].copy_(latest[name])
 
-    def _computed(self, term: Term) -> Any:
+    def _computed(self, term: Term, is_active: Callable[[int], Any]) -> Any:
         args: List[Any] = substitute(list(term.args), Term, self.tensor)
+        users = [variant for variant, terms in enumerate(self._indexing) if term in terms]
+        if 0 < len(users) < len(self._indexing) and term.args[2].op != "constant":
+            args[2] = _harmless(args[2], term.args[0].shape[args[1]], list(map(is_active, users)))
         return CORE[term.op](*(_ON_DEVICE.get(each, each) if isinstance(each, torch.dtype) else each for each in args))
 
     def _weight(self, name: str) -> Tensor:
@@ -60,6 +74,14 @@ class Interpreter:
                 return self._weight(term.args[0])
             self._tensors[term] = self._feed(term) if term.op == "input" else _narrowed(term.args[0]).to(self._device)
         return self._tensors[term]
+
+
+def _harmless(index: Tensor, size: int, are_active: List[Tensor]) -> Tensor:
+    """On another variant's micro-batch an index may be anything, and must still stay within its tensor."""
+    stays = torch.logical_and(index >= 0, index < size)
+    for is_active in are_active:
+        stays = torch.logical_or(stays, is_active)
+    return index * stays.to(index.dtype)
 
 
 def _narrowed(constant: Tensor) -> Tensor:

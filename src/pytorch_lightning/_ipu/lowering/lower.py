@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...utilities.exceptions import MisconfigurationException
 from ..base.calls import bound, substitute, tensors_in
+from ..base.errors import quoted
 from ..base.private import no_dispatch
 from ..tape.derivatives import Derivative, SumOfReplicas
 from ..tape.graph import Call, Kind, Node, Operand, Value, ancestors
@@ -21,9 +22,7 @@ _MOST_LINES = 20
 
 class CannotLower(MisconfigurationException):
     def __init__(self, reasons: Dict[Call, str]) -> None:
-        distinct = dict.fromkeys(
-            f"\n\n{reason}{'' if node.line is None else node.line.quoted()}" for node, reason in reasons.items()
-        )
+        distinct = dict.fromkeys(f"\n\n{reason}{quoted(node.line)}" for node, reason in reasons.items())
         super().__init__("The step cannot be compiled for the IPU." + "".join(list(distinct)[:_MOST_LINES]))
         self.nodes = list(reasons)
 
@@ -34,6 +33,9 @@ class Lowered(NamedTuple):
     stores: Dict[str, Term]  #: the weights' new values
     inputs: Dict[Value, Term]
     statistics: Set[str]  #: the weights that PopART's batch norm updates by itself
+
+    def terms(self) -> List[Term]:
+        return needed_for([*([] if self.loss is None else [self.loss]), *self.outputs, *self.stores.values()])
 
 
 class Weights:
@@ -64,13 +66,16 @@ class Wishes(Protocol):
     def roots(self) -> List[Value]: ...
 
 
-def lower(wishes: Wishes, trained: Collection[str], weights: Weights, fuses_norms: bool) -> Lowered:
+def lower(
+    wishes: Wishes, trained: Collection[str], weights: Weights, fuses_norms: bool, is_active: Optional[Term] = None
+) -> Lowered:
     """``trained`` are the weights that torch gives a gradient.
 
-    With ``fuses_norms``, every micro-batch is to move the running statistics.
+    With ``fuses_norms``, every micro-batch is to move the running statistics. With ``is_active``, the weights get a
+    gradient only from the micro-batches for which that holds.
     """
     loss = wishes.loss
-    lowering = _Lowering(wishes.roots(), weights, is_training=loss is not None)
+    lowering = _Lowering(wishes.roots(), weights, is_training=loss is not None, is_active=is_active)
     if fuses_norms and loss is not None:
         lowering.fuse_norms(ancestors([loss]), wishes.writes, wishes.outputs)
     lowering.run()
@@ -85,7 +90,10 @@ def lower_together(variants: Sequence[Wishes]) -> List[Lowered]:
 
 
 class _Lowering:
-    def __init__(self, roots: List[Value], weights: Weights, is_training: bool) -> None:
+    def __init__(
+        self, roots: List[Value], weights: Weights, is_training: bool, is_active: Optional[Term] = None
+    ) -> None:
+        self._is_active = is_active
         nodes = self._nodes = ancestors(roots)
         self._roots, self._weights, self._builder = {*roots}, weights, Builder(is_training)
         self._derived = {node.of for node in nodes if isinstance(node, Derivative)}
@@ -178,7 +186,17 @@ class _Lowering:
         found, builder = self._values[value], self._builder
         if not isinstance(found, Term):
             return found.clone() if isinstance(found, Tensor) else found
-        return builder.tensor(found if needs_gradient and value.form.requires_grad else builder.terms.detach(found))
+        if not (needs_gradient and value.form.requires_grad):
+            return builder.tensor(builder.terms.detach(found))
+        return builder.tensor(self._gated(found))
+
+    def _gated(self, term: Term) -> Term:
+        """On another path's micro-batch the gradient may be NaN, which a factor of zero would let through."""
+        if self._is_active is None or term.op != "weight" or not term.has_gradient:
+            return term
+        terms = self._builder.terms
+        operands = [terms.expand(self._is_active, term.shape), term, terms.detach(term)]
+        return terms.make("where", operands, term.shape, term.dtype)
 
     def _with_own_term(self, value: Value) -> Any:
         """No other call shares it, so the gradient that arrives there is this call's."""
@@ -233,6 +251,8 @@ class _Lowering:
         return [dict(zip(used, sums)).get(index, part) for index, part in enumerate(parts)]
 
     def _torch_call(self, node: Call, operands: List[Any]) -> List[Tensor]:
+        for index, dtype in node.casts.items():
+            operands[index] = pointwise.cast(operands[index], dtype)
         args, kwargs, changed = node.bind(operands)
         if node.name == "identity_loss":
             reduction = (*args, *kwargs.values())[1]

@@ -1,7 +1,7 @@
 """Calls whose Python numbers have become inputs of the device, and so arrive as tensors."""
 
 from functools import partial
-from typing import Any, Callable, Dict
+from typing import Any, Callable, Dict, Optional
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..base.calls import Arguments, Keywords, bound
 from . import activations, layers, losses
 from .builder import REWRITES
+from .terms import Unsupported
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -34,17 +35,34 @@ def _channel_dropout(dims: int) -> Callable:
     return drop
 
 
-def _margin_ranking(input1: Tensor, input2: Tensor, target: Tensor, margin: Any, reduction: str, **_: Any) -> Tensor:
-    return losses.reduced((margin - target * (input1 - input2)).clamp(min=0), _REDUCTIONS.index(reduction))
+def _reduction(reduction: str, size_average: Optional[bool], reduce: Optional[bool]) -> int:
+    """The last two are the old way to say it."""
+    if size_average is None and reduce is None:
+        return _REDUCTIONS.index(reduction)
+    return _REDUCTIONS.index("none" if reduce is False else "sum" if size_average is False else "mean")
+
+
+def _huber(input: Tensor, target: Tensor, reduction: str, delta: Any, weight: Optional[Tensor] = None) -> Tensor:
+    return losses.reduced(REWRITES["huber_loss"](input, target, 0, delta), _REDUCTIONS.index(reduction), weight)
+
+
+def _smooth_l1(input: Tensor, target: Tensor, beta: Any, **reduction: Any) -> Tensor:
+    return losses.smooth_l1_loss(input, target, _reduction(**reduction), beta)
+
+
+def _margin_ranking(input1: Tensor, input2: Tensor, target: Tensor, margin: Any, **reduction: Any) -> Tensor:
+    return losses.reduced((margin - target * (input1 - input2)).clamp(min=0), _reduction(**reduction))
 
 
 def _triplet(
-    anchor: Tensor, positive: Tensor, negative: Tensor, margin: Any, reduction: str, **settings: Any
+    anchor: Tensor, positive: Tensor, negative: Tensor, margin: Any, p: Any, eps: Any, swap: bool, **reduction: Any
 ) -> Tensor:
-    distance = lambda first, second: torch.linalg.vector_norm(first - second + settings["eps"], settings["p"], -1)
+    if isinstance(p, Tensor):
+        raise Unsupported("Its `p` changes from step to step, and a program has one norm. Keep `p` fixed.")
+    distance = lambda first, second: torch.linalg.vector_norm(first - second + eps, p, -1)
     away = distance(anchor, negative)
-    away = torch.minimum(away, distance(positive, negative)) if settings["swap"] else away
-    return losses.reduced((margin + distance(anchor, positive) - away).clamp(min=0), _REDUCTIONS.index(reduction))
+    away = torch.minimum(away, distance(positive, negative)) if swap else away
+    return losses.reduced((margin + distance(anchor, positive) - away).clamp(min=0), _reduction(**reduction))
 
 
 def _batch_norm(*args: Any, **kwargs: Any) -> Tensor:
@@ -52,6 +70,7 @@ def _batch_norm(*args: Any, **kwargs: Any) -> Tensor:
     return layers.batch_norm(given.pop("input"), given.pop("weight"), given.pop("bias"), *given.values())
 
 
+#: None of them passes over an argument that it does not know.
 _FORMS: Dict[str, Callable] = {
     "add": partial(_with_factor, "add"),
     "sub": partial(_with_factor, "sub"),
@@ -63,17 +82,13 @@ _FORMS: Dict[str, Callable] = {
     "clip": _clamp,
     "dropout": _dropout,
     **{f"dropout{dims}d": _channel_dropout(dims) for dims in (1, 2, 3)},
-    "elu": lambda input, alpha, **_: REWRITES["elu"](input, alpha),
+    "elu": lambda input, alpha, inplace=False: REWRITES["elu"](input, alpha),
     "full_like": lambda input, fill_value, **settings: torch.zeros_like(input, **settings) + fill_value,
-    "hardtanh": lambda input, min_val, max_val, **_: REWRITES["hardtanh"](input, min_val, max_val),
-    "huber_loss": lambda input, target, reduction, delta, **_: REWRITES["huber_loss"](
-        input, target, _REDUCTIONS.index(reduction), delta
-    ),
-    "leaky_relu": lambda input, negative_slope, **_: REWRITES["leaky_relu"](input, negative_slope),
+    "hardtanh": lambda input, min_val, max_val, inplace=False: REWRITES["hardtanh"](input, min_val, max_val),
+    "huber_loss": _huber,
+    "leaky_relu": lambda input, negative_slope, inplace=False: REWRITES["leaky_relu"](input, negative_slope),
     "margin_ranking_loss": _margin_ranking,
-    "smooth_l1_loss": lambda input, target, reduction, beta, **_: losses.smooth_l1_loss(
-        input, target, _REDUCTIONS.index(reduction), beta
-    ),
+    "smooth_l1_loss": _smooth_l1,
     "softplus": REWRITES["softplus"],
     "triplet_margin_loss": _triplet,
 }

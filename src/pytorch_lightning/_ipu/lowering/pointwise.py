@@ -38,7 +38,17 @@ def as_tensor(operand: Any, dtype: torch.dtype) -> Tensor:
     return torch.full((), operand, dtype=dtype)
 
 
+def with_ends_of_float16(tensor: Tensor) -> Tensor:
+    """Puts them in place of the lowest and the largest values of the tensor's own type."""
+    if tensor.dtype == torch.half:
+        return tensor
+    is_end = tensor.isfinite() & (tensor.abs() >= torch.finfo(tensor.dtype).max / 2)
+    return torch.where(is_end, tensor.sign() * torch.finfo(torch.half).max, tensor)
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.half and tensor.is_floating_point() and is_constant(tensor):
+        return with_ends_of_float16(tensor).to(dtype)
     if tensor.dtype == dtype or is_constant(tensor):
         return tensor.to(dtype)
     return tensor != 0 if dtype == torch.bool else emit("cast", [tensor, dtype], tensor.shape, dtype)

@@ -9,7 +9,7 @@ from ..base.errors import refusal
 from ..base.imports import import_poptorch
 from ..tape.graph import Block
 from .lower import Lowered
-from .terms import Term, needed_for
+from .terms import Term
 
 
 class Stage(NamedTuple):
@@ -52,9 +52,8 @@ class Schedule:
         return [stage.block.ipu for stage in self.stages if stage.block is not None]
 
     def _stages_of(self, variant: Lowered) -> List[Stage]:
-        roots = [*([] if variant.loss is None else [variant.loss]), *variant.outputs, *variant.stores.values()]
         placed: List[Tuple[Any, Term]] = [
-            (term.place.blocks, term) for term in needed_for(roots) if term.place is not None
+            (term.place.blocks, term) for term in variant.terms() if term.place is not None
         ]
         stages, begun = [Stage(None, [])], 0
         for blocks, term in sorted(placed, key=lambda pair: len(pair[0])):

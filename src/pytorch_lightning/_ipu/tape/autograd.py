@@ -25,7 +25,8 @@ from ..base.modes import in_plain_torch
 from ..base.private import accumulation_hooks, gradient_hooks, no_dispatch, without_modes
 from . import derivatives
 from .graph import Call, Kind, Node, Value
-from .rehearsal import saves_operand
+from .rehearsal import saved_by
+from .tracker import shares_memory
 
 if TYPE_CHECKING:
     from .custom_functions import Context
@@ -213,16 +214,17 @@ class Autograd:
     def _check_overwritten(self, roots: Collection[Value]) -> None:
         graph, changed = self._tracker.graph, set(self._tracker.overwritten)
         for node in derivatives.with_gradient(roots):
+            if not isinstance(node, Call) or changed.isdisjoint((*node.operands, *node.results)):
+                continue
             for index, operand in enumerate(node.operands):
-                if operand not in changed or not isinstance(node, Call):
-                    continue
-                changed.update(node.results[result] for result, source in node.sources.items() if source == index)
-                if graph.once((saves_operand, node, index), in_plain_torch(saves_operand), node, index):
-                    raise refusal(
-                        "The backward pass needs this call's operand, which has been changed through `.data` since."
-                        " torch would take the new values without noticing. Change it before the forward pass.",
-                        node.line,
-                    )
+                changed.update(shares_memory(node, index) if operand in changed else ())
+            if not changed.isdisjoint(graph.once((saved_by, node), in_plain_torch(saved_by), node)):
+                raise refusal(
+                    "The backward pass needs this call's operand or result, which has been changed through `.data`"
+                    " since. torch would take the new values without noticing. Change it before this call, or change"
+                    " a `.clone()`.",
+                    node.line,
+                )
 
     def call(self, function: Callable, keeps_graph: bool, *args: Any) -> Any:
         with self._recorder.resumed(), torch.set_grad_enabled(keeps_graph):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..base.calls import Arguments, Keywords
-from ..base.errors import refusal, users_line
+from ..base.errors import quoted, refusal, users_line
 from ..base.private import no_dispatch, validates_arguments
 from .step import Effect
 from .tracker import is_same
@@ -24,8 +24,7 @@ def _require(recorder: "Recorder", holds: Tensor, kind: type, message: str) -> N
                 raise kind(message)
             return
         value = recorder.tracker.value(holds, "kept")
-    line = users_line()
-    fail = partial(_raise_unless, kind, message + ("" if line is None else line.quoted()))
+    fail = partial(_raise_unless, kind, message + quoted(users_line()))
     recorder.tracker.step.effects.append(Effect(fail, ((value,), {}), []))
 
 

@@ -10,6 +10,8 @@ from ..base.patching import shadowed
 if TYPE_CHECKING:
     from .recorder import Recorder
 
+_CUTS_TO_THE_LONGEST = torch.__version__.startswith("2.0.")
+
 
 def forward(
     recorder: "Recorder",
@@ -30,6 +32,8 @@ def forward(
     is_padding = padding != 0
     is_at_the_end = (is_padding[:, 1:].int() >= is_padding[:, :-1].int()).all()
     output = output.masked_fill((is_padding & is_at_the_end).unsqueeze(-1), 0.0)
+    if _CUTS_TO_THE_LONGEST and is_at_the_end:
+        output = output[:, : int((~is_padding).sum(1).max())]
     return output if norm is None else norm(output)
 
 

@@ -56,10 +56,10 @@ def _in_torch(names: str) -> Callable[[Callable], Callable]:
 
 @_rule("""
     __array__ __bool__ __complex__ __contains__ __deepcopy__ __dlpack__ __float__ __format__ __index__ __int__
-    __reduce_ex__ __repr__ allclose data_ptr equal is_nonzero item numpy storage tolist untyped_storage
+    __reduce_ex__ __repr__ allclose equal is_nonzero item numpy storage tolist untyped_storage
 """)
 def _read(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    if name in ("__deepcopy__", "__reduce_ex__", "data_ptr") and type(args[0]) is not StandIn:
+    if name in ("__deepcopy__", "__reduce_ex__") and type(args[0]) is not StandIn:
         return recorder.on_weight(func, args, kwargs)
     if name in ("__array__", "numpy") and type(args[0]) is StandIn and not args[0].requires_grad:
         recorder.tracker.move_to_host(args[0])  # the array and the tensor share their memory
@@ -67,6 +67,14 @@ def _read(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: K
     if name in ("__array__", "numpy"):
         checks.require_no_write(recorder, args[0], host_args[0])
     return func(*host_args, *args[len(host_args) :], **kwargs)
+
+
+@_rule("data_ptr")
+def _address(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """Code compares addresses to tell which tensors share memory."""
+    if recorder.tracker.is_weight(args[0]):
+        return recorder.on_weight(func, args, kwargs)
+    return recorder.tracker.address(args[0])
 
 
 @_rule("tensor as_tensor asarray new_tensor")
@@ -174,7 +182,8 @@ def _reshape_in_place(recorder: "Recorder", func: Any, name: str, args: Argument
         if name == "detach_" and not tensor.requires_grad:
             return tensor
         raise refusal(f"`{name}` would reshape a weight or a tensor of the host. Use `{name[:-1]}`.")
-    view = recorder.call(getattr(Tensor, name[:-1]), *args, **kwargs)
+    with torch.enable_grad():  # it keeps its history in any mode
+        view = recorder.call(getattr(Tensor, name[:-1]), *args, **kwargs)
     handle: Handle = view.handle
     if tensor.is_leaf:
         tensor.requires_grad = view.requires_grad
@@ -193,6 +202,8 @@ def _set_data(recorder: "Recorder", func: Any, name: str, args: Arguments, kwarg
     recorder.tracker.part_from_views(tensor)
     target = recorder.call(Tensor.data.__get__, tensor)  # type: ignore[attr-defined]
     recorder.call(Tensor.copy_, target, recorder.call(Tensor.detach, values))
+    if values is not tensor and recorder.tracker.is_on_device(values):
+        recorder.tracker.share(tensor, values)
 
 
 # Gradients
@@ -365,6 +376,18 @@ def _repeat_interleave(input: Tensor, repeats: Any = None, dim: Any = None, *, o
     return input.unsqueeze(dim + 1).expand(shape).flatten(dim, dim + 1).contiguous()
 
 
+@_rule("tensor_split")
+def _tensor_split(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """torch reads a tensor of indices straight from its memory, where a rehearsal does not see it."""
+    given = {**dict(zip(("input", "places", "dim"), args)), **kwargs}
+    tensor, dim = given.pop("input"), given.pop("dim", 0)
+    (places,) = given.values()
+    places = recorder.read(places).tolist() if isinstance(places, Tensor) else places
+    if not recorder.tracker.is_on_device(tensor):
+        return tensor.tensor_split(places, dim)
+    return recorder.record(Tensor.tensor_split, name, (tensor, places, dim), {})
+
+
 @_in_torch("_sparse_mm spmm")
 def _sparse_product(sparse: Tensor, dense: Tensor) -> Tensor:
     return sparse.to_dense() @ dense
@@ -388,7 +411,8 @@ def _cross_entropy(recorder: "Recorder", func: Any, name: str, args: Arguments, 
         sharp = F.nll_loss(log_probabilities, target, weight, ignore_index=given["ignore_index"], reduction="none")
         if weight is not None:
             log_probabilities = log_probabilities * weight.view(-1, *[1] * (scores.dim() - dim - 1))
-        losses = sharp.lerp(-log_probabilities.mean(dim) * is_counted, smoothing)
+        # If no target counts, the mean is NaN, and no gradient may come of that.
+        losses = torch.where(is_counted, sharp.lerp(-log_probabilities.mean(dim), smoothing), 0.0)
         if reduction != "mean":
             return losses.sum() if reduction == "sum" else losses
         return losses.sum() / (is_counted if weight is None else weight[target * is_counted] * is_counted).sum()

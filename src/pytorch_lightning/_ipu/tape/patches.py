@@ -1,5 +1,6 @@
 """What a step uses that is no torch function. Outside a step of this thread, each acts as it always does."""
 
+import threading
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any, Callable, ContextManager, Iterator, List
@@ -11,20 +12,20 @@ from torch import Tensor, nn
 from ..base.calls import map_tensors, tensors_in
 from ..base.imports import import_poptorch
 from ..base.modes import plain_torch
-from ..base.patching import replaced, wrapped
+from ..base.patching import wrapped
 from ..base.placement import ipus_of_hook
 from ..base.private import (
     ENGINE,
+    MAKE_SUBCLASS,
     SingleLevelFunction,
     block_arguments,
     compiler_settings,
-    forget_optimizations,
     forward_pre_hooks,
     without_modes,
     without_subclasses,
     wrapped_layer,
 )
-from . import checks, custom_functions, encoders
+from . import checks, custom_functions, encoders, scripted, subclasses
 from .autograd import Engine
 from .graph import Block
 from .recorder import Recorder, active
@@ -96,13 +97,6 @@ def _check_recurrent_input(recorder: Recorder, check: Callable, layer: Any, inpu
     check(layer, torch.empty((), dtype=dtype).expand(input.shape), *args)
 
 
-def _call_script(recorder: Recorder, call: Callable, script: Any, *args: Any, **kwargs: Any) -> Any:
-    """Once optimized, TorchScript would fuse operators and derive them out of our sight."""
-    with torch.jit.optimized_execution(False):
-        forget_optimizations[type(script)](script)
-        return call(script, *args, **kwargs)
-
-
 @contextmanager
 def following_steps() -> Iterator[None]:
     poptorch = import_poptorch()
@@ -117,8 +111,10 @@ def following_steps() -> Iterator[None]:
         (torch.utils.checkpoint.CheckpointFunction, "apply", _in_steps(_checkpoint, staticmethod)),
         (SingleLevelFunction, "apply", lambda _: classmethod(_apply_function)),
         (torch.autograd.Variable, ENGINE, lambda stock: Engine(stock, active)),
-        (torch.ScriptFunction, "__call__", _in_steps(_call_script)),
-        (torch.ScriptMethod, "__call__", _in_steps(_call_script)),
+        (torch.ScriptFunction, "__call__", _in_steps(scripted.call)),
+        (torch.ScriptMethod, "__call__", _in_steps(scripted.call)),
+        (Tensor, "as_subclass", _in_steps(subclasses.as_subclass)),
+        (Tensor, MAKE_SUBCLASS, _in_steps(subclasses.make_instance, staticmethod)),
         (nn.RNNBase, "check_input", _in_steps(_check_recurrent_input)),
         (torch.distributions.Distribution, "__init__", _in_steps(checks.make_distribution)),
         (nn.TransformerEncoder, "forward", _in_steps(encoders.forward)),
@@ -129,7 +125,35 @@ def following_steps() -> Iterator[None]:
         yield
 
 
+class _Disabled(int):
+    """Stands for ``True`` in the compiler's settings, and counts the steps that rely on it.
+
+    All threads share those settings in torch 2.0, while later each has its own.
+    """
+
+    lock = threading.Lock()
+    before: Any
+    steps = 0
+
+
+@contextmanager
+def _disabled(settings: Any) -> Iterator[None]:
+    with _Disabled.lock:
+        switch = settings.disable
+        if not isinstance(switch, _Disabled):
+            switch = _Disabled(True)
+            switch.before, settings.disable = settings.disable, switch
+        switch.steps += 1
+    try:
+        yield
+    finally:
+        with _Disabled.lock:
+            switch.steps -= 1
+            if not switch.steps:
+                settings.disable = switch.before
+
+
 def without_torch_compile() -> ContextManager:
     """For the length of a step, a compiled layer is the plain one."""
     settings = compiler_settings()
-    return nullcontext() if settings is None else replaced(settings, "disable", True)
+    return nullcontext() if settings is None else _disabled(settings)

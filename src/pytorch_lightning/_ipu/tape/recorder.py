@@ -26,7 +26,7 @@ from ..base.private import (
     without_modes,
     without_subclasses,
 )
-from . import functions, numbers, precision
+from . import functions, numbers, precision, subclasses
 from .autograd import Autograd
 from .graph import NUMBER, Call, Kind, Node, Operand, Value
 from .numbers import Number
@@ -43,10 +43,15 @@ _FOR_ANY_LAYOUT = dict.fromkeys([torch.ops.aten.view.default, unsafe_view], torc
 class _Functions(TorchFunctionMode):
     def __init__(self, recorder: "Recorder") -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self._shells, self._users_classes = recorder, recorder.tracker.shells, subclasses.UsersClasses()
 
     def __torch_function__(self, func: Callable, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self.recorder, kwargs or {}
+        if self._shells or (types and self._users_classes[types]):
+            return subclasses.call(self.recorder, func, self._users_classes[types], args, kwargs or {})
+        return self.on_plain_tensors(func, args, kwargs or {})
+
+    def on_plain_tensors(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
+        recorder = self.recorder
         name, is_poptorchs = _describe_function(func)
         with without_subclasses():
             if name in METADATA and name not in ("grad_fn", "is_leaf"):

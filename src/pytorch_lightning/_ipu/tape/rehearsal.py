@@ -140,18 +140,20 @@ def _try(
             result, lambda each: each.detach().clone().requires_grad_(needs_gradient and each.is_floating_point())
         )
     node.limits = {index: observer.limits[each] for index, each in enumerate(storages) if each in observer.limits}
-    _note_results(node, result, operands, storages)
+    _note_results(node, result, operands, storages, grad_enabled)
     return node
 
 
-def saves_operand(node: Call, index: int) -> bool:
-    """Whether torch would keep it for the backward pass."""
-    saved: Set[int] = set()
+def saved_by(node: Call) -> Set[Value]:
+    """The operands and the results that torch would keep for the backward pass."""
+    alive: List[Tensor] = []  # so that no storage takes another's identity
     with torch.enable_grad(), torch.random.fork_rng(devices=[]), Widening():
         operands = [_example(each, 1 if each.node.kind is Kind.NUMBER else None) for each in node.operands]
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.add(storage_id(tensor)), lambda _: Tensor()):
-            node.in_float32().run(operands)
-    return storage_id(operands[index]) in saved
+        with torch.autograd.graph.saved_tensors_hooks(alive.append, lambda _: Tensor()):
+            results = node.in_float32().run(operands)
+    saved = set(map(storage_id, alive))
+    pairs = zip((*node.operands, *node.results), (*operands, *results))
+    return {value for value, each in pairs if isinstance(each, Tensor) and storage_id(each) in saved}
 
 
 def _drops_out(name: str, args: Any, kwargs: Any) -> bool:
@@ -160,7 +162,9 @@ def _drops_out(name: str, args: Any, kwargs: Any) -> bool:
     return kwargs.get("dropout_p", True) != 0
 
 
-def _note_results(node: Call, result: Any, operands: List[Any], storages: List[Optional[int]]) -> None:
+def _note_results(
+    node: Call, result: Any, operands: List[Any], storages: List[Optional[int]], grad_enabled: bool
+) -> None:
     returned = tensors_in(result)
     identities = {id(operand): index for index, operand in enumerate(operands) if index not in node.casts}
     node.picks = [position for position, tensor in enumerate(returned) if id(tensor) not in identities]
@@ -170,7 +174,8 @@ def _note_results(node: Call, result: Any, operands: List[Any], storages: List[O
         if storage_id(tensor) in storages and storages.index(storage_id(tensor)) not in node.casts:
             source = node.sources[len(forms)] = storages.index(storage_id(tensor))
             offset = node.operands[source].form.offset + int(tensor.storage_offset())
-        forms.append(Form.of(tensor, offset, tensor.requires_grad))
+        # A view that is taken under `no_grad` has the flag of its base, but no way back to it.
+        forms.append(Form.of(tensor, offset, tensor.requires_grad and grad_enabled))
     for index in node.writes:
         forms.append(node.operands[index].form._replace(requires_grad=operands[index].requires_grad))
     node.results = [Value(node, form) for form in forms]

@@ -1,6 +1,6 @@
 """The tensors that a step holds in place of what the device has yet to compute."""
 
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -27,30 +27,49 @@ METADATA = {
 class Memory:
     """What a tensor and its views share. A write through any of them gives it a new value."""
 
-    __slots__ = ("host", "link", "step", "value", "weight")
+    __slots__ = ("blank", "host", "link", "parts", "root", "step", "value", "weight")
 
     def __init__(self, step: "Step", value: Value, weight: Optional[str] = None) -> None:
         self.step, self.value, self.weight = step, value, weight
         self.host: Optional[Tensor] = None  #: the real memory that has to get the last value
+        self.blank: Optional[Tensor] = None  #: keeps addresses free for it, once a step has asked for one
+        self.root = 0  #: the identity of the real tensor whose history ``value`` has
         self.link: Optional[Link] = None
+        self.parts: Tuple[Value, ...] = ()  #: what has been written into it with a gradient
+
+
+class Alias:
+    """A tensor that shares a memory's values but not its history, together with the views of that tensor."""
+
+    __slots__ = ("has_own_version", "history", "seen")
+
+    def __init__(self, has_own_version: bool = False) -> None:
+        self.has_own_version = has_own_version  #: as ``.data`` has, so that torch does not notice a write
+        self.history: Optional[Value] = None  #: the whole memory, once a gradient passes through the alias
+        self.seen: Optional[Value] = None  #: the memory's value that ``history`` is equal to
 
 
 class Link(NamedTuple):
-    """Ties a copy to its source. In torch it is a view, but its place changes from step to step."""
+    """Ties a copy to its source. In torch it is a view whose place changes from step to step.
+
+    Without ``positions`` it is all of the source, which has been assigned to its ``.data``.
+    """
 
     source: "Handle"
     dim: int
-    positions: Value
+    positions: Optional[Value]
     seen: Value  #: the source's value when the copy was taken
 
 
 class Handle:
     """What one tensor of the step stands for."""
 
-    __slots__ = ("base", "detached_by", "memory", "step", "value")
+    __slots__ = ("alias", "base", "memory", "step", "value")
 
-    def __init__(self, step: "Step", value: Value, memory: Optional[Memory] = None, detached_by: str = "") -> None:
-        self.step, self.value, self.memory, self.detached_by = step, value, memory, detached_by
+    def __init__(
+        self, step: "Step", value: Value, memory: Optional[Memory] = None, alias: Optional[Alias] = None
+    ) -> None:
+        self.step, self.value, self.memory, self.alias = step, value, memory, alias
         self.base = None if memory is None else memory.value  #: the memory's value when `value` was taken from it
 
 
@@ -58,6 +77,7 @@ class StandIn(Tensor):
     """Has a shape and a type. Once the device has run, it turns into a plain tensor with the values."""
 
     handle: Handle
+    own_class: type  #: only if it has been an instance of a user's subclass, and is going to be one again
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,3 +107,5 @@ def become(stand_in: StandIn, values: Optional[Tensor]) -> None:
         stand_in.requires_grad = False
     if values is not None:
         stand_in.data = values
+    if "own_class" in vars(stand_in):
+        stand_in.__class__ = vars(stand_in).pop("own_class")

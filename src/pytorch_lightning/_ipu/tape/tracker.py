@@ -15,8 +15,9 @@ from .derivatives import as_leaf, is_leaf
 from .graph import Call, Form, Graph, Kind, Node, Operand, Value
 from .plan import SMALL
 from .script import HostLog, copy_of
-from .stand_ins import Handle, Link, Memory, StandIn
+from .stand_ins import Alias, Handle, Link, Memory, StandIn
 from .step import Step
+from .subclasses import is_users
 from .windows import Window, read_window, replace_window
 
 
@@ -32,7 +33,7 @@ class DeviceWeights(Protocol):
 
 def pass_gradient(old: Tensor, new: Tensor) -> Tensor:
     """What a write that autograd does not see leaves: the new values, with the gradient of the old."""
-    finite = torch.where(old.isfinite(), old, 0.0)
+    finite = torch.where(old.detach().isfinite(), old, 0.0)
     return new.detach() + (finite - finite.detach())
 
 
@@ -55,6 +56,8 @@ class Tracker:
         self._weight_values: Dict[str, Tuple[Callable[[], Any], bool, Value]] = {}
         self._adopted: Dict[int, Memory] = {}  # real tensors that await a value, by their storage
         self.results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  #: those that the user has kept
+        #: The stand-in behind each instance of a user's subclass, by the identity of that instance.
+        self.shells: Dict[int, Tuple[Any, Tensor]] = {}
         self.step: Step
         self.log: HostLog
         self.undecided: Dict[int, Callable[[], None]] = {}
@@ -63,6 +66,8 @@ class Tracker:
         """``halved`` has the batch's tensors in float16, by their identity."""
         self.step, self.log, self.place = step, HostLog(step.batch), self.graph.start
         self.writes_weights, self._halved = writes_weights, halved
+        if self.shells:  # a step has failed
+            self._drop_shells()
         #: Which new values the weights may get in any case, since the step makes the update itself.
         self.may_write: Callable[[str, Value], bool] = lambda name, value: False
         #: Those that PopART is going to change, although the step has called the optimizer already.
@@ -73,6 +78,8 @@ class Tracker:
         self.undecided = {}
         self.owners: Dict[Value, Tensor] = {}  #: whose ``.grad`` gets the gradient of a value
         self.overwritten: Set[Value] = set()  #: through ``.data``
+        self._aliases: Dict[int, Tuple[Tensor, Alias]] = {}  # of real tensors, by their identity
+        self._sharing: List[Memory] = []  # those of tensors whose `.data` has been assigned
         self._host_leaves: Dict[int, Tuple[Tensor, Memory]] = {}
         self._counts: Dict[int, int] = {}
         self._inputs: Dict[Tuple[int, str], Tuple[Tensor, Value]] = {}
@@ -121,7 +128,14 @@ class Tracker:
         if id(tensor) in self.undecided:
             self.undecided.pop(id(tensor))()
             return self.is_on_device(tensor)
-        if counts_leaves and type(tensor) is Tensor and tensor.requires_grad and tensor.is_leaf:
+        if id(tensor) in self.shells:
+            return self.is_on_device(self.shells[id(tensor)][1], counts_leaves)
+        if (
+            counts_leaves
+            and tensor.requires_grad
+            and tensor.is_leaf
+            and (type(tensor) is Tensor or is_users(type(tensor)))
+        ):
             return True
         return bool(self._adopted) and storage_id(tensor) in self._adopted
 
@@ -176,28 +190,54 @@ class Tracker:
             memory = self._weight_memories[name] = Memory(self.step, self._weight(name, tensor), name)
         elif memory.value.node.kind is Kind.WEIGHT:  # it may have been frozen
             memory.value = self._weight(name, tensor)
-        elif tensor.requires_grad != (memory.value in self.owners):
+        elif (tensor.requires_grad and tensor.is_leaf) != (memory.value in self.owners):
             memory.value = self._as_leaf(memory.value, tensor)
+        if memory.link is not None:
+            self._follow_link(memory)
         return memory
 
     def _before_use(self, name: Optional[str]) -> None:
         if name in self.outdated and self.take_over_update is not None:
             self.take_over_update(f"`{name}` is used after `optimizer.step()`")
 
+    def _detached(self, value: Value) -> Value:
+        if not value.form.requires_grad:
+            return value
+        return self.derive(Tensor.detach, [value], value.form._replace(requires_grad=False))
+
+    def _with_flag(self, value: Value) -> Value:
+        """The result has ``requires_grad``, and passes no gradient on."""
+        return self.derive(as_leaf, [self._detached(value)], value.form._replace(requires_grad=True))
+
     def _as_leaf(self, value: Value, owner: Tensor) -> Value:
         """Without its history. It collects a gradient if ``owner`` asks for one."""
-        if value.form.requires_grad:
-            value = self.derive(Tensor.detach, [value], value.form._replace(requires_grad=False))
-        if owner.requires_grad:
-            value = self.derive(as_leaf, [value], value.form._replace(requires_grad=True))
-            self.owners[value] = owner
+        if not owner.requires_grad:
+            return self._detached(value)
+        value = self._with_flag(value)
+        self.owners[value] = owner
         return value
+
+    def _with_history_of(self, old: Value, new: Value) -> Value:
+        """A write that autograd does not see gives a tensor the values of ``new``, and leaves it its history."""
+        if old in self.owners and is_leaf(old.node):
+            return self._as_leaf(new, self.owners[old])
+        new = self._detached(new)
+        return self.derive(pass_gradient, [old, new], old.form) if old.form.requires_grad else new
 
     def follow_flag(self, stand_in: StandIn) -> None:
         """Its ``requires_grad`` has been set."""
-        value = self.value(stand_in)
-        if value.form.requires_grad != stand_in.requires_grad:
-            stand_in.handle = Handle(self.step, self._as_leaf(value, stand_in))
+        if self.value(stand_in).form.requires_grad != stand_in.requires_grad:
+            stand_in.handle = self._leaf_handle(stand_in.handle, stand_in)
+
+    def _leaf_handle(self, handle: Handle, owner: Tensor) -> Handle:
+        """The same place in the same memory, where the history now begins."""
+        leaf, memory = self._as_leaf(handle.value, owner), handle.memory
+        if memory is None or leaf.form.span < leaf.form.size:  # torch refuses to write to an expanded tensor
+            return Handle(self.step, leaf)
+        alias = Alias(handle.alias is not None and handle.alias.has_own_version)
+        if owner.requires_grad:
+            alias.history, alias.seen = self._written(self._detached(memory.value), leaf.form, leaf), memory.value
+        return Handle(self.step, leaf, memory, alias)
 
     def _weight_under(self, tensor: Tensor) -> Optional[Tensor]:
         """The weight that ``tensor`` is a view of. Any other way to a weight was taken outside the step."""
@@ -286,6 +326,8 @@ class Tracker:
             self._take_over_memory(memory)
         else:
             handle.memory, handle.value = None, self._from_earlier_step(handle.step, handle.value)
+        if handle.alias is not None and handle.alias.history is not None:
+            handle.alias = Alias(handle.alias.has_own_version)
         handle.step = self.step
         self.step.hold(stand_in)
 
@@ -318,15 +360,19 @@ class Tracker:
         if name is not None:
             memory = self._weight_memory(name, tensor)
             return Handle(self.step, memory.value, memory)
+        if id(tensor) in self.shells:
+            return self.handle(self.shells[id(tensor)][1])
         if storage_id(tensor) in self._adopted:
             memory = self._adopted[storage_id(tensor)]
             self._take_over_memory(memory)
-            if tensor.requires_grad and memory.value not in self.owners:
+            if id(_root_of(tensor)) != memory.root:
+                return self._handle_into(memory, tensor, self._alias_of(_root_of(tensor)))
+            if tensor.requires_grad and tensor.is_leaf and base_of(tensor) is None and memory.value not in self.owners:
                 memory.value = self._as_leaf(memory.value, tensor)
             return self._handle_into(memory, tensor)
         weight = None if id(tensor) in self._host_leaves else self._weight_under(tensor)
         if weight is not None:
-            return self._handle_into(self.handle(weight).memory, tensor)  # type: ignore[arg-type]
+            return self._view_of_weight(weight, tensor)
         if id(tensor) not in self._host_leaves:
             value = self._input(tensor, "operand")
             if Form.of(tensor).span == tensor.numel():
@@ -335,8 +381,26 @@ class Tracker:
         memory = self._host_leaves[id(tensor)][1]
         return Handle(self.step, memory.value, memory)
 
-    def _handle_into(self, memory: Memory, tensor: Tensor) -> Handle:
-        handle = Handle(self.step, Value(memory.value.node, Form.of(tensor, int(tensor.storage_offset()))), memory)
+    def _view_of_weight(self, weight: Tensor, view: Tensor) -> Handle:
+        """``view`` is a real tensor from outside the step, and has ``requires_grad``."""
+        memory: Memory = self.handle(weight).memory  # type: ignore[assignment]
+        if id(view) in self.results or (base_of(view) is weight and not view.is_leaf):
+            return self._handle_into(memory, view)
+        root = _root_of(view)
+        if root is weight:  # it was taken under `no_grad`
+            return self._handle_into(memory, view, self._alias_of(view))
+        if id(root) not in self._aliases:
+            leaf = self._leaf_handle(self._handle_into(memory, root, Alias(has_own_version=True)), root)
+            self._aliases[id(root)] = root, leaf.alias or Alias()
+        return self._handle_into(memory, view, self._alias_of(root))
+
+    def _alias_of(self, root: Tensor) -> Alias:
+        """A real tensor does not tell whether ``detach`` or ``.data`` has made it."""
+        return self._aliases.setdefault(id(root), (root, Alias(has_own_version=True)))[1]
+
+    def _handle_into(self, memory: Memory, tensor: Tensor, alias: Optional[Alias] = None) -> Handle:
+        place = Value(memory.value.node, Form.of(tensor, int(tensor.storage_offset())))
+        handle = Handle(self.step, place, memory, alias)
         handle.base = None
         self.current(handle)
         return handle
@@ -346,21 +410,37 @@ class Tracker:
         if memory is None:
             return handle.value
         self._before_use(memory.weight)
-        link = memory.link
-        if link is not None and self.current(link.source) is not link.seen:
-            memory.link = link._replace(seen=link.source.value)
-            form = memory.value.form._replace(requires_grad=link.source.value.form.requires_grad)
-            memory.value = self.derive(_select, [link.source.value, link.positions], form, link.dim)
-        base = memory.value
-        if base is not handle.base:
-            form = handle.value.form._replace(requires_grad=base.form.requires_grad)
-            value = base
-            if form != base.form:
-                value = self.derive(read_window, [base], form, _window(base.form, base.form), _window(form, base.form))
-            if handle.detached_by and form.requires_grad:
-                value = self.derive(Tensor.detach, [value], form._replace(requires_grad=False))
-            handle.value, handle.base = value, base
+        if memory.link is not None:
+            self._follow_link(memory)
+        if memory.value is not handle.base:
+            whole = memory.value if handle.alias is None else self._seen_through(handle.alias, memory)
+            form = handle.value.form._replace(requires_grad=whole.form.requires_grad)
+            if form != whole.form:
+                windows = _window(whole.form, whole.form), _window(form, whole.form)
+                whole = self.derive(read_window, [whole], form, *windows)
+            handle.value, handle.base = whole, memory.value
         return handle.value
+
+    def _seen_through(self, alias: Alias, memory: Memory) -> Value:
+        """The memory's values, with the history of the alias."""
+        if alias.history is None:
+            return self._detached(memory.value)
+        if alias.seen is not memory.value:
+            alias.history, alias.seen = self._with_history_of(alias.history, memory.value), memory.value
+        return alias.history
+
+    def _follow_link(self, memory: Memory) -> None:
+        link: Link = memory.link  # type: ignore[assignment]
+        source, old = self.current(link.source), memory.value
+        if source is link.seen:
+            return
+        memory.link = link._replace(seen=source)
+        if link.positions is None:
+            self._note_overwritten(memory)
+            memory.value = self._with_history_of(old, self._placed(source, old.form))
+        else:
+            form = old.form._replace(requires_grad=source.form.requires_grad)
+            memory.value = self.derive(_select, [source, link.positions], form, link.dim)
 
     def stand_in(self, value: Value, source: Optional[Tensor] = None, name: str = "", has_flag: bool = True) -> StandIn:
         """``source`` is the tensor that the call ``name`` has made it a view of."""
@@ -368,22 +448,62 @@ class Tracker:
             handle = Handle(self.step, value)
         else:
             parent = self.handle(source)
-            is_detached = name in ("data", "detach") or (parent.value.form.requires_grad > value.form.requires_grad)
-            handle = Handle(self.step, value, parent.memory, parent.detached_by or (name if is_detached else ""))
+            alias = parent.alias
+            if name in ("data", "detach"):
+                # Beneath autograd, `.data` arrives as `detach`.
+                alias = Alias(name == "data" or not has_flag or (alias is not None and alias.has_own_version))
+            elif parent.value.form.requires_grad > value.form.requires_grad:
+                alias = Alias(alias is not None and alias.has_own_version)
+                if value.form.dtype == parent.value.form.dtype:  # torch leaves the flag to a view under `no_grad`
+                    value = self._with_flag(value)
+            handle = Handle(self.step, value, parent.memory, alias)
         made = stand_ins.make(handle, has_flag and value.form.requires_grad)
         self.step.hold(made)
         return made
+
+    def address(self, tensor: Tensor) -> int:
+        """Its ``data_ptr``, which takes no values from the device."""
+        handle = self.handle(tensor)
+        memory: Any = handle.memory
+        offset = handle.value.form.offset - memory.value.form.offset
+        while memory.link is not None:
+            source, dim, positions, _ = memory.link
+            first = 0 if positions is None else int(self.step.read(positions)[0]) * source.value.form.stride[dim]
+            memory = source.memory
+            offset += first + source.value.form.offset - memory.value.form.offset
+        with plain_torch():
+            real = memory.host if memory.weight is None else self._weights.tensors[memory.weight]
+            if real is None and memory.blank is None:
+                memory.blank = torch.empty(memory.value.form.span, dtype=memory.value.form.dtype, device="cpu")
+            return (memory.blank if real is None else real).data_ptr() + offset * tensor.element_size()
+
+    def _aliased(self, handle: Handle, has_own_version: bool) -> Handle:
+        return Handle(self.step, self._detached(handle.value), handle.memory, Alias(has_own_version))
 
     def selection(self, tensor: Tensor, dim: int, index: Tensor) -> StandIn:
         """``tensor.index_select(dim, index)``, as a view."""
         source = self.handle(tensor)
         shape = [len(index) if axis == dim else size for axis, size in enumerate(tensor.shape)]
-        requires_grad = source.value.form.requires_grad and torch.is_grad_enabled()
-        form = Form.of(torch.empty(shape, dtype=tensor.dtype, device="meta"), 0, requires_grad)
-        link = Link(source, dim, self.value(index), source.value)
-        made = self.stand_in(self.derive(_select, [source.value, link.positions], form, dim))
-        self.handle(made).memory.link = link  # type: ignore[union-attr]
+        form = Form.of(torch.empty(shape, dtype=tensor.dtype, device="meta"), 0, source.value.form.requires_grad)
+        positions = self.value(index)
+        made = self.stand_in(self.derive(_select, [source.value, positions], form, dim))
+        self.handle(made).memory.link = Link(source, dim, positions, source.value)  # type: ignore[union-attr]
         return made
+
+    # Subclasses
+
+    def add_shell(self, shell: Tensor, inner: StandIn) -> None:
+        key = id(shell)
+        self.shells[key] = ref(shell, lambda _: self.shells.pop(key, None)), inner
+
+    def _drop_shells(self) -> None:
+        """Outside a step nothing looks behind a shell, so each that is still there becomes a stand-in itself."""
+        while self.shells:
+            reference, inner = self.shells.popitem()[1]
+            shell = reference()
+            if shell is not None and type(inner) is StandIn:
+                shell.own_class, shell.__class__, shell.handle = type(shell), StandIn, inner.handle
+                inner.handle.step.hold(shell)
 
     # Writes
 
@@ -401,36 +521,84 @@ class Tracker:
         memory: Memory = handle.memory  # type: ignore[assignment]
         if memory.weight is not None:
             self._check_weight_write(memory, new, is_statistic)
-        old, form, owner = memory.value, handle.value.form, self.owners.get(memory.value)
+        old, alias, owner = memory.value, handle.alias, self.owners.get(memory.value)
         if owner is not None and memory.host is None and id(owner) in self._host_leaves:
             self._await_value(memory, owner)
-        whole = old.form._replace(requires_grad=True) if new.form.requires_grad > old.form.requires_grad else old.form
-        if form[:4] == whole[:4]:
-            new = self._placed(new, whole)
-        else:
-            new = self.derive(replace_window, [old, new], whole, _window(whole, whole), _window(form, whole))
-        if handle.detached_by == "data":
-            self.overwritten.add(old)
-        if owner is not None and is_leaf(old.node):
-            new = self._as_leaf(new, owner)
-        elif old.form.requires_grad and (handle.detached_by or not torch.is_grad_enabled()):
-            if handle.detached_by == "data":
-                raise refusal(
-                    "The step changes a tensor that has a gradient through `.data`, behind autograd's back, which an"
-                    " IPU cannot follow. Write `x + (changed - x).detach()`, or change a `.detach().clone()` of it."
-                )
-            new = self.derive(pass_gradient, [old, new], whole)
-        memory.value = new
+        is_recorded = new.form.requires_grad and torch.is_grad_enabled()
+        is_unnoticed = alias is not None and alias.has_own_version
+        if is_unnoticed:
+            self._note_overwritten(memory)
+        if is_recorded:
+            memory.parts += (new,)
+        whole = self._written(old, handle.value.form, new)
+        if alias is not None or not torch.is_grad_enabled() or (owner is not None and is_leaf(old.node)):
+            whole = self._with_history_of(old, whole)
+        if alias is not None and torch.is_grad_enabled() and (is_recorded or alias.history is not None):
+            alias.history, alias.seen = self._written(self._seen_through(alias, memory), handle.value.form, new), whole
+        memory.value = whole
         if memory.link is not None:
-            source, dim, index, _ = memory.link
-            into = self.current(source)
-            form = into.form._replace(requires_grad=into.form.requires_grad or new.form.requires_grad)
-            self._assign(source, self.derive(_unselect, [into, index, new], form, dim))
-            memory.link = memory.link._replace(seen=self.current(source))
-        if new.form.requires_grad > old.form.requires_grad:
+            self._write_to_source(memory, is_unnoticed)
+        if is_recorded and not handle.value.form.requires_grad or whole.form.requires_grad > old.form.requires_grad:
             for each in self.step.kept():
-                if each.handle.memory is memory and not each.handle.detached_by and each.is_leaf:
+                if each.handle.memory is memory and each.handle.alias is alias and each.is_leaf:
                     each.requires_grad = True
+
+    def _written(self, old: Value, place: Form, part: Value) -> Value:
+        """A whole memory, with ``part`` at ``place``."""
+        whole = old.form._replace(requires_grad=True) if part.form.requires_grad > old.form.requires_grad else old.form
+        if place[:4] == whole[:4]:
+            return self._placed(part, whole)
+        return self.derive(replace_window, [old, part], whole, _window(whole, whole), _window(place, whole))
+
+    def _write_to_source(self, memory: Memory, is_unnoticed: bool) -> None:
+        link: Link = memory.link  # type: ignore[assignment]
+        source, into, new = link.source, self.current(link.source), memory.value
+        if link.positions is None:
+            new = self._detached(new)
+        else:
+            form = into.form._replace(requires_grad=into.form.requires_grad or new.form.requires_grad)
+            new = self.derive(_unselect, [into, link.positions, new], form, link.dim)
+        if is_unnoticed:
+            self._note_overwritten(source.memory)  # type: ignore[arg-type]
+        self._assign(source, new)
+        memory.link = link._replace(seen=self.current(source))
+
+    def _note_overwritten(self, memory: Memory) -> None:
+        self.overwritten.update((memory.value, *memory.parts))
+
+    def share(self, tensor: Tensor, source: Tensor) -> None:
+        """After ``tensor.data = source``, a write to either reaches the other."""
+        origin, memory = self._aliased(self.handle(source), has_own_version=True), self.handle(tensor).memory
+        if memory is not None and memory.value.form.shape == origin.value.form.shape:
+            memory.link = Link(origin, 0, None, origin.value)
+            self._sharing.append(memory)
+
+    def _end_sharing(self) -> None:
+        """Each weight has a memory of its own on the device."""
+        holders: Dict[Memory, str] = {}
+        for memory in self._sharing:
+            self._follow_link(memory)
+            origin: Any = memory
+            while origin.link is not None:
+                origin = origin.link.source.memory
+            other = origin.weight or holders.get(origin)
+            if memory.weight is not None and other is not None:
+                raise refusal(
+                    f"The step assigns to `{memory.weight}.data`, which then shares its memory with `{other}`. On an"
+                    " IPU each weight has its own. Write `.data.copy_(...)`, or assign a `.clone()`.",
+                    memory.value.node.line,
+                )
+            if memory.weight is not None:
+                holders[origin] = memory.weight
+        for memory in self._sharing:
+            memory.link = None
+        self._sharing = []
+
+    def drop_torchs_histories(self) -> None:
+        """Where TorchScript writes to a buffer, torch's own autograd is at work too, and would outlast the step."""
+        for name in self._weight_memories:
+            if not self._weights.tensors[name].is_leaf:
+                self._weights.tensors[name].detach_()
 
     def move_to_host(self, stand_in: StandIn) -> None:
         """Makes it a real tensor at once, unless it has views."""
@@ -473,12 +641,14 @@ class Tracker:
         with no_dispatch(), torch.inference_mode(tensor.is_inference()):
             memory.host = torch.empty(0, dtype=form.dtype, device="cpu")
             memory.host.set_(tensor.untyped_storage(), form.offset, form.shape, form.stride)
-        self._adopted[storage_id(tensor)] = memory
+        self._adopted[storage_id(tensor)], memory.root = memory, id(_root_of(tensor))
         self.step.on_host.append(memory)
 
     def adopt(self, tensor: Tensor) -> Handle:
         """The step writes values of the device into a real tensor."""
-        root = tensor if base_of(tensor) is None else base_of(tensor)
+        root, storage = _root_of(tensor), storage_id(tensor)
+        # If the backward pass needs what it has held, torch either fails or takes the new values.
+        self.overwritten.update(value for each, value in self._inputs.values() if storage_id(each) == storage)
         size = root.untyped_storage().nbytes() // root.element_size()
         whole = root
         if not root.numel() == Form.of(root).span == size:
@@ -488,6 +658,7 @@ class Tracker:
         if id(root) in self.results:
             self.step.carried.add(memory.value)
         self._await_value(memory, whole)
+        memory.root = id(root)
         handles = {id(each): (each, self._handle_into(memory, each)) for each in (root, tensor)}
         for each, handle in handles.values():
             self._stand_in_for(each, handle)
@@ -502,13 +673,16 @@ class Tracker:
     # The end of a step
 
     def weight_writes(self) -> Dict[str, Value]:
+        if self._sharing:
+            self._end_sharing()
         memories = self._weight_memories.items()
         return {name: memory.value for name, memory in memories if memory.value.node.kind is not Kind.WEIGHT}
 
     def end(self) -> List[Value]:
         """The values of all that outlives the step."""
         step = self.step
-        self.log, self._inputs, self._halved = HostLog(None), {}, {}
+        self._drop_shells()
+        self.log, self._inputs, self._halved, self._aliases = HostLog(None), {}, {}, {}
         self.owners, self._host_leaves, self.undecided, self.take_over_update = {}, {}, {}, None
         for memory in [each for each in step.on_host if count_users(each.host) == 1]:  # type: ignore[arg-type]
             step.on_host.remove(memory)
@@ -519,7 +693,21 @@ class Tracker:
             shared = stand_in.handle.memory
             if shared is None or (shared.host is None and shared.weight is None):
                 wanted.append(self.current(stand_in.handle))
+            elif stand_in.handle.alias is not None:  # no later step may lead a gradient through it to the weight
+                stand_in.handle.value = self._detached(stand_in.handle.value)
         return wanted
+
+
+def _root_of(tensor: Tensor) -> Tensor:
+    base = base_of(tensor)
+    return tensor if base is None else base
+
+
+def shares_memory(node: Call, operand: int) -> List[Value]:
+    """The results that, in torch, are views of this operand."""
+    if node.func in (read_window, _select):
+        return node.results if operand == 0 else []
+    return [node.results[result] for result, source in node.sources.items() if source == operand]
 
 
 def _select(tensor: Tensor, index: Tensor, dim: int) -> Tensor:

@@ -23,9 +23,26 @@ def run_operator(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     try:
         return op(*args, **kwargs)
     except RuntimeError:
+        wrapped = _with_wrapped_numbers(op, args)
+        if any(new is not old for new, old in zip(wrapped, args)):
+            return run_operator(op, wrapped, kwargs)
         if not _has_half(args, kwargs):
             raise
     return _widened(op, args, kwargs)
+
+
+def _with_wrapped_numbers(op: Any, args: Arguments) -> Arguments:
+    """torch hands a dispatch mode the number that it has made a tensor of, and not every operator takes that back."""
+    tensors = tensors_in(args)
+
+    def wrapped(number: Any) -> Tensor:
+        exact = torch.tensor(number, dtype=torch.double if type(number) is float else None)
+        return exact.to(torch.result_type(tensors[0], number))
+
+    return tuple(
+        wrapped(each) if tensors and type(each) in (bool, int, float) and str(declared.type) == "Tensor" else each
+        for declared, each in zip(schema_of(op).arguments, args)
+    )
 
 
 def _has_half(args: Arguments, kwargs: Keywords) -> bool:
