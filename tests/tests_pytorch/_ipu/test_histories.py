@@ -1,4 +1,4 @@
-"""A gradient stops where torch stops it, whatever mix of grad mode, view, write, ``detach`` and ``.data`` leads there."""
+"""A gradient stops where torch stops it, in each mix of grad mode, view, write, ``detach`` and ``.data``."""
 
 import copy
 import itertools
@@ -225,7 +225,8 @@ def test_a_fit_gives_the_cpus_weights(name, whole_step):
 def test_a_scripted_layer_that_takes_an_activation_is_trained(compile):
     def make():
         model = Regressor()
-        model.net[2] = compile(model.net[2])
+        del model.net[1:]
+        model.net.append(compile(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 2))))
         return model
 
     fit_both(make)
@@ -266,6 +267,16 @@ def test_a_change_through_data_to_what_the_backward_pass_needs_is_refused(make):
         return hidden.sum()
 
     assert_refused(with_step(step)(), "changed through `.data` since")
+
+
+@pytest.mark.parametrize("is_from_device", [False, True])
+def test_so_is_such_a_change_to_a_host_tensor(is_from_device):
+    def step(self, hidden):
+        loss = (hidden * self.plain).mean()
+        self.plain.data.add_(hidden if is_from_device else 1)
+        return loss
+
+    assert_refused(Remembering(step), "changed through `.data` since")
 
 
 def test_two_weights_may_share_their_data_only_for_a_while():

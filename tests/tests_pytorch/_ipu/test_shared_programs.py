@@ -90,6 +90,18 @@ def test_the_weights_are_the_cpus(path, whole_step):
     fit_both(lambda: Forking(path), batches, accumulate_grad_batches=4, ipu=ipu)
 
 
+def test_two_tasks_share_a_pipeline():
+    import poptorch
+
+    def make():
+        model = Forking(lambda self, hidden, *rest: two_tasks(self, self.middle(hidden), *rest))
+        poptorch.BeginBlock(model.net[0], ipu_id=0)
+        model.middle = poptorch.BeginBlock(nn.Linear(8, 8), ipu_id=1)
+        return model
+
+    fit_both(make, batches, accumulate_grad_batches=4, ipu={"devices": 2})
+
+
 @pytest.mark.parametrize("whole_step", [False, True])
 def test_a_label_beyond_its_own_task_is_still_an_error(whole_step):
     strategy = IPUStrategy(whole_step=True) if whole_step else IPUStrategy()

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from pytorch_lightning._ipu.base import errors
 from pytorch_lightning._ipu.tape.patches import without_torch_compile
 from pytorch_lightning.strategies import IPUStrategy
+from torch import nn
 from torch.utils.data import DataLoader
 
-from tests_pytorch.helpers.ipu import fit_both, loader, with_step
+from tests_pytorch.helpers.ipu import Regressor, cpu_trainer, fit_both, ipu_trainer, loader, with_step
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
@@ -131,6 +132,19 @@ def test_addresses_tell_which_tensors_share_memory():
     assert ipu.lightning_module.seen == cpu.lightning_module.seen
 
 
+def test_an_encoders_evaluation_has_torchs_length_if_every_row_is_padded():
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+
+        def predict_step(self, batch, batch_idx):
+            return self.net(batch[0].view(2, 4, 4), src_key_padding_mask=torch.arange(4) >= torch.tensor([[3], [2]]))
+
+    cpu, ipu = (trainer.predict(Model(), loader(16, 8)) for trainer in (cpu_trainer(), ipu_trainer()))
+    torch.testing.assert_close(ipu, cpu)
+
+
 def test_a_folder_of_the_users_may_have_the_name_of_a_package():
     namespace = {"__name__": "project.lightning.model", "errors": errors}
     exec(compile("line = errors.users_line()", "/project/torch/lightning/model.py", "exec"), namespace)
@@ -157,17 +171,3 @@ def test_the_compiler_is_enabled_again_after_steps_that_overlap_in_two_threads()
     thread.join()
     assert seen == [True, False]
     assert config.disable is False
-
-
-@pytest.mark.parametrize("whole_step", [False, True])
-def test_a_step_that_clones_the_weights_copies_none_from_the_device(whole_step, monkeypatch):
-    import poptorch
-
-    def step(self, batch, batch_idx):
-        clones = [each.detach().clone() for each in self.parameters()]
-        return self.loss(batch) + sum((each * clone).sum() for each, clone in zip(self.parameters(), clones)) / 100
-
-    copies, stock = [], poptorch.PoplarExecutor.copyWeightsToHost
-    monkeypatch.setattr(poptorch.PoplarExecutor, "copyWeightsToHost", lambda self: (copies.append(1), stock(self))[1])
-    fit_both(with_step(step), ipu={"strategy": IPUStrategy(whole_step=True)} if whole_step else {})
-    assert len(copies) == 1

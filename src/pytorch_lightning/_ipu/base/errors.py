@@ -25,10 +25,13 @@ class Line(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.number}"
 
+    def quoted(self) -> str:
+        return f"\n  at {self}\n    {linecache.getline(self.file, self.number).strip()}"
+
 
 def quoted(line: Optional[Line]) -> str:
     """What a message ends with to name and show the line, if there is one."""
-    return "" if line is None else f"\n  at {line}\n    {linecache.getline(line.file, line.number).strip()}"
+    return "" if line is None else line.quoted()
 
 
 @lru_cache(maxsize=None)

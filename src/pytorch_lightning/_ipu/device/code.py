@@ -16,6 +16,7 @@ from ..lowering.stages import Schedule
 from ..lowering.terms import Term
 from ..tape.graph import Form, Kind, Limits, Node, Value, ancestors
 from ..tape.plan import Plan
+from ..tape.subclasses import as_plain
 from ..update.native import mark_loss
 
 
@@ -219,11 +220,11 @@ class Code:
 def _input(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
     """The ends of a wider type, as masks use them, become those of float16. Any other overflow is an error."""
     try:
-        return joined(parts, dtype)
+        return as_plain(joined(parts, dtype))
     except ValueError:
         if dtype != torch.half:
             raise
-    return joined(list(map(with_ends_of_float16, parts)), dtype)
+    return joined([with_ends_of_float16(as_plain(each)) for each in parts], dtype)
 
 
 def _rows_of(output: Tensor, form: Form, count: int) -> Sequence[Tensor]:

@@ -101,7 +101,7 @@ class Autograd:
         return tracker.stand_in(value)
 
     def check_way_back(self, roots: Collection[Value]) -> None:
-        if self._tracker.overwritten:
+        if self._tracker.changed_unnoticed():
             self._check_overwritten(roots)
         for node in derivatives.with_gradient(roots) if self._dead_ends else ():
             if node in self._dead_ends:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base.calls import Arguments, Keywords, bound, map_tensors
 from ..base.errors import refusal
 from ..base.private import no_dispatch
-from . import checks, indexing, joining, sequences
+from . import addresses, checks, indexing, joining, sequences
 from .derivatives import is_leaf
 from .plan import SMALL
 from .stand_ins import Handle, StandIn
@@ -22,6 +22,7 @@ Rule = Callable[["Recorder", Any, str, Arguments, Keywords], Any]
 RULES: Dict[str, Rule] = {
     "__getitem__": indexing.get_item,
     "__setitem__": indexing.set_item,
+    "data_ptr": addresses.data_ptr,
     **checks.RULES,
     **joining.RULES,
     **sequences.RULES,
@@ -67,14 +68,6 @@ def _read(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: K
     if name in ("__array__", "numpy"):
         checks.require_no_write(recorder, args[0], host_args[0])
     return func(*host_args, *args[len(host_args) :], **kwargs)
-
-
-@_rule("data_ptr")
-def _address(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    """Code compares addresses to tell which tensors share memory."""
-    if recorder.tracker.is_weight(args[0]):
-        return recorder.on_weight(func, args, kwargs)
-    return recorder.tracker.address(args[0])
 
 
 @_rule("tensor as_tensor asarray new_tensor")

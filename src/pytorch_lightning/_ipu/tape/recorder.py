@@ -46,12 +46,10 @@ class _Functions(TorchFunctionMode):
         self.recorder, self._shells, self._users_classes = recorder, recorder.tracker.shells, subclasses.UsersClasses()
 
     def __torch_function__(self, func: Callable, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
-        if self._shells or (types and self._users_classes[types]):
-            return subclasses.call(self.recorder, func, self._users_classes[types], args, kwargs or {})
-        return self.on_plain_tensors(func, args, kwargs or {})
-
-    def on_plain_tensors(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
-        recorder = self.recorder
+        """``types`` is ``None`` once the user's subclasses have had their turn."""
+        recorder, kwargs = self.recorder, kwargs or {}
+        if (self._shells or (types and self._users_classes[types])) and types is not None:
+            return subclasses.call(recorder, func, self._users_classes[types], args, kwargs)
         name, is_poptorchs = _describe_function(func)
         with without_subclasses():
             if name in METADATA and name not in ("grad_fn", "is_leaf"):
@@ -59,6 +57,8 @@ class _Functions(TorchFunctionMode):
             if is_poptorchs or recorder.uses_device(args) or (kwargs and recorder.uses_device(kwargs.values())):
                 # A transform hands us plain operators.
                 return func(*args, **kwargs) if is_transformed() else recorder.on_device(func, name, args, kwargs)
+            if name in ("data", "data="):
+                recorder.tracker.expose(args[0])
         return func(*args, **kwargs)
 
 

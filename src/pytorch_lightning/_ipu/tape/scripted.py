@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 from torch import Tensor
 
-from ..base.calls import find
+from ..base.calls import find, substitute, tensors_in
 from ..base.modes import plain_torch
-from ..base.private import forget_optimizations, without_subclasses
+from ..base.private import are_subclasses_enabled, base_of, forget_optimizations, without_subclasses
 from .derivatives import is_leaf
-from .stand_ins import StandIn
+from .stand_ins import StandIn, make
+from .subclasses import has_handler, is_users, without_shells
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -27,6 +28,10 @@ class _History(torch.autograd.Function):
 def call(recorder: "Recorder", stock: Callable, script: Any, *args: Any, **kwargs: Any) -> Any:
     """Given a tensor subclass, TorchScript would hand us the whole call, without the weights inside."""
     tracker, results = recorder.tracker, []
+    kinds = tuple(dict.fromkeys(filter(is_users, map(type, tensors_in((args, kwargs))))))
+    if kinds and are_subclasses_enabled() and has_handler(kinds[0]):
+        return kinds[0].__torch_function__(script, kinds, args, kwargs)  # type: ignore[attr-defined]
+    args, kwargs = without_shells(recorder, (args, kwargs))
     with without_subclasses():
         with plain_torch():
             for each in find((args, kwargs), StandIn) if torch.is_grad_enabled() else ():
@@ -35,9 +40,20 @@ def call(recorder: "Recorder", stock: Callable, script: Any, *args: Any, **kwarg
         try:
             with torch.jit.optimized_execution(False):  # or it would fuse operators and derive them out of our sight
                 forget_optimizations[type(script)](script)
-                return stock(script, *args, **kwargs)
+                returned = stock(script, *args, **kwargs)
         finally:
             with plain_torch():
                 for each in results:
                     each.detach_().requires_grad_()
                 tracker.drop_torchs_histories()
+        with plain_torch():
+            return substitute(returned, StandIn, _as_a_leaf)
+
+
+def _as_a_leaf(stand_in: StandIn) -> StandIn:
+    """Returns a stand-in for the same tensor that has none of torch's own history."""
+    if stand_in.is_leaf and base_of(stand_in) is None:
+        return stand_in
+    made = make(stand_in.handle, stand_in.requires_grad)
+    made.handle.step.hold(made)
+    return made

@@ -25,6 +25,24 @@ def is_users(kind: type) -> bool:
     return issubclass(kind, Tensor) and not is_ours
 
 
+def has_handler(kind: Any) -> bool:
+    """A subclass may switch it off, as ``nn.Parameter`` does."""
+    return kind.__torch_function__ is not torch.nn.Parameter.__torch_function__
+
+
+def without_shells(recorder: "Recorder", tree: Any) -> Any:
+    behind = recorder.tracker.shells
+    return map_tensors(tree, lambda each: behind[id(each)][1] if id(each) in behind else each)
+
+
+def as_plain(tensor: Tensor) -> Tensor:
+    """A subclass may override any method, and PopTorch takes none."""
+    if type(tensor) is Tensor:
+        return tensor
+    with without_modes(), no_dispatch():
+        return torch.detach(tensor)
+
+
 class UsersClasses(Dict[Tuple[type, ...], Tuple[type, ...]]):
     """Remembers which of the classes in a call are the user's."""
 
@@ -43,9 +61,9 @@ def call(recorder: "Recorder", func: Callable, kinds: Tuple[type, ...], args: Ar
     behind = recorder.tracker.shells
     shells = {id(behind[id(each)][1]): each for each in tensors_in((args, kwargs)) if id(each) in behind}
     if not shells:
-        return recorder.functions.on_plain_tensors(func, args, kwargs)
-    args, kwargs = map_tensors((args, kwargs), lambda each: behind[id(each)][1] if id(each) in behind else each)
-    result = recorder.functions.on_plain_tensors(func, args, kwargs)
+        return recorder.functions.__torch_function__(func, None, args, kwargs)
+    args, kwargs = without_shells(recorder, (args, kwargs))
+    result = recorder.functions.__torch_function__(func, None, args, kwargs)
     with without_modes():
         for shell in shells.values():
             _follow(shell, behind[id(shell)][1])

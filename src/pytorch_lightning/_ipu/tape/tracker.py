@@ -17,7 +17,7 @@ from .plan import SMALL
 from .script import HostLog, copy_of
 from .stand_ins import Alias, Handle, Link, Memory, StandIn
 from .step import Step
-from .subclasses import is_users
+from .subclasses import as_plain, is_users
 from .windows import Window, read_window, replace_window
 
 
@@ -78,6 +78,7 @@ class Tracker:
         self.undecided = {}
         self.owners: Dict[Value, Tensor] = {}  #: whose ``.grad`` gets the gradient of a value
         self.overwritten: Set[Value] = set()  #: through ``.data``
+        self._exposed: List[Tuple[Tensor, Value]] = []  # inputs whose `.data` the step has taken since their use
         self._aliases: Dict[int, Tuple[Tensor, Alias]] = {}  # of real tensors, by their identity
         self._sharing: List[Memory] = []  # those of tensors whose `.data` has been assigned
         self._host_leaves: Dict[int, Tuple[Tensor, Memory]] = {}
@@ -286,17 +287,17 @@ class Tracker:
 
     def _new_input(self, tensor: Tensor, purpose: str) -> Value:
         key = purpose, tensor.shape, tensor.dtype, tensor.stride()
-        node, step = self.find(key), self.step
+        node, step, plain = self.find(key), self.step, as_plain(tensor)
         if node is None:
             node = self.add(key, Node(Kind.INPUT, [Form.of(tensor).dense()]))
             node.line = users_line()
             may_stay = tensor.numel() > SMALL and id(tensor) not in self.results
             if not tensor.numel() or (may_stay and not self.log.varies(tensor)):
-                node.constant = tensor.detach().clone()
-        if node.constant is not None and not is_same(node.constant, tensor):
+                node.constant = plain.detach().clone()
+        if node.constant is not None and not is_same(node.constant, plain):
             node.constant = None
         value = node.results[0]
-        step.known[value] = copy_of(tensor) if node.constant is None else node.constant
+        step.known[value] = copy_of(plain) if node.constant is None else node.constant
         if id(tensor) in self.results:
             step.carried.add(value)
         if id(tensor) in self._halved and not self.log.has_written(tensor):
@@ -461,21 +462,9 @@ class Tracker:
         self.step.hold(made)
         return made
 
-    def address(self, tensor: Tensor) -> int:
-        """Its ``data_ptr``, which takes no values from the device."""
-        handle = self.handle(tensor)
-        memory: Any = handle.memory
-        offset = handle.value.form.offset - memory.value.form.offset
-        while memory.link is not None:
-            source, dim, positions, _ = memory.link
-            first = 0 if positions is None else int(self.step.read(positions)[0]) * source.value.form.stride[dim]
-            memory = source.memory
-            offset += first + source.value.form.offset - memory.value.form.offset
-        with plain_torch():
-            real = memory.host if memory.weight is None else self._weights.tensors[memory.weight]
-            if real is None and memory.blank is None:
-                memory.blank = torch.empty(memory.value.form.span, dtype=memory.value.form.dtype, device="cpu")
-            return (memory.blank if real is None else real).data_ptr() + offset * tensor.element_size()
+    def real_memory(self, memory: Memory) -> Optional[Tensor]:
+        """The host's tensor that it stands for, if there is one."""
+        return memory.host if memory.weight is None else self._weights.tensors[memory.weight]
 
     def _aliased(self, handle: Handle, has_own_version: bool) -> Handle:
         return Handle(self.step, self._detached(handle.value), handle.memory, Alias(has_own_version))
@@ -566,6 +555,22 @@ class Tracker:
     def _note_overwritten(self, memory: Memory) -> None:
         self.overwritten.update((memory.value, *memory.parts))
 
+    def _inputs_from(self, tensor: Tensor) -> List[Tuple[Tensor, Value]]:
+        storage = storage_id(tensor)
+        return [(each, value) for each, value in self._inputs.values() if storage_id(each) == storage]
+
+    def expose(self, tensor: Tensor) -> None:
+        """The step uses the ``.data`` of this host tensor, and may change what an earlier call has saved."""
+        self._exposed += self._inputs_from(tensor)
+
+    def changed_unnoticed(self) -> Set[Value]:
+        """The values that torch's backward pass would find changed, without an error."""
+        if self._exposed:
+            with plain_torch():
+                known = self.step.known
+                self.overwritten.update(value for each, value in self._exposed if not is_same(known[value], each))
+        return self.overwritten
+
     def share(self, tensor: Tensor, source: Tensor) -> None:
         """After ``tensor.data = source``, a write to either reaches the other."""
         origin, memory = self._aliased(self.handle(source), has_own_version=True), self.handle(tensor).memory
@@ -646,9 +651,9 @@ class Tracker:
 
     def adopt(self, tensor: Tensor) -> Handle:
         """The step writes values of the device into a real tensor."""
-        root, storage = _root_of(tensor), storage_id(tensor)
+        root = _root_of(tensor)
         # If the backward pass needs what it has held, torch either fails or takes the new values.
-        self.overwritten.update(value for each, value in self._inputs.values() if storage_id(each) == storage)
+        self.overwritten.update(value for _, value in self._inputs_from(tensor))
         size = root.untyped_storage().nbytes() // root.element_size()
         whole = root
         if not root.numel() == Form.of(root).span == size:
@@ -682,7 +687,7 @@ class Tracker:
         """The values of all that outlives the step."""
         step = self.step
         self._drop_shells()
-        self.log, self._inputs, self._halved, self._aliases = HostLog(None), {}, {}, {}
+        self.log, self._inputs, self._halved, self._aliases, self._exposed = HostLog(None), {}, {}, {}, []
         self.owners, self._host_leaves, self.undecided, self.take_over_update = {}, {}, {}, None
         for memory in [each for each in step.on_host if count_users(each.host) == 1]:  # type: ignore[arg-type]
             step.on_host.remove(memory)
