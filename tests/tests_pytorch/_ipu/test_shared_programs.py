@@ -99,7 +99,7 @@ def test_two_tasks_share_a_pipeline():
         model.middle = poptorch.BeginBlock(nn.Linear(8, 8), ipu_id=1)
         return model
 
-    fit_both(make, batches, accumulate_grad_batches=4, ipu={"devices": 2})
+    fit_both(make, batches, accumulate_grad_batches=4)
 
 
 @pytest.mark.parametrize("whole_step", [False, True])

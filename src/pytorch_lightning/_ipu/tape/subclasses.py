@@ -96,7 +96,7 @@ def make_instance(recorder: "Recorder", stock: Callable, cls: type, data: Tensor
             made = stock(cls, data, *args, **kwargs)
             recorder.tracker.log.add(torch.ops.aten.detach.default, (data,), {}, made)
             return made
-        inner = data.detach().requires_grad_(args[0] if args else kwargs.get("require_grad", False))
+        inner: Any = data.detach().requires_grad_(args[0] if args else kwargs.get("require_grad", False))
     with without_modes():
         return _dressed(recorder, inner, cls)
 
