@@ -26,7 +26,7 @@ from ..base.private import (
     without_modes,
     without_subclasses,
 )
-from . import functions, numbers, precision
+from . import functions, numbers, precision, subclasses
 from .autograd import Autograd
 from .graph import NUMBER, Call, Kind, Node, Operand, Value
 from .numbers import Number
@@ -43,10 +43,13 @@ _FOR_ANY_LAYOUT = dict.fromkeys([torch.ops.aten.view.default, unsafe_view], torc
 class _Functions(TorchFunctionMode):
     def __init__(self, recorder: "Recorder") -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self._shells, self._users_classes = recorder, recorder.tracker.shells, subclasses.UsersClasses()
 
     def __torch_function__(self, func: Callable, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        """``types`` is ``None`` once the user's subclasses have had their turn."""
         recorder, kwargs = self.recorder, kwargs or {}
+        if (self._shells or (types and self._users_classes[types])) and types is not None:
+            return subclasses.call(recorder, func, self._users_classes[types], args, kwargs)
         name, is_poptorchs = _describe_function(func)
         with without_subclasses():
             if name in METADATA and name not in ("grad_fn", "is_leaf"):
@@ -54,6 +57,8 @@ class _Functions(TorchFunctionMode):
             if is_poptorchs or recorder.uses_device(args) or (kwargs and recorder.uses_device(kwargs.values())):
                 # A transform hands us plain operators.
                 return func(*args, **kwargs) if is_transformed() else recorder.on_device(func, name, args, kwargs)
+            if name in ("data", "data="):
+                recorder.tracker.expose(args[0])
         return func(*args, **kwargs)
 
 
