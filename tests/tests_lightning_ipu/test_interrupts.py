@@ -272,13 +272,13 @@ def test_signals_at_random_moments_lose_nothing(optimizer, pytestconfig):
 
 
 def test_a_failed_read_of_the_device_still_frees_it(monkeypatch):
-    def break_device(module):
+    def break_device(*_):
         monkeypatch.setattr(poptorch.PoplarExecutor, "copyWeightsToHost", lambda self: fail())
         monkeypatch.setattr(poptorch.PoplarExecutor, "copyWeightsToHostIfNeeded", lambda self: False)
 
     model = Regressor()
     with pytest.raises(Injected):
-        ipu_trainer(callbacks=Hooks(on_train_end=break_device)).fit(model, loader())
+        ipu_trainer(callbacks=Hooks(on_train_batch_end=break_device)).fit(model, loader())
     assert {type(each) for each in model.parameters()} == {nn.Parameter}
     poptorch.inferenceModel(nn.Tanh())(torch.ones(1))
 
@@ -287,6 +287,7 @@ def test_no_checkpoint_is_saved_of_weights_that_a_dead_device_has_kept(monkeypat
     def use_or_kill(module, outputs, batch, batch_idx):
         if batch_idx == 1:
             module.good = copy.deepcopy(module.state_dict())
+            monkeypatch.setattr(poptorch.PoplarExecutor, "copyWeightsToHostIfNeeded", lambda self: False)
         for name in ("__call__", "copyWeightsToHost") if batch_idx == 4 else ():
             monkeypatch.setattr(poptorch.PoplarExecutor, name, lambda *_: fail())
 

@@ -101,8 +101,9 @@ def test_one_line_names_the_hook_that_has_the_weights_copied_for_each_update(lin
     averages = []
 
     def callbacks():
-        averages.append(torch.zeros(8))
-        return [Hooks(on_train_batch_end=lambda module, *_: averages[-1].lerp_(module.net[0].bias.detach(), 0.1))]
+        average = torch.zeros(8)
+        averages.append(average)
+        return [Hooks(on_train_batch_end=lambda module, *_: average.lerp_(module.net[0].bias.detach(), 0.1))]
 
     fit_both(Regressor, lambda: loader(64), callbacks=callbacks, accumulate_grad_batches=2)
     torch.testing.assert_close(*averages)

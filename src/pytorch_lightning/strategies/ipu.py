@@ -1,6 +1,7 @@
 import os
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, Union
 
 import torch
@@ -15,6 +16,7 @@ from .._ipu.base.imports import import_poptorch
 from .._ipu.base.interrupts import finish
 from .._ipu.base.processes import Processes
 from .._ipu.device.cache import Compilation
+from .._ipu.device.retention import Retention
 from .._ipu.tape import recorder
 from .._ipu.trainer import checkpoints, internals, replicas
 from .._ipu.trainer.closure import loss_in
@@ -26,6 +28,7 @@ from ..accelerators.ipu import wants_all_ipus
 from ..plugins.precision.ipu import IPUPrecision
 from ..plugins.precision.precision import Precision
 from ..trainer.states import RunningStage
+from ..utilities.exceptions import MisconfigurationException
 from ..utilities.rank_zero import rank_zero_deprecation, rank_zero_only
 from .parallel import ParallelStrategy
 
@@ -51,7 +54,8 @@ class IPUStrategy(ParallelStrategy):
         compile_only: Make ``fit``, ``validate``, ``test`` and ``predict`` compile their steps and return. This needs no
             IPU, and fills the cache for a later run.
         max_compiles: How often one step may be compiled for one loader in one epoch.
-        static_graph: Your word that the steps do the same for every batch, so that their Python may be skipped.
+        static_graph: Your word that the steps do the same for every batch. Their Python is then also skipped where
+            that cannot be proven safe.
         whole_step: Compile torch's own backward pass and optimizer, also where PopART's would do.
         timeout: How long a process waits for another that has gone silent.
     """
@@ -99,6 +103,7 @@ class IPUStrategy(ParallelStrategy):
         self._processes = Processes()
         self._extra_state: Dict[str, Any] = {}
         self._run: Optional[Run] = None
+        self._retention = Retention()
         self._last_good_step: Optional[int] = None  # set if a fit has ended with its results lost
         self._launcher = ClosingLauncher(self)
 
@@ -187,16 +192,22 @@ class IPUStrategy(ParallelStrategy):
     def setup_environment(self) -> None:
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
+        if hasattr(self, "_step"):
+            raise MisconfigurationException(
+                f"`{type(self).__name__}._step` would never be called: a step takes one micro-batch, and the device is"
+                " called later. Override `training_step`, `validation_step`, `test_step` or `predict_step` to"
+                " change a step's arguments or its result, and `batch_to_device` to change a batch."
+            )
         super().setup_environment()
         self.close_run()
         self._processes.connect()
-        self._run = Run(trainer, self, self._processes)
+        self._run = Run(trainer, self, self._processes, self._retention)
         self._run.prepare_trainer()
 
     @override
     def setup(self, trainer: "Trainer") -> None:
         super().setup(trainer)
-        self._run = self._run or Run(trainer, self, self._processes)
+        self._run = self._run or Run(trainer, self, self._processes, self._retention)
         if wants_all_ipus(self.devices_flag):  # only now is it known how many IPUs a replica takes
             self.parallel_devices = list(range(self.replication_factor))  # type: ignore[arg-type]
         self._run.prepare_device()
@@ -213,13 +224,13 @@ class IPUStrategy(ParallelStrategy):
 
     @override
     def teardown(self) -> None:
-        self.close_run()
+        self.close_run(has_succeeded=True)  # after an exception, the launcher has closed it
         super().teardown()
 
-    def close_run(self) -> None:
+    def close_run(self, has_succeeded: bool = False) -> None:
         """Leaves the weights in the module and frees the IPUs. Lightning does not reach ``teardown`` on every path."""
         if self._run is not None:
-            finish([self._run.close, self._forget_run])
+            finish([partial(self._run.close, has_succeeded), self._forget_run])
 
     def _forget_run(self) -> None:
         if self._run is not None and self._run.training_loop is not None:
@@ -277,14 +288,19 @@ class IPUStrategy(ParallelStrategy):
         own ``optimizer_step``, more Python follows, so the call waits for the end of that.
         """
         loop = self._training_loop
+        if loop is not None and loop.has_repeated_step:
+            return loop.call_device()
         with nullcontext() if loop is None else loop.on_device():
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().training_step(*args, **kwargs)
-        if self._training_loop is not None:
-            self._training_loop.updates.note_loss(loss_in(result))
+        loop = self._training_loop
+        if loop is None or kwargs:
+            return super().training_step(*args, **kwargs)
+        with self.precision_plugin.train_step_context():
+            result = loop.call_step(args)
+        loop.updates.note_loss(loss_in(result))
         return result
 
     @override
@@ -397,7 +413,7 @@ class IPUStrategy(ParallelStrategy):
         return self._processes.reduce(tensor, group, reduce_op)
 
     def __getstate__(self) -> Dict[str, Any]:
-        return {**super().__getstate__(), "poptorch_models": {}, "_run": None}
+        return {**super().__getstate__(), "poptorch_models": {}, "_run": None, "_retention": Retention()}
 
 
 class LightningIPUModule(Module):

@@ -13,7 +13,7 @@ from pytorch_lightning._ipu.trainer import internals
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 ROOT = Path(_ipu.__file__).parent
-FOLDERS = ["base", "batching", "tape", "lowering", "update", "device", "schedule", "trainer"]
+FOLDERS = ["base", "batching", "tape", "replay", "lowering", "update", "device", "schedule", "trainer"]
 PUBLIC_ALL_THE_SAME = {"_Popart", "_getframe", "_ipu", "_replace"}
 FOR_ALL = {"utilities", "plugins"}
 

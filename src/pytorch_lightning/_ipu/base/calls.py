@@ -11,6 +11,9 @@ from .private import schema_of
 Arguments = Tuple[Any, ...]
 Keywords = Dict[str, Any]
 
+#: After a call of one of these, a tensor's memory can be changed without any operator.
+SHARE_MEMORY_UNSEEN = {"__array__", "__dlpack__", "data_ptr", "numpy", "storage", "untyped_storage"}
+
 _SCALARS = {bool, float, int, type(None)}
 
 

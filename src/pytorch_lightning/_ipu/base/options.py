@@ -150,6 +150,13 @@ def confine_to_this_process(options: Any) -> None:
         options.Distributed.set(num_distributed_processes=1, distributed_process_id=0)
 
 
+def fingerprint(options: Any) -> str:
+    """Returns a text that is equal for options that compile to the same program."""
+    probe = options.clone()
+    probe.outputMode(import_poptorch().OutputMode.All)  # `toDict` insists on one
+    return repr((probe.toDict(), probe.anchored_tensors))
+
+
 def is_offline(given: GivenOptions) -> bool:
     return any(each.connection_type == import_poptorch().ConnectionType.Never for each in given if each is not None)
 

@@ -67,6 +67,13 @@ def compiler_settings() -> Any:
     return getattr(sys.modules.get("torch._dynamo"), "config", None)
 
 
+def is_cpu_autocast_enabled() -> bool:
+    return torch.is_autocast_cpu_enabled() if _IS_AUTOCAST_ASKED_BY_NAME else torch.is_autocast_enabled("cpu")
+
+
+_IS_AUTOCAST_ASKED_BY_NAME = torch.__version__ < "2.4"
+
+
 # Operators
 OpOverload = _find("torch._ops", "OpOverload")
 OpOverloadPacket = _find("torch._ops", "OpOverloadPacket")
@@ -173,7 +180,14 @@ block_arguments = attrgetter("_user_id", "_ipu_id")
 
 InProcessIterator = _find("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter")
 WorkerIterator = _find("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
+MapFetcher = _find("torch.utils.data._utils.fetch", "_MapDatasetFetcher")
+WorkerError = _find("torch._utils", "ExceptionWrapper")
 upcoming_indices = attrgetter("_sampler_iter")
+
+
+def has_own_workers(loader: Any) -> bool:
+    """Tells whether its persistent workers have been started, or its class starts them in a way of its own."""
+    return loader._iterator is not None or type(loader)._get_iterator is not torch.utils.data.DataLoader._get_iterator
 
 
 def set_upcoming_indices(batches: Any, indices: Any) -> None:
@@ -186,3 +200,11 @@ def batch_at(batches: Any, indices: Any) -> Any:
 
 
 ScriptModuleBase = _find("torch", "_C.ScriptModule")
+
+# The namespaces of torch's C functions
+TORCH_CORE = _find("torch", "_C")
+TORCH_FUNCTIONS = [
+    _find("torch", f"_C.{name}") for name in ("_VariableFunctions", "_fft", "_linalg", "_nn", "_special")
+]
+MODULE_STORES = "_parameters", "_buffers", "_modules"
+add_to_each = _find("torch", "_foreach_add_")

@@ -1,7 +1,7 @@
 """Which tensors share memory."""
 
 from types import SimpleNamespace
-from typing import Sequence
+from typing import Any, Optional, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +16,30 @@ def storage_id(tensor: Tensor) -> int:
 def count_users(tensor: Tensor) -> int:
     """How many tensors use this one's memory."""
     return count_references(tensor.untyped_storage()) - 1  # asking makes one more
+
+
+def belongs_to_torch_alone(tensor: Tensor) -> bool:
+    """Tells whether no NumPy array, file or other process has ever shared its memory. Then torch may resize that."""
+    storage: Any = tensor.untyped_storage()
+    if hasattr(storage, "resizable"):
+        return storage.resizable() and not storage.is_shared()
+    try:  # torch 2.0 tells only in the error for a size that no machine has
+        storage.resize_(2**62)
+    except RuntimeError as error:
+        return "not resizable" not in str(error) and not storage.is_shared()
+    return False
+
+
+def side_by_side(parts: Sequence[Tensor]) -> Optional[Tensor]:
+    """Returns a tensor with a row for each of these equally shaped parts, if they lie in one memory in that order."""
+    first = parts[0]
+    start, size = first.data_ptr(), first.numel() * first.element_size()
+    if storage_id(first) != storage_id(parts[-1]) or not size:
+        return None
+    for count, part in enumerate(parts):
+        if part.data_ptr() != start + count * size or part.dtype != first.dtype or not part.is_contiguous():
+            return None
+    return first.as_strided((len(parts) * first.numel(),), (1,)).view(len(parts), *first.shape)
 
 
 def phantom_array(address: int, shape: Sequence[int], strides: Sequence[int], width: int) -> np.ndarray:

@@ -6,6 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from ..base import trees
+from ..base.tensors import bytes_of
+
+_BATCHES_PER_ROUND, _BYTES_PER_ROUND = 64, 2**28
 
 
 def count_samples(batch: Any) -> int:
@@ -31,3 +34,10 @@ def filled(batch: Any, size: int) -> Any:
         return node if found is None else trees.rebuild(node, found[0], list(map(fill, found[1])))
 
     return batch if count == size else fill(batch)
+
+
+def batches_per_round(per_call: int, batch: Any = None) -> int:
+    """Returns how many batches like this one are worth handling together. They fill whole calls."""
+    size = sum(map(bytes_of, trees.tensors_of(batch)))
+    wanted = min(_BATCHES_PER_ROUND, _BYTES_PER_ROUND // max(size, 1))
+    return per_call * max(1, wanted // per_call)

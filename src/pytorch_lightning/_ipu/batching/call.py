@@ -5,6 +5,7 @@ from typing import List, Tuple
 import torch
 from torch import Tensor
 
+from ..base.storages import side_by_side
 from .halving import halved_rows
 
 _INT32_LIMIT = 2**31
@@ -12,7 +13,9 @@ _INT32_LIMIT = 2**31
 
 def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
     """PopTorch cuts each input along its first dimension."""
-    if dtype == torch.half:
+    rows = side_by_side(parts) if len(parts) > 1 and parts[0].dim() else None
+    parts = parts if rows is None else [rows.flatten(0, 1)]
+    if dtype == torch.half and any(part.dtype != dtype for part in parts):
         return halved_rows(parts, "An input of a float16 operator", "Scale it down, or use `precision='32-true'`")
     if len(parts) == 1 and parts[0].dim():
         tensor = parts[0]
@@ -20,7 +23,7 @@ def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
         tensor = torch.cat(parts) if parts[0].dim() else torch.stack(parts)
     if dtype == torch.long:
         return within_32_bits(tensor).contiguous()
-    return (tensor.float() if dtype in (torch.double, torch.bfloat16) else tensor).contiguous()
+    return (tensor.float() if dtype in (torch.float, torch.double, torch.bfloat16) else tensor).contiguous()
 
 
 def extremes(integers: Tensor) -> Tuple[int, int]:

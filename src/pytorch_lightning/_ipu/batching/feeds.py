@@ -63,8 +63,8 @@ def _rehearsed(loader: DataLoader) -> Optional[List[List[int]]]:
     return None
 
 
-class _Share:
-    """A batch sampler."""
+class Share:
+    """A batch sampler that yields one process's batches."""
 
     def __init__(self, order: Iterable[List[int]], length: int, processes: Processes, training: bool) -> None:
         self._order, self._length, self._processes, self._training = order, length, processes, training
@@ -86,6 +86,6 @@ def shared_out(loader: DataLoader, processes: Processes, training: bool, is_for_
     is_in_order = type(sampler) is BatchSampler and type(sampler.sampler) is SequentialSampler
     order = sampler if is_in_order else _SharedOrder(loader, processes, training, is_for_loop)
     share = copy.copy(loader)
-    vars(share).update(batch_sampler=_Share(order, len(loader), processes, training))
+    vars(share).update(batch_sampler=Share(order, len(loader), processes, training))
     forget_workers(share)
     return share

@@ -1,26 +1,29 @@
 """Casts to float16, and notices what would overflow."""
 
-from typing import Any, List
+from itertools import count
+from typing import Any, List, Optional
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..base import trees
+from .staging import Staging
 
 _LARGEST = 65504.0
 _INFINITY, _MINUS_INFINITY = 0x7C00, 0xFC00
 _SLICE = 3 << 15  # elements, so that the cast and the check find them in the cache
 
 
-def halved(tensor: Tensor, owner: str, remedy: str) -> Tensor:
+def halved(tensor: Tensor, owner: str, remedy: str, into: Optional[Tensor] = None) -> Tensor:
+    """Returns a floating-point tensor in float16. ``into`` is memory for the result, for a contiguous tensor."""
     if not tensor.is_floating_point() or tensor.dtype == torch.half:
         return tensor
     if tensor.numel() <= _SLICE or tensor.requires_grad or not tensor.is_contiguous():
-        half = tensor.half()
+        half = tensor.half() if into is None else into.copy_(tensor)
         is_finite = _is_finite(half.detach())
     else:
-        half = torch.empty_like(tensor, dtype=torch.half)
+        half = torch.empty_like(tensor, dtype=torch.half) if into is None else into
         is_finite = True
         for target, source in zip(half.view(-1).split(_SLICE), tensor.view(-1).split(_SLICE)):
             target.copy_(source)
@@ -56,12 +59,14 @@ def _is_finite(half: Tensor) -> bool:
     return not bits.size or (bits.max() < _INFINITY and bits.view(np.uint16).max() < _MINUS_INFINITY)
 
 
-def halved_batch(batch: Any) -> Any:
+def halved_batch(batch: Any, staging: Optional[Staging] = None) -> Any:
     """Returns a copy of the batch with float16 in place of each floating-point tensor."""
-    return trees.map_leaves(batch, _halved_leaf)
+    positions = count()
 
+    def halve(leaf: Any) -> Any:
+        if not (isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dtype != torch.half):
+            return leaf
+        row = None if staging is None else staging.row_for_half(next(positions), leaf)
+        return halved(leaf, "The batch", "Scale the data down, or use `precision='32-true'`", row)
 
-def _halved_leaf(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    return halved(leaf, "The batch", "Scale the data down, or use `precision='32-true'`")
+    return trees.map_leaves(batch, halve)

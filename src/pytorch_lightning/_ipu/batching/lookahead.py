@@ -2,8 +2,9 @@
 
 import copy
 from collections import deque
+from contextlib import nullcontext
 from itertools import chain, islice
-from typing import Any, Deque, Iterator, List, Optional
+from typing import Any, Callable, ContextManager, Deque, Iterator, List, Optional
 
 import numpy as np
 from torch import Tensor
@@ -14,24 +15,11 @@ from ...utilities.combined_loader import CombinedLoader
 from ..base import private
 from ..base.patching import shadowed
 from .halving import halved_batch
+from .orders import has_plain_order
+from .workers import GroupedBatches, Grouping
 
 _SEQUENCE_ITERATORS: Any = (type(iter([])), type(iter(())))
 _PLAIN_DATA = (data.TensorDataset, Tensor, np.ndarray, list, tuple, range)
-# Whatever these draw, they draw when their pass begins, or from a generator of their own making.
-_PLAIN_SAMPLERS = (
-    data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler,
-    data.DistributedSampler, list, tuple, range,
-)  # fmt: skip
-
-
-def has_plain_order(loader: DataLoader) -> bool:
-    """Tells whether the next indices can be taken early without running the user's Python or moving a generator."""
-    order: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    order = order.sampler if type(order) is data.BatchSampler else order
-    draws_on_the_way = type(order) is data.RandomSampler and order.generator is not None
-    if draws_on_the_way and (order.replacement or order.num_samples != len(order.data_source)):
-        return False
-    return type(order) in _PLAIN_SAMPLERS or isinstance(loader.dataset, data.IterableDataset)
 
 
 def has_plain_batches(loader: DataLoader) -> bool:
@@ -92,6 +80,7 @@ class LoopLoader(CombinedLoader):
     def __init__(self, iterables: Any, mode: Any) -> None:
         super().__init__(iterables, mode)
         self.is_fetching = False
+        self.around_fetch: Callable[[], ContextManager] = nullcontext
 
     def __iter__(self) -> "LoopLoader":
         with shadowed(self, is_fetching=True):
@@ -100,24 +89,39 @@ class LoopLoader(CombinedLoader):
     def __next__(self) -> Any:
         self.is_fetching = True
         try:
-            return super().__next__()
+            with self.around_fetch():
+                return super().__next__()
         finally:
             self.is_fetching = False
 
+    def _lone_iterator(self) -> Any:
+        """Returns ``None`` if several loaders are read together."""
+        iterators: List[Any] = [] if self._iterator is None else self._iterator.iterators
+        return iterators[0] if len(iterators) == 1 else None
+
+    def is_plain(self, loader_index: int) -> bool:
+        """Tells whether fetching a batch runs none of the user's Python in this process, and changes no earlier one."""
+        batches, loader = self._lone_iterator(), self.flattened[loader_index]
+        if type(batches) is private.InProcessIterator:
+            return has_plain_order(loader) and has_plain_batches(loader)
+        return type(batches) in (*_SEQUENCE_ITERATORS, GroupedBatches)
+
+    def group_batches(self, grouping: Grouping) -> None:
+        batches = self._lone_iterator()
+        if type(batches) is GroupedBatches:
+            batches.group(grouping)
+
     def peek(self, loader: Any, count: int, may_end_early: bool) -> List[Any]:
         """Returns at most ``count`` of the next batches of ``loader``, if no other is read together with it."""
-        iterators: List[Any] = [] if self._iterator is None else self._iterator.iterators
-        if len(iterators) != 1:
-            return []
-        (batches,) = iterators
+        batches = self._lone_iterator()
         if type(batches) in _SEQUENCE_ITERATORS:
             return list(islice(copy.copy(batches), count))
         if type(batches) is private.InProcessIterator and has_plain_order(loader) and has_plain_batches(loader):
             return _previews(batches, count)
         # Persistent workers would carry the random numbers of unused batches into the next epoch.
-        is_from_workers = type(batches) is private.WorkerIterator and not (may_end_early and loader.persistent_workers)
-        if is_from_workers and has_plain_order(loader):
-            iterators[0] = batches = _Buffered(batches)
+        is_from_workers = type(batches) in (private.WorkerIterator, GroupedBatches)
+        if is_from_workers and has_plain_order(loader) and not (may_end_early and loader.persistent_workers):
+            self._iterator.iterators[0] = batches = _Buffered(batches)  # type: ignore[union-attr]
         return batches.peek(count) if type(batches) is _Buffered else []
 
 

@@ -33,7 +33,10 @@ def _gives_none(function: Any) -> bool:
         return False
     giving, line = "YIELD_VALUE" if code.co_flags & inspect.CO_GENERATOR else "RETURN_VALUE", code.co_firstlineno
     instructions, lines = list(dis.get_instructions(code)), dict(dis.findlinestarts(code))
+    by_offset = {each.offset: each for each in instructions}
     for first, second in zip(instructions, instructions[1:]):
+        if second.opname == "JUMP_FORWARD":  # as in `return None if broken else batch`
+            second = by_offset[second.argval]
         line = lines.get(first.offset) or line
         if first.opname == "LOAD_CONST" and first.argval is None and second.opname == giving:
             text = linecache.getline(code.co_filename, line)

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 from .feeds import is_stateful
 from .micro_batches import MicroBatches
+from .workers import GroupingLoader, can_group
 
 
 def _identity(loader: DataLoader) -> DataLoader:
@@ -35,7 +36,9 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
         def __iter__(self) -> Iterator[Any]:
             source = self.feed if isinstance(self.feed, DataLoader) else self.feed.source
             source.worker_init_fn = self.worker_init_fn  # Lightning sets ours, to seed the workers
-            return iter(self.feed)
+            if "grouping" not in vars(self):  # it keeps persistent workers
+                vars(self)["grouping"] = GroupingLoader(self.feed) if can_group(self.feed) else None
+            return iter(vars(self)["grouping"] or self.feed)
 
         def __reduce__(self) -> Any:
             return _identity, (self.original,)  # this class exists only once PopTorch is imported

@@ -59,11 +59,19 @@ def variants_for(slots: Sequence[Slot], earlier: Sequence[Variant]) -> List[Vari
             fresh = Variant(plan.loss, plan.writes, plan.trained, (), {})
             variants.append(next((each for each in earlier if each.is_like(plan)), fresh))
         known = variants[position]
-        examples = {**{leaf: slot.leaf(leaf) for leaf in plan.leaves}, **known.examples}
+        examples = {
+            **{leaf: _own(slot.leaf(leaf)) for leaf in plan.leaves if leaf not in known.examples},
+            **known.examples,
+        }
         variants[position] = known._replace(
             outputs=tuple(dict.fromkeys((*known.outputs, *plan.outputs))), examples=examples
         )
     return variants
+
+
+def _own(example: Any) -> Any:
+    """An input may lie in memory that is lent for one call."""
+    return example.clone() if isinstance(example, Tensor) else example
 
 
 class Code:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...utilities.rank_zero import rank_zero_warn
+from ..base.errors import quoted
 from ..tape.derivatives import SumOfReplicas
 from ..tape.graph import Call, Kind, Value, ancestors
 from ..tape.step import HAVE_NO_CPU_FORM, run_on_host
@@ -47,10 +48,9 @@ def compare(expected: Dict[Value, Tensor], slot: Slot, step_name: str) -> None:
         wanted, found = wanted.float()[is_finite], slot.known[value].float()[is_finite]
         size, error = float(wanted.norm()), float((found - wanted).norm())
         if not error <= _TOLERANCE[torch.half if has_half else torch.float] * (size + _NEGLIGIBLE):
-            line = "" if value.node.line is None else value.node.line.quoted()
             rank_zero_warn(
                 f"For the first batch of `{step_name}`, the IPU's result is {error:.3g} away from the CPU's, whose norm"
                 f" is {size:.3g}. Do not trust this run. Please send us this message, the step's code and the output of"
-                f" `python -m lightning_ipu doctor`.{line}"
+                f" `python -m lightning_ipu doctor`.{quoted(value.node.line)}"
             )
             return

@@ -42,6 +42,11 @@ class Device:
         self.draws_on_host = False  #: whether training takes noise from the host's generator
 
     @property
+    def keeps_inputs(self) -> bool:
+        """Whether the inputs of the next call may be needed again later, to take an update back."""
+        return self._journal is not None
+
+    @property
     def can_take_back(self) -> bool:
         return self._random.is_repeatable and not self._is_shared
 
@@ -158,11 +163,25 @@ class Device:
         program.executor.destroy()
         self._programs = [each for each in self._programs if each is not program]
 
+    def adopt(self, programs: List[Program]) -> None:
+        """Takes charge of programs that an earlier run has compiled."""
+        self._programs += programs
+
+    def hand_over(self, programs: List[Program]) -> None:
+        """Detaches these programs, and leaves them to a later run."""
+        self._rescue()
+        self.vacate()
+        for program in programs:
+            program.release_optimizer()
+        self._programs = [each for each in self._programs if each not in programs]
+
+    def _rescue(self) -> None:
+        finish([self._weights.pull, self._end_training, self._keep_extra_state])
+
     def close(self) -> None:
         """Leaves the trained weights in the module and the state in its optimizer, and frees the IPUs."""
-        rescue = [self._weights.pull, self._end_training, self._keep_extra_state]
         release = [self._note_lost_state, self._weights.release, self._abandon_training, self._random.close]
-        finish([*rescue, *release, *(partial(self._destroy, program) for program in reversed(self._programs))])
+        finish([self._rescue, *release, *(partial(self._destroy, program) for program in reversed(self._programs))])
 
     def _note_lost_state(self) -> None:
         self.has_lost_state |= self._training is not None
@@ -190,6 +209,9 @@ class Device:
     def _hand_over_training(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
         self._journal = None
         self._end_training()
+        if twin.host is None:  # an earlier run has compiled the program
+            twin.host = update.optimizer
+            program.tensors = {name: self._weights.tensors.get(name, old) for name, old in program.tensors.items()}
         self._undampened = awaiting_undampened_update(twin.host, twin.recipe)
         self._send_hyperparameters(program, twin, update)
         variables = self._variables or {}

@@ -58,6 +58,7 @@ class Program:
         self.changed_weights = trained.union(*(variant.writes for variant in code.variants))
         self.trains = self.twin is not None or code.is_whole_step
         self.has_trained, self.is_checked = False, False
+        self._former_kind: Optional[type] = None
         shell.tracers.append(lambda weights, inputs: code.trace(schedule, weights, inputs, loss_factor))
 
     def compile(self, inputs: List[Tensor]) -> None:
@@ -70,4 +71,17 @@ class Program:
         return self._generation != weights.generation or self.code.changed_constant() is not None
 
     def follows(self, optimizer: Any, recipe: Optional[Recipe]) -> bool:
-        return self.twin is None or (self.twin.host is optimizer and (self.recipe is recipe or self.recipe == recipe))
+        if self.twin is None:
+            return True
+        is_its_own = self.twin.host is optimizer or (self.twin.host is None and self._former_kind is type(optimizer))
+        return is_its_own and (self.recipe is recipe or self.recipe == recipe)
+
+    @property
+    def can_serve_later_runs(self) -> bool:
+        """A whole step's buffers, and the state of PopART's own loss scaling, belong to one run."""
+        return not (self.code.is_whole_step or (self.recipe is not None and self.recipe.adapts_loss_scaling))
+
+    def release_optimizer(self) -> None:
+        """Frees the program for another optimizer of the same class and recipe."""
+        if self.twin is not None and self.twin.host is not None:
+            self._former_kind, self.twin.host = type(self.twin.host), None

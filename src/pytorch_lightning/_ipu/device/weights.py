@@ -15,13 +15,15 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from ...utilities.exceptions import MisconfigurationException
+from ..base import cpython
 from ..base.calls import function_name
 from ..base.errors import Line, users_line
 from ..base.interrupts import uninterrupted
 from ..base.modes import in_plain_torch
 from ..base.private import own_buffers, own_modules, own_parameters, without_subclasses
+from ..base.tensors import is_same
+from ..base.trust import trusted
 from ..tape.stand_ins import StandIn
-from ..tape.tracker import is_same
 from .views import Views, overlapping
 
 _READS_NO_VALUES = {
@@ -61,8 +63,9 @@ def _device_modules(root: nn.Module) -> Dict[str, nn.Module]:
 class Weights:
     """A module's float parameters and buffers. Whichever method an exception cuts short can be called again."""
 
-    def __init__(self, module: nn.Module, may_overflow: bool) -> None:
-        self._module, self.may_overflow = module, may_overflow
+    def __init__(self, module: nn.Module, may_overflow: bool, earlier: Optional["Weights"] = None) -> None:
+        """It goes on with the mirrors of ``earlier``, so that the programs of that run still find their weights."""
+        self.module, self.may_overflow = module, may_overflow
         self.tensors: Dict[str, Tensor] = {}
         self.names: Dict[int, str] = {}  #: by the identity of the tensor
         self.mirrors: Dict[str, Tensor] = {}
@@ -78,6 +81,7 @@ class Weights:
         self._empty_stores: List[Dict[str, Any]] = []
         self._contents: List[Any] = []
         self._identities: List[int] = []
+        self._tags: Optional[cpython.DictionaryTags] = None  # of those stores
         self._views = Views()
         self._is_watching = False
         self._watched: List[Tuple[Tensor, type]] = []
@@ -91,6 +95,11 @@ class Weights:
         #: The ``global_step`` that the weights belong to, on the device and in the module.
         self.step_on_device = self.step_on_host = 0
         self.is_behind = False  #: whether the module has missed updates that it will never get
+        self.watches = 0  #: how often the watch has begun. While it stands still, nobody has touched a weight
+        if earlier is not None:
+            self._layout = {name: each for name, each in earlier._layout.items() if name not in earlier.added}
+            self.mirrors = {name: earlier.mirrors[name] for name in self._layout}
+            self._overlaps, self.generation = earlier._overlaps, earlier.generation
         self.refresh()
 
     @property
@@ -101,10 +110,14 @@ class Weights:
         return self._is_watching and not self._has_new_contents()
 
     def _has_new_contents(self) -> bool:
+        if self._tags is not None and not self._tags.changed():
+            return False
         if any(self._empty_stores):
             return True
         contents = _contents_of(self._stores)
         if list(map(id, contents)) == self._identities:
+            if self._tags is not None:
+                self._tags.accept()
             return False
         changed = [old for old, new in zip(self._contents, contents) if old is not new]
         are_the_hosts = all(isinstance(old, Tensor) and id(old) not in self.names for old in changed)
@@ -197,7 +210,7 @@ class Weights:
     def _collect(self) -> None:
         tensors, slots = {}, []
         names: Dict[int, str] = {}
-        modules = _device_modules(self._module)
+        modules = _device_modules(self.module)
         for path, module in modules.items():
             for store in (own_parameters(module), own_buffers(module)):
                 for key, tensor in store.items():
@@ -213,6 +226,8 @@ class Weights:
         # Assigning a new weight or module touches no old one, so each step compares their identities.
         stores = [own(each) for each in modules.values() for own in (own_parameters, own_buffers, own_modules)]
         self._stores, self._empty_stores = list(filter(None, stores)), [store for store in stores if not store]
+        has_tags = cpython.is_supported() and all(isinstance(store, dict) for store in stores)
+        self._tags = cpython.DictionaryTags(stores) if has_tags else None
         self._contents = _contents_of(self._stores)
         self._identities = list(map(id, self._contents))
 
@@ -280,7 +295,7 @@ class Weights:
         self._watched = [(tensor, type(tensor)) for tensor in (*weights, *self._views.known)]
         for tensor, plain in self._watched:
             tensor.__class__ = self._watching_class(plain)
-        self._is_watching = True
+        self._is_watching, self.watches = True, self.watches + 1
 
     def _unwatch(self) -> None:
         self._is_watching = False
@@ -357,11 +372,13 @@ class Weights:
 
             return method
 
+        @trusted
         def detach(tensor: Tensor) -> Tensor:
-            self.expose()
             # `nn.Parameter(weight)` has seen a subclass, and requires its `detach` to keep the type.
-            is_for_parameter = plain is nn.Parameter and sys._getframe(1).f_code is nn.Parameter.__new__.__code__
-            return nn.Parameter(tensor, requires_grad=False) if is_for_parameter else tensor.detach()
+            if plain is nn.Parameter and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+                self.expose()
+                return nn.Parameter(tensor, requires_grad=False)
+            return plain.detach(tensor)  # type: ignore[attr-defined]
 
         if plain not in self._watching_classes:
             members = {name: after_pull(name) for name in ("__deepcopy__", "__reduce_ex__")}

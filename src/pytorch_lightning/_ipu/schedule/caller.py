@@ -1,5 +1,6 @@
 """Makes the device calls of one stage, and gives the steps their outputs."""
 
+import time
 from contextlib import contextmanager
 from typing import Iterator, List, Optional, Sequence
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..base.modes import plain_torch
 from ..base.patching import shadowed
+from ..batching.staging import Staging
 from ..device import crosscheck
 from ..device.cache import Needs, ProgramCache
 from ..device.code import Slot
@@ -30,7 +32,9 @@ class Caller:
     def __init__(self, cache: ProgramCache, weights: Weights, device: Device) -> None:
         self.cache, self.weights, self.device = cache, weights, device
         self.backlog, self.plans = Backlog(device), Plans()
+        self.staging = Staging()
         self.calls = 0
+        self.device_seconds = 0.0
 
     @contextmanager
     def calling(self) -> Iterator[None]:
@@ -61,6 +65,7 @@ class Caller:
     ) -> None:
         """Unless it ``commits``, a whole step's call changes no weight."""
         slots = _filled(slots, program)
+        self.staging.before_call(keeps_inputs=self.device.keeps_inputs)
         with torch.inference_mode(False), torch.no_grad():
             self._run(program, slots, program.code.inputs(slots, commits), update, commits, is_tentative=False)
 
@@ -69,6 +74,7 @@ class Caller:
     ) -> int:
         """Returns how many of the slots the call has taken: none if the guess is of no use. An update is tentative."""
         active = list(filter(None, slots))
+        self.staging.before_call(keeps_inputs=True)
         if self.cache.find(active, needs) is None and len({slot.plan for slot in active}) > 1:
             return 0  # the steps themselves may never need this mixture compiled
         with torch.inference_mode(False), torch.no_grad():
@@ -93,8 +99,10 @@ class Caller:
         first = next(filter(None, slots))
         is_new, program.is_checked = not (program.is_checked or self.weights.is_stale), True
         expected = crosscheck.on_host(first, self.weights.mirrors) if is_new else {}
-        program.code.hand_out(self.device.run(program, inputs, update, is_tentative, commits), slots)
-        self.calls += 1
+        started = time.perf_counter()
+        outputs = self.device.run(program, inputs, update, is_tentative, commits)
+        self.calls, self.device_seconds = self.calls + 1, self.device_seconds + time.perf_counter() - started
+        program.code.hand_out(outputs, slots)
         if expected:
             crosscheck.compare(expected, first, self.cache.settings.step_name)
 

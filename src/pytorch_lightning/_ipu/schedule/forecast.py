@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ..base.interrupts import uninterrupted
+from ..base.tensors import is_same
 from ..batching.lookahead import Lookahead
 from ..tape.graph import Kind, Value, ancestors
 from ..tape.plan import Plan
 from ..tape.step import Step
-from ..tape.tracker import is_same
 from .caller import Caller
 from .packing import GuessingPacking
 from .recorded import RecordedStep
@@ -42,8 +42,11 @@ class Forecast:
         for leaf in self.plan.leaves:
             if leaf not in self._checked and (leaf in step.known or leaf in step.promised):
                 actual, expected = step.leaf(leaf), self.known[leaf]
-                is_equal = is_same if leaf.node.kind is Kind.INPUT else lambda first, second: first == second
-                if not (actual is expected or is_equal(actual, expected)):
+                if leaf.node.kind is Kind.INPUT:  # a repeated step may have only the float16 copy that is sent
+                    is_equal = actual is expected or is_same(actual, expected.to(actual.dtype))
+                else:
+                    is_equal = actual == expected
+                if not is_equal:
                     return False
                 self._checked.add(leaf)
         return True
@@ -152,7 +155,8 @@ class Forecaster:
 
     def _forecasts(self, step: Step, usual: RecordedStep, batches: List[Any]) -> List[Forecast]:
         """Returns one for the step if it is running, and then one for each batch as long as that is possible."""
-        plan, numbers, generators = usual.plan, usual.numbers, usual.script.generators
+        plan, generators = usual.plan, usual.preview.generators
+        numbers = {leaf: number for leaf, number in usual.numbers.items() if leaf in plan.leaves}
         self._generators.update(generators)
         found: List[Dict[Value, Any]] = []
         with _generators_kept(generators):

@@ -9,6 +9,9 @@ from ..base.calls import Arguments, Keywords, find, substitute
 from ..base.errors import refusal
 from ..base.interrupts import signals_held, uninterrupted
 from ..base.private import without_subclasses
+from ..base.tensors import is_same
+from ..replay.replayer import Replayer
+from ..replay.word import Word
 from ..tape.epilogue import Epilogue
 from ..tape.graph import Kind, Value
 from ..tape.patches import without_torch_compile
@@ -16,12 +19,12 @@ from ..tape.plan import SMALL
 from ..tape.recorder import Recorder
 from ..tape.stand_ins import StandIn
 from ..tape.step import Effect, Step, resolved
-from ..tape.tracker import is_same
 from .caller import Caller
 from .packing import Packing
 from .reading import Reader
 from .rebinding import follow_rebinding
 from .recorded import RecordedStep
+from .repeating import Match, Repeater
 
 
 class StepQueue:
@@ -29,12 +32,18 @@ class StepQueue:
 
     :meth:`recording` puts a step onto the tape, :meth:`flush` has the device run the steps that wait, and
     :meth:`deliver` turns their stand-ins into real tensors. In between, the queue supplies any value that is asked for.
+    For a step that is known to do what an earlier one did, :meth:`repeat` takes the place of the first move.
     The ``packing`` says which steps share a call, and the ``reader`` how a value is got early.
     """
 
-    def __init__(self, caller: Caller, recorder: Recorder, packing: Packing, reader: Reader) -> None:
+    def __init__(
+        self, caller: Caller, recorder: Recorder, packing: Packing, reader: Reader, word: Optional[Word] = None
+    ) -> None:
         self.caller, self.recorder, self.packing, self.reader = caller, recorder, packing, reader
         self.backlog, self.weights = caller.backlog, caller.weights
+        self.staging = recorder.tracker.inputs.staging = caller.staging
+        self.replayer = Replayer(recorder, caller.weights, word)
+        self.repeater = Repeater(caller, self.replayer, self.staging)
         self.uses_weights_on_host = False  #: whether the host has computed with a parameter
         self._generation = 0
         self._shown: Optional[Dict[str, Tensor]] = None  # the buffers that hooks have been shown since the last step
@@ -62,16 +71,27 @@ class StepQueue:
                 self._finish(step, loss)
             except BaseException:
                 recorder.autograd.reset()
+                self.repeater.offer = None
                 backlog.failed.append(step)
                 raise
             finally:
                 step.is_running, backlog.running = False, None
 
+    def repeat(self, step: Step, match: Match, halved: Dict[int, Tensor]) -> Optional[Tuple[Any]]:
+        """Adds the step to those that wait, and returns its result, or ``None`` if it has to be recorded after all."""
+        result = self.repeater.fill(step, match, halved)
+        if result is not None:
+            self.reader.begin(step)
+            self.reader.finish(step, match.repetition.recorded)
+            self.backlog.steps.append(step)
+        return result
+
     def _begin(self, step: Step, halved: Dict[int, Tensor]) -> None:
-        tracker = self.recorder.tracker
+        tracker, self.replayer.replayed = self.recorder.tracker, None
         if tracker.graph.is_overgrown() and not self.backlog.steps:
             tracker.graph.prune(node for program in self.caller.cache.programs for node in program.code.nodes)
             self.caller.plans.forget()
+            self.replayer.forget()
         if self._generation != self.weights.generation:
             self._generation = self.weights.generation
             tracker.follow_weights()
@@ -84,7 +104,7 @@ class StepQueue:
         tracker, plans = self.recorder.tracker, self.caller.plans
         with without_subclasses():
             log, writes, kept = tracker.log, tracker.weight_writes(), tracker.end()
-            step.draws, shared = log.draws(), step.shared_memories()
+            step.draws, shared = log.draws, step.shared_memories()
         if writes and not self.packing.trains:
             step.effects += [Effect(self._edit_weight, ((name, value), {}), []) for name, value in writes.items()]
             step.edits_weights, writes = True, {}
@@ -93,7 +113,9 @@ class StepQueue:
         if loss is not None:  # for the checks against the host and against overflow
             wanted.append(loss)
         step.plan = plans.get(loss, writes, wanted, step)
-        self.reader.finish(step, RecordedStep(step, log, plans.generation))
+        recorded = RecordedStep(step, log, plans.generation)
+        self.repeater.learn(step, recorded)
+        self.reader.finish(step, recorded)
         if step.reads:
             step.drop_intermediates()
         self.backlog.steps.append(step)
@@ -253,6 +275,7 @@ class StepQueue:
         """Drops the steps that the device has not run. It can be repeated."""
         self.packing.abandon()
         self.backlog.take_all()
+        self.staging.end_call()
         self.reader.forget_guesses()
         if self._shown is not None:
             self._shown = self.weights.former_mirrors = None

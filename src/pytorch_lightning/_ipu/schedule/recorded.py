@@ -1,10 +1,18 @@
 """What a step has done, in a form that can be done again for another batch without its Python."""
 
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
+from torch import Tensor
+
+from ..base import trees
 from ..tape.graph import Kind, Value
-from ..tape.script import HostLog, Script
+from ..tape.host_log import HostLog
+from ..tape.script import Preview
 from ..tape.step import Step
+
+
+def _forms_of(tensors: List[Tensor]) -> List[Any]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 class RecordedStep:
@@ -12,24 +20,22 @@ class RecordedStep:
 
     def __init__(self, step: Step, log: HostLog, generation: int) -> None:
         self.plan, self.reads, self.generation = step.plan, step.reads, generation
-        self._log, self._known = log, step.known
-        self._script: Optional[Script] = None
+        self.numbers = {value: each for value, each in step.known.items() if value.node.kind is Kind.NUMBER}
+        self._log: Optional[HostLog] = log
+        self._preview: Preview
+        self._forms: List[Any] = []
 
     @property
-    def script(self) -> Script:
-        """It is made on first use, since most steps are never repeated."""
-        if self._script is None:
-            self._script = Script(self._log, self.plan.leaves)
-        return self._script
-
-    @property
-    def numbers(self) -> Dict[Value, Any]:
-        return {leaf: self._known[leaf] for leaf in self.plan.leaves if leaf.node.kind is Kind.NUMBER}
+    def preview(self) -> Preview:
+        """It is made on first use, since most steps are never a pattern. Only then can the batch be let go of."""
+        if self._log is not None:
+            log, self._log = self._log, None
+            self._preview, self._forms = Preview(log.entries, log.batch, self.plan.leaves), _forms_of(log.batch)
+        return self._preview
 
     def inputs_for(self, batch: Any) -> Dict[Value, Any]:
         """Returns the inputs that the step would make of this batch, as far as it can tell."""
-        try:
-            inputs = self.script.play(batch) if self.script.fits(batch) else {}
-        except (RuntimeError, IndexError):  # its shapes followed from the values of another batch
-            return {}
+        preview, tensors = self.preview, trees.tensors_of(batch)
+        found = preview.run(tensors) if _forms_of(tensors) == self._forms else None
+        inputs = {} if found is None else found[0]
         return {leaf: each for leaf, each in inputs.items() if (each.shape, each.dtype) == leaf.form[:2]}

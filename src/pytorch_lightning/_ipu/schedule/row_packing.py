@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..base.errors import refusal
 from ..base.interrupts import uninterrupted
 from ..base.options import Geometry
+from ..base.tensors import is_same
 from ..device.program import Program
 from ..device.weights import Weights
 from ..device.whole_step_cache import WholeStepCache
@@ -18,7 +19,6 @@ from ..tape.derivatives import SumOfReplicas
 from ..tape.graph import Call, Kind, Node, Value, ancestors
 from ..tape.plan import Plan
 from ..tape.step import Step
-from ..tape.tracker import is_same
 from ..update.gradients import Accumulation, Gradients
 from ..update.host_state import HostState
 from .caller import Caller

@@ -81,6 +81,10 @@ class Autograd:
         self._dead_ends: Dict[Node, str] = {}
         self._hooks: Dict[Value, OrderedDict[int, Callable]] = {}
 
+    def count_python_on_the_way(self) -> int:
+        """Returns a number that grows with each custom function, hook or dead end that a backward pass may meet."""
+        return len(self.functions) + len(self._hooks) + len(self._dead_ends)
+
     def register_hook(self, tensor: Tensor, hook: Callable) -> RemovableHandle:
         hooks = self._hooks.setdefault(self._tracker.value(tensor), OrderedDict())
         handle = RemovableHandle(hooks)

@@ -10,13 +10,15 @@ from torch.distributions import constraints
 from ..base.calls import Arguments, Keywords
 from ..base.errors import quoted, refusal, users_line
 from ..base.private import no_dispatch, validates_arguments
+from ..base.tensors import is_same
+from ..base.trust import trusted
 from .step import Effect
-from .tracker import is_same
 
 if TYPE_CHECKING:
     from .recorder import Recorder
 
 
+@trusted
 def _require(recorder: "Recorder", holds: Tensor, kind: type, message: str) -> None:
     with recorder.paused():
         if not recorder.tracker.is_on_device(holds):

@@ -178,6 +178,8 @@ class Graph:
         self.start = Place()
         #: A step may make equal calls several times. The n-th of them is the n-th node in the list.
         self.nodes: Dict[Hashable, List[Any]] = {}
+        self.weight_leaves: Dict[Hashable, Value] = {}
+        self.offloads = True  #: whether the device takes over elementwise work on the batch
         self._limit = 20_000
 
     def once(self, key: Hashable, make: Callable, *args: Any) -> Any:

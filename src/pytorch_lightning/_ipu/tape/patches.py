@@ -25,20 +25,27 @@ from ..base.private import (
     without_subclasses,
     wrapped_layer,
 )
+from ..base.trust import transparent, trusted
 from . import checks, custom_functions, encoders, scripted, subclasses
 from .autograd import Engine
 from .graph import Block
 from .recorder import Recorder, active
 
 
-def _in_steps(replacement: Callable, kind: Callable = lambda function: function) -> Callable:
-    """``replacement`` gets the recorder and the original before the arguments."""
+def _in_steps(
+    replacement: Callable, kind: Callable = lambda function: function, otherwise: Callable = lambda function: function
+) -> Callable:
+    """``replacement`` gets the recorder and the original before the arguments. ``otherwise`` wraps the original."""
 
     def wrap(original: Callable) -> Any:
+        outside_steps = otherwise(original)
+
         @wraps(original)
         def either(*args: Any, **kwargs: Any) -> Any:
             recorder = active()
-            return original(*args, **kwargs) if recorder is None else replacement(recorder, original, *args, **kwargs)
+            if recorder is None:
+                return outside_steps(*args, **kwargs)
+            return replacement(recorder, original, *args, **kwargs)
 
         return kind(either)
 
@@ -49,11 +56,13 @@ def _begin(recorder: Recorder, block: Block) -> None:
     recorder.tracker.place = recorder.tracker.place.then(block)
 
 
+@trusted
 def _start_block(recorder: Recorder, start: Callable, user_id: Any = None, ipu_id: Any = None) -> None:
     """A block lasts until the next begins: the loss is marked after the last."""
     _begin(recorder, Block((user_id, ipu_id), ipu_id, partial(start, user_id, ipu_id)))
 
 
+@trusted
 def _call_block_hook(recorder: Recorder, call: Callable, hook: Any, *_: Any) -> None:
     _begin(recorder, Block(hook, ipus_of_hook(hook)[0], partial(call, hook, None, ())))
 
@@ -97,6 +106,18 @@ def _check_recurrent_input(recorder: Recorder, check: Callable, layer: Any, inpu
     check(layer, torch.empty((), dtype=dtype).expand(input.shape), *args)
 
 
+def _calling_modules(stock: Callable) -> Callable:
+    @wraps(stock)
+    @transparent
+    def call(*args: Any, **kwargs: Any) -> Any:
+        recorder = active()
+        if recorder is None or recorder.call_module is None or recorder.tracker.log.witness is not None:
+            return stock(*args, **kwargs)
+        return recorder.call_module(stock, args, kwargs)
+
+    return call
+
+
 @contextmanager
 def following_steps() -> Iterator[None]:
     poptorch = import_poptorch()
@@ -113,8 +134,9 @@ def following_steps() -> Iterator[None]:
         (torch.autograd.Variable, ENGINE, lambda stock: Engine(stock, active)),
         (torch.ScriptFunction, "__call__", _in_steps(scripted.call)),
         (torch.ScriptMethod, "__call__", _in_steps(scripted.call)),
-        (Tensor, "as_subclass", _in_steps(subclasses.as_subclass)),
-        (Tensor, MAKE_SUBCLASS, _in_steps(subclasses.make_instance, staticmethod)),
+        (Tensor, "as_subclass", _in_steps(subclasses.as_subclass, otherwise=subclasses.with_real_values)),
+        (Tensor, MAKE_SUBCLASS, _in_steps(subclasses.make_instance, staticmethod, subclasses.with_real_values)),
+        (nn.Module, "__call__", _calling_modules),
         (nn.RNNBase, "check_input", _in_steps(_check_recurrent_input)),
         (torch.distributions.Distribution, "__init__", _in_steps(checks.make_distribution)),
         (nn.TransformerEncoder, "forward", _in_steps(encoders.forward)),

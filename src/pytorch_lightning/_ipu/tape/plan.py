@@ -39,7 +39,16 @@ class Plan:
         ]
         #: The inputs that float16 operators take.
         self.halved = {value for value, cast in uses if cast == torch.half and value in self.leaves}
+        #: All inputs that the device or the host needs for it.
+        self.inputs = {node.results[0] for node in nodes if node.kind is Kind.INPUT}
+        whole = (each for node in nodes if isinstance(node, Call) for each in _not_halved(node))
+        #: Those that nothing takes in full precision.
+        self.only_halved = self.halved.difference(whole, self.wanted, roots)
         self.trained = reached_by_gradient([] if loss is None else [loss])
+
+
+def _not_halved(node: Call) -> List[Value]:
+    return [operand for index, operand in enumerate(node.operands) if node.casts.get(index) != torch.half]
 
 
 def _from_weights(nodes: List[Node]) -> Set[Node]:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Callable, ContextManager, Hashable, Iterator, List, Optional, Tuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base.calls import Arguments, Keywords, function_name, map_tensors, substitute, tensors_in
+from ..base.calls import SHARE_MEMORY_UNSEEN, Arguments, Keywords, function_name, map_tensors, substitute, tensors_in
 from ..base.errors import refusal, users_line
 from ..base.modes import plain_torch, with_autograd, with_torch_functions
 from ..base.private import (
@@ -26,18 +26,23 @@ from ..base.private import (
     without_modes,
     without_subclasses,
 )
+from ..base.trust import trusted
 from . import functions, numbers, precision, subclasses
 from .autograd import Autograd
-from .graph import NUMBER, Call, Kind, Node, Operand, Value
+from .graph import NUMBER, Call, Graph, Kind, Node, Operand, Value
 from .numbers import Number
+from .offloading import OFFLOADABLE, Offloader
 from .rehearsal import Obstacle, rehearse
 from .stand_ins import METADATA, StandIn
 from .tracker import DeviceWeights, Tracker
-from .widening import run_operator
+from .widening import run_and_tell
 
 _PLAIN = {int, str, type(None), torch.dtype, type(Ellipsis), torch.device, torch.memory_format, torch.layout}
 # torch has chosen these by the strides of a stand-in, which are not those of its values.
 _FOR_ANY_LAYOUT = dict.fromkeys([torch.ops.aten.view.default, unsafe_view], torch.reshape)
+_CHANGE_UNSEEN = {"_backward_hooks", "_base", "_cdata", "_is_view", "_version", "is_inference", "retains_grad"}
+_SWITCHES = {"_set_grad_enabled", "set_autocast_cpu_enabled", "set_autocast_enabled"}
+_UNWITNESSED = nullcontext()
 
 
 class _Functions(TorchFunctionMode):
@@ -45,21 +50,28 @@ class _Functions(TorchFunctionMode):
         super().__init__()
         self.recorder, self._shells, self._users_classes = recorder, recorder.tracker.shells, subclasses.UsersClasses()
 
+    @trusted
     def __torch_function__(self, func: Callable, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         """``types`` is ``None`` once the user's subclasses have had their turn."""
         recorder, kwargs = self.recorder, kwargs or {}
+        log = recorder.tracker.log
         if (self._shells or (types and self._users_classes[types])) and types is not None:
+            log.forbid_replay("it uses a subclass of `Tensor`")
             return subclasses.call(recorder, func, self._users_classes[types], args, kwargs)
         name, is_poptorchs = _describe_function(func)
         with without_subclasses():
             if name in METADATA and name not in ("grad_fn", "is_leaf"):
+                if name in _CHANGE_UNSEEN:
+                    log.forbid_replay(f"it uses `{name}` of a tensor")
                 return func(*args, **kwargs)
-            if is_poptorchs or recorder.uses_device(args) or (kwargs and recorder.uses_device(kwargs.values())):
-                # A transform hands us plain operators.
-                return func(*args, **kwargs) if is_transformed() else recorder.on_device(func, name, args, kwargs)
-            if name in ("data", "data="):
-                recorder.tracker.expose(args[0])
-        return func(*args, **kwargs)
+            if is_transformed():  # it hands us plain operators
+                log.forbid_replay("it uses `torch.func`")
+                return func(*args, **kwargs)
+            is_on_device = is_poptorchs or recorder.uses_device(args) or recorder.uses_device(kwargs.values())
+            if is_on_device:
+                with _UNWITNESSED if log.witness is None else log.witness.device_call(func, name, args, kwargs):
+                    return recorder.on_device(func, name, args, kwargs)
+        return recorder.on_host(func, name, args, kwargs)
 
 
 class _Operators(DispatchMode):
@@ -69,18 +81,20 @@ class _Operators(DispatchMode):
         super().__init__()
         self._recorder = recorder
 
+    @trusted
     def __torch_dispatch__(self, op: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
         with without_modes():
             if recorder.uses_device((args, *kwargs.values()), counts_leaves=False):
+                recorder.tracker.log.forbid_replay("TorchScript or other C++ computes with a weight")
                 with with_autograd():
                     return recorder.on_operator(op, args, kwargs)
             if "pin_memory" in kwargs and torch.is_inference_mode_enabled():
                 with torch.inference_mode(False):  # torch 2.0 cannot finish a new inference tensor that we hold
-                    result = run_operator(op, args, kwargs)
+                    result, is_widened = run_and_tell(op, args, kwargs)
             else:
-                result = run_operator(op, args, kwargs)
-        recorder.tracker.log.add(op, args, kwargs, result)
+                result, is_widened = run_and_tell(op, args, kwargs)
+        recorder.tracker.log.add_operator(op, args, kwargs, result, is_widened)
         return result
 
 
@@ -104,21 +118,33 @@ def _opened(func: Any) -> Callable:
     return opened
 
 
+@trusted
 def active() -> Optional["Recorder"]:
     """The recorder of the step that this thread is running."""
     return next((mode.recorder for mode in function_modes() if isinstance(mode, _Functions)), None)
 
 
+def forbid_replay(reason: str) -> None:
+    """For code of ours that a step calls, and that has done more than a replay would do again."""
+    recorder = active()
+    if recorder is not None:
+        recorder.tracker.log.forbid_replay(reason)
+
+
 class Recorder:
     """The tape of one stage."""
 
-    def __init__(self, weights: DeviceWeights, precision: str) -> None:
-        self.tracker, self.precision, self._weights = Tracker(weights), precision, weights
+    def __init__(self, weights: DeviceWeights, precision: str, graph: Optional[Graph] = None) -> None:
+        """With the ``graph`` of an earlier run, its steps match those of that run."""
+        self.tracker, self.precision, self._weights = Tracker(weights, graph or Graph()), precision, weights
         self.autograd = Autograd(self)
         self.is_native = False  #: whether PopART is going to train on the running step
         #: While an optimizer runs: gets each tensor that it makes in the likeness of another.
         self.note_state: Optional[Callable[[Tensor], None]] = None
         self.functions, self._operators = _Functions(self), _Operators(self)
+        self._offloader = Offloader(self.tracker, self.call, precision)
+        #: Gets a module's own ``__call__``, the module and the arguments, and may replay the call.
+        self.call_module: Optional[Callable] = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -148,6 +174,23 @@ class Recorder:
     def call(self, func: Callable, *args: Any, **kwargs: Any) -> Any:
         """As if the step had called it."""
         return self.functions.__torch_function__(func, (), args, kwargs)
+
+    def on_host(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        tracker, log = self.tracker, self.tracker.log
+        if name in ("data", "data="):
+            with without_subclasses():
+                tracker.expose(args[0])
+        if log.is_in_call or name in _SWITCHES:
+            return func(*args, **kwargs)
+        may_offload = name in OFFLOADABLE and tracker.graph.offloads
+        first = tracker.inputs.offloaded(args[0]) if may_offload and args else None
+        result, call = log.call(func, args, kwargs)
+        with without_subclasses():
+            if name in SHARE_MEMORY_UNSEEN:
+                log.note_writes(tensors_in(args))
+            elif may_offload:
+                self._offloader.consider(name, call, first)
+        return result
 
     def on_device(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
         if type(func) is types.FunctionType and func.__module__ == torch.nn.init.__name__:
@@ -202,6 +245,8 @@ class Recorder:
         node = tracker.find(key)
         if node is None:
             node = tracker.add(key, self._learn(func, name, (args, kwargs), operands, values, autocasts, False))
+        if type(node) is Obstacle and tracker.inputs.forget_offloaded(operands):
+            return self.record(func, name, *given, is_hidden, suits_host)
         if node is Obstacle.NEEDS_HOST_VALUES:
             key = key, self._host_values(values)
             node = tracker.find(key)

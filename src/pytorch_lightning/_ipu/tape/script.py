@@ -1,140 +1,175 @@
-"""What a step does on the host, so that its inputs to the device can be made for another batch without its Python."""
+"""Makes a step's calls on the host again, for other tensors and without the step's Python."""
 
-from contextlib import nullcontext
-from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
+from operator import itemgetter
+from typing import Any, Callable, Collection, Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
 
-from ..base import trees
-from ..base.calls import Arguments, Keywords, map_tensors, substitute, tensors_in, written_by
+from ..base.calls import map_tensors, substitute, tensors_in
+from ..base.private import without_subclasses
 from ..base.storages import storage_id
+from ..base.tensors import copy_of
 from .graph import Operand, Value
-from .widening import run_operator
+from .host_log import Handover, HostCall, LogEntry, outcome_of, storages_changed, storages_read
+from .widening import Widening
 
-_LIFT = torch.ops.aten.lift_fresh.default
-
-
-class Entry(NamedTuple):
-    op: Any  #: an ATen operator, or the input that the one argument becomes
-    args: Arguments
-    kwargs: Keywords
-    result: Any
+Slots = List[Any]
 
 
-def _draws(op: Any) -> bool:
-    return not isinstance(op, Value) and torch.Tag.nondeterministic_seeded in op.tags
+class _Instruction(NamedTuple):
+    run: Callable[[Slots], Any]
+    results: List[int]  #: the slots that get the tensors of its result
+    outcome: Any
 
 
-class HostLog:
-    """The operators that one step has run on the host. It keeps their tensors alive, so that identities stay unique."""
+class SlotTable:
+    """Gives each tensor of a step, and each other argument of a call, a place in a list."""
 
-    def __init__(self, batch: Any) -> None:
-        self.batch = trees.tensors_of(batch)
-        self.entries: List[Entry] = []
-        self._varying: Optional[Set[int]] = None
-        self._followed = 0
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        self.initial: Slots = [None] * len(arguments)  #: it holds the tensors from outside, and the constants
+        self._count = len(arguments)
+        self._places = {id(tensor): place for place, tensor in reversed(list(enumerate(arguments)))}
+        self._first_places = dict(self._places)
 
-    def add(self, op: Any, args: Arguments, kwargs: Keywords, result: Any) -> None:
-        self.entries.append(Entry(op, args, kwargs, result))
+    def new(self, content: Any = None) -> int:
+        self.initial.append(content)
+        return len(self.initial) - 1
 
-    def varies(self, tensor: Tensor) -> bool:
-        """Whether it follows from the batch or from random numbers."""
-        if self._varying is None:
-            self._varying = set(map(storage_id, self.batch))
-        for op, args, kwargs, result in self.entries[self._followed :]:
-            if _draws(op) or not self._varying.isdisjoint(map(storage_id, tensors_in((args, kwargs)))):
-                self._varying.update(map(storage_id, tensors_in(result)))
-        self._followed = len(self.entries)
-        return storage_id(tensor) in self._varying
+    def of_operand(self, item: Any, as_at_first: bool = False) -> int:
+        """A tensor that no earlier call has made comes from outside, and is taken as it is at each run.
 
-    def has_written(self, tensor: Tensor) -> bool:
-        calls = (entry[:3] for entry in self.entries if not isinstance(entry.op, Value))
-        return any(storage_id(each) == storage_id(tensor) for call in calls for each in written_by(*call))
+        A call in place gives a tensor a new slot, which is empty until that call has run. ``as_at_first`` ignores it.
+        """
+        if not isinstance(item, Tensor):
+            return self.new(item)
+        if id(item) not in self._places:
+            self._places[id(item)] = self._first_places[id(item)] = self.new(item)
+        return self._first_places[id(item)] if as_at_first else self._places[id(item)]
 
-    def draws(self) -> bool:
-        return any(_draws(entry.op) for entry in self.entries)
+    def of_result(self, tensor: Tensor) -> int:
+        self._places[id(tensor)] = self.new()
+        return self._places[id(tensor)]
+
+    def filled_with(self, arguments: Sequence[Tensor]) -> Slots:
+        return [*arguments, *self.initial[self._count :]]
 
 
 class Script:
-    """Tensors from outside the step are taken as they are when it is played. Python's numbers stay as they were."""
+    """A list of host calls. Python's numbers stay as they were, and each outcome that was noted is checked."""
 
-    def __init__(self, log: HostLog, inputs: Optional[Iterable[Value]] = None) -> None:
-        """With ``inputs`` it makes only those, and changes nothing that outlives a step."""
-        entries = log.entries if inputs is None else _needed(log.entries, set(inputs))
-        #: Those that it draws from.
-        self.generators = {
-            each.kwargs.get("generator") or torch.default_generator for each in entries if _draws(each.op)
-        }
-        self._computes = not all(type(entry.op) is Value for entry in entries)
-        self.forms = forms_of(log.batch)
-        slots = {id(tensor): position for position, tensor in enumerate(log.batch)}
-        self._size = len(log.batch)
-        self._lines: List[Tuple[Any, Any, List[int]]] = []
-        self._copies_first = inputs is not None and any(
-            not isinstance(entry.op, Value) and written_by(*entry[:3]) for entry in entries
-        )
-        self._kept: Dict[int, Tensor] = {}
+    def __init__(self, table: SlotTable) -> None:
+        self._table = table
+        self._instructions: List[_Instruction] = []
+        self.generators: Set[torch.Generator] = set()
 
-        def slot(tensor: Tensor) -> int:
-            slots[id(tensor)], self._size = self._size, self._size + 1
-            return self._size - 1
+    def __bool__(self) -> bool:
+        return bool(self._instructions)
 
-        def operand(tensor: Tensor) -> Operand:
-            if id(tensor) not in slots:
-                self._kept[slot(tensor)] = tensor
-            return Operand(slots[id(tensor)])
+    def append(self, call: HostCall) -> List[int]:
+        """Returns the slots of the call's results."""
+        run = _runner(call, self._table)
+        self.generators.update(call.generators)
+        results = list(map(self._table.of_result, call.results))
+        self._instructions.append(_Instruction(_widened(run) if call.needs_widening else run, results, call.outcome))
+        return results
 
-        for op, args, kwargs, result in entries:
-            arguments = map_tensors((args, kwargs), operand)
-            # What `torch.tensor` has made is new in each step.
-            op = torch.ops.aten.clone.default if op is _LIFT else op
-            self._lines.append((op, arguments, [slot(tensor) for tensor in tensors_in(result)]))
+    def append_on_slots(self, func: Callable, operands: Sequence[int], outcome: Any = None) -> int:
+        """Adds a call of our own, and returns the slot of its result."""
+        result = self._table.new()
+        self._instructions.append(_Instruction(lambda slots: func(*[slots[at] for at in operands]), [result], outcome))
+        return result
 
-    def fits(self, batch: Any) -> bool:
-        return forms_of(batch) == self.forms
-
-    def is_like(self, other: "Script") -> bool:
-        def plain(script: Script) -> Any:
-            return [(op, substitute(arguments, Operand, lambda each: each.index)) for op, arguments, _ in script._lines]
-
-        pairs = zip(self._kept.values(), other._kept.values())
-        return repr(plain(self)) == repr(plain(other)) and all(
-            one is two or torch.equal(one, two) for one, two in pairs
-        )
-
-    def play(self, batch: Any) -> Dict[Value, Tensor]:
-        tensors = dict(enumerate(trees.tensors_of(batch)))
-        tensors.update(self._kept)
-        if self._copies_first:
-            tensors = {position: tensor.detach().clone() for position, tensor in tensors.items()}
-        inputs = {}
-        with torch.no_grad() if self._computes else nullcontext():
-            for op, (args, kwargs), results in self._lines:
-                if type(op) is Value:
-                    inputs[op] = copy_of(tensors[args[0].index])
-                    continue
-                args, kwargs = substitute((args, kwargs), Operand, lambda operand: tensors[operand.index])
-                result = run_operator(op, args, kwargs)
-                tensors.update(zip(results, [result] if type(result) is Tensor else tensors_in(result)))
-        return inputs
+    def run(self, slots: Slots) -> bool:
+        """Fills the slots, and tells whether each call has had its former outcome."""
+        for run, results, outcome in self._instructions:
+            try:
+                result = run(slots)
+            except Exception:  # the step's own Python will come to this call, and show the error
+                return False
+            if type(result) is Tensor and len(results) == 1:
+                slots[results[0]] = result
+                if outcome is not None and result.shape != outcome and outcome_of(result) != outcome:
+                    return False
+            elif outcome is not None and outcome_of(result) != outcome:
+                return False
+            elif results:
+                for place, tensor in zip(results, tensors_in(result)):
+                    slots[place] = tensor
+        return True
 
 
-def copy_of(tensor: Tensor) -> Tensor:
-    return (tensor.detach() if tensor.requires_grad else tensor).clone()
+def _runner(call: HostCall, table: SlotTable) -> Callable[[Slots], Any]:
+    func, args, kwargs = call[:3]
+    is_flat = not tensors_in([kwargs, [each for each in args if not isinstance(each, Tensor)]])
+    if is_flat and len(args) > 1:
+        pick = itemgetter(*map(table.of_operand, args))
+        return lambda slots: func(*pick(slots), **kwargs)
+    template = map_tensors((args, kwargs), lambda tensor: Operand(table.of_operand(tensor)))
+
+    def run(slots: Slots) -> Any:
+        args, kwargs = substitute(template, Operand, lambda operand: slots[operand.index])
+        return func(*args, **kwargs)
+
+    return run
 
 
-def forms_of(batch: Any) -> List[Any]:
-    return [(tensor.shape, tensor.dtype) for tensor in trees.tensors_of(batch)]
+def _widened(run: Callable[[Slots], Any]) -> Callable[[Slots], Any]:
+    def run_widened(slots: Slots) -> Any:
+        with Widening():
+            return run(slots)
+
+    return run_widened
 
 
-def _needed(entries: List[Entry], inputs: Set[Value]) -> List[Entry]:
+class Preview:
+    """Computes what a step would hand to the device for other arguments, and changes nothing but the generators.
+
+    It checks nothing, so its results are guesses.
+    """
+
+    def __init__(
+        self,
+        entries: Sequence[LogEntry],
+        arguments: Sequence[Tensor],
+        inputs: Collection[Value],
+        tensors: Sequence[Tensor] = (),
+    ) -> None:
+        """It makes the ``inputs``, and other versions of ``tensors``."""
+        entries = _needed(entries, inputs, tensors)
+        self._table = table = SlotTable(arguments)
+        self._script = Script(table)
+        self._inputs: Dict[Value, int] = {}
+        self._changes_tensors = any(isinstance(entry, HostCall) and entry.written for entry in entries)
+        for entry in entries:
+            if isinstance(entry, HostCall):
+                self._script.append(entry._replace(outcome=None))
+            else:
+                self._inputs[entry.value] = self._script.append_on_slots(copy_of, [table.of_operand(entry.tensor)])
+        self._tensors = list(map(table.of_operand, tensors))
+        self.generators = self._script.generators
+
+    def run(self, arguments: Sequence[Tensor]) -> Optional[Tuple[Dict[Value, Tensor], List[Tensor]]]:
+        """Returns the inputs and the tensors, or ``None`` if a call fails for these arguments."""
+        slots = self._table.filled_with(arguments)
+        with without_subclasses(), torch.no_grad():
+            if self._changes_tensors:
+                slots = [copy_of(each) if isinstance(each, Tensor) else each for each in slots]
+            if not self._script.run(slots):
+                return None
+        return {value: slots[place] for value, place in self._inputs.items()}, [slots[each] for each in self._tensors]
+
+
+def _needed(entries: Sequence[LogEntry], inputs: Collection[Value], tensors: Iterable[Tensor]) -> List[LogEntry]:
     """Every draw is needed, since it moves the generator."""
-    storages: Set[int] = set()
-    needed = []
+    storages = set(map(storage_id, tensors))
+    needed: List[LogEntry] = []
     for entry in reversed(entries):
-        op, args, kwargs, result = entry
-        if op in inputs or _draws(op) or not storages.isdisjoint(map(storage_id, tensors_in(result))):
-            storages.update(map(storage_id, tensors_in((args, kwargs))))
+        if isinstance(entry, Handover):
+            if entry.is_new and entry.value in inputs:
+                storages.add(storage_id(entry.tensor))
+                needed.append(entry)
+        elif entry.generators or not storages.isdisjoint(storages_changed(entry)):
+            storages.update(storages_read(entry))
             needed.append(entry)
     return needed[::-1]

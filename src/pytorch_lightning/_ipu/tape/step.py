@@ -46,6 +46,7 @@ class Effect(NamedTuple):
     function: Callable
     arguments: Any
     results: List[Value]  #: the inputs that stand for the tensors that it returns
+    announce: Optional[Callable[["Step", "Effect"], None]] = None  #: is called for each step that gets the effect
 
 
 class Log(NamedTuple):
@@ -86,11 +87,21 @@ class Step:
         self.shown_logs = 0  #: how many of them Lightning has been given
         self.stand_ins: List[Any] = []  #: weak references
         self.on_host: List[Memory] = []  #: real tensors that it has written to
+        self.on_read: Optional[Callable[[], None]] = None  #: is told when one of its values is asked for
         self.plan: Plan
         self._effects_run = 0
 
     def lacks_outputs(self) -> bool:
         return not all(output in self.known for output in self.plan.outputs)
+
+    def add_effect(self, effect: Effect) -> None:
+        self.effects.append(effect)
+        if effect.announce is not None:
+            effect.announce(self, effect)
+
+    def release(self) -> None:
+        """Lets go of the batch and of all values, once it has been delivered and its logs have been shown."""
+        self.known, self.halved, self.promised, self.batch, self.context = {}, {}, {}, None, None
 
     def hold(self, stand_in: Tensor) -> None:
         self.stand_ins.append(weakref.ref(stand_in))
@@ -102,6 +113,8 @@ class Step:
 
     @in_plain_torch
     def read(self, value: Value) -> Any:
+        if self.on_read is not None:
+            self.on_read()
         if value in self.promised:
             return self.leaf(value)
         if value not in self.known:

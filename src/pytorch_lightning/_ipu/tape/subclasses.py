@@ -4,13 +4,22 @@ An instance with values of the device is a shell: it has the user's class and at
 stand-in behind it.
 """
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Callable, Dict, Tuple
 
 import torch
 from torch import Tensor
 
 from ..base.calls import Arguments, Keywords, map_tensors, tensors_in
-from ..base.private import are_subclasses_enabled, make_subclass, no_dispatch, without_modes, without_subclasses
+from ..base.private import (
+    DispatchMode,
+    are_subclasses_enabled,
+    current_dispatch_mode,
+    make_subclass,
+    no_dispatch,
+    without_modes,
+    without_subclasses,
+)
 from .stand_ins import StandIn
 
 if TYPE_CHECKING:
@@ -78,6 +87,19 @@ def _follow(shell: Tensor, inner: Tensor) -> None:
         shell.requires_grad = inner.requires_grad
 
 
+def with_real_values(stock: Callable) -> Callable:
+    """Wraps a constructor for hooks. torch's own takes a tensor's memory as it is, and fails beneath a hook's mode."""
+
+    def construct(*args: Any, **kwargs: Any) -> Tensor:
+        for tensor in tensors_in(args):
+            if type(tensor).__module__.startswith(_OWN_PACKAGE):
+                tensor.data_ptr()  # a stand-in or a watched weight gets its values
+        with no_dispatch() if isinstance(current_dispatch_mode(), DispatchMode) else nullcontext():
+            return stock(*args, **kwargs)
+
+    return construct
+
+
 def as_subclass(recorder: "Recorder", stock: Callable, tensor: Tensor, cls: type) -> Tensor:
     """torch's own fails beneath a dispatch mode."""
     with without_modes():
@@ -85,7 +107,7 @@ def as_subclass(recorder: "Recorder", stock: Callable, tensor: Tensor, cls: type
             return _dressed(recorder, recorder.record(Tensor.view, "view", (tensor, tensor.shape), {}), cls)
         with no_dispatch():
             made = stock(tensor, cls)
-    recorder.tracker.log.add(torch.ops.aten.alias.default, (tensor,), {}, made)
+    recorder.tracker.log.add_operator(torch.ops.aten.alias.default, (tensor,), {}, made)
     return made
 
 
@@ -94,7 +116,7 @@ def make_instance(recorder: "Recorder", stock: Callable, cls: type, data: Tensor
     with without_subclasses():
         if not recorder.tracker.is_on_device(data):
             made = stock(cls, data, *args, **kwargs)
-            recorder.tracker.log.add(torch.ops.aten.detach.default, (data,), {}, made)
+            recorder.tracker.log.add_operator(torch.ops.aten.detach.default, (data,), {}, made)
             return made
         inner: Any = data.detach().requires_grad_(args[0] if args else kwargs.get("require_grad", False))
     with without_modes():

@@ -1,23 +1,25 @@
 """Knows which value each tensor of a step has at the moment. Writes and views end here: the graph has neither."""
 
-from typing import Any, Callable, Collection, Dict, Hashable, List, Optional, Protocol, Set, Tuple
+from typing import Any, Callable, Collection, Dict, List, Optional, Protocol, Set, Tuple
 from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
 
-from ..base.errors import refusal, users_line
+from ..base.errors import refusal
 from ..base.modes import plain_torch
-from ..base.private import base_of, no_dispatch, to_dense
+from ..base.private import base_of, no_dispatch
 from ..base.storages import count_users, storage_id
+from ..base.tensors import is_same
 from . import stand_ins
 from .derivatives import as_leaf, is_leaf
-from .graph import Call, Form, Graph, Kind, Node, Operand, Value
-from .plan import SMALL
-from .script import HostLog, copy_of
+from .graph import Call, Form, Graph, Kind, Node, Value
+from .host_log import HostLog
+from .inputs import OPERAND, Inputs
+from .matching import Matcher
 from .stand_ins import Alias, Handle, Link, Memory, StandIn
 from .step import Step
-from .subclasses import as_plain, is_users
+from .subclasses import is_users
 from .windows import Window, read_window, replace_window
 
 
@@ -41,31 +43,28 @@ def _window(form: Form, base: Form) -> Window:
     return Window(tuple(form.shape), form.stride, form.offset - base.offset)
 
 
-def is_same(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape:
-        return False
-    return torch.equal(first, second) or bool(((first == second) | ((first != first) & (second != second))).all())
-
-
-class Tracker:
+class Tracker(Matcher):
     """Works with the handlers of tensor subclasses switched off."""
 
-    def __init__(self, weights: DeviceWeights) -> None:
-        self.graph, self._weights = Graph(), weights
-        self._weight_leaves: Dict[Hashable, Value] = {}
+    def __init__(self, weights: DeviceWeights, graph: Graph) -> None:
+        super().__init__(graph)
+        self._weights = weights
         self._weight_values: Dict[str, Tuple[Callable[[], Any], bool, Value]] = {}
         self._adopted: Dict[int, Memory] = {}  # real tensors that await a value, by their storage
         self.results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  #: those that the user has kept
         #: The stand-in behind each instance of a user's subclass, by the identity of that instance.
         self.shells: Dict[int, Tuple[Any, Tensor]] = {}
         self.step: Step
+        self.inputs = Inputs(self, self.results)
         self.log: HostLog
         self.undecided: Dict[int, Callable[[], None]] = {}
 
     def begin(self, step: Step, halved: Dict[int, Tensor], writes_weights: bool) -> None:
         """``halved`` has the batch's tensors in float16, by their identity."""
-        self.step, self.log, self.place = step, HostLog(step.batch), self.graph.start
-        self.writes_weights, self._halved = writes_weights, halved
+        self.restart()
+        self.step = self.inputs.step = step
+        self.log, self.writes_weights = HostLog(step.batch), writes_weights
+        self.inputs.begin(self.log, halved)
         if self.shells:  # a step has failed
             self._drop_shells()
         #: Which new values the weights may get in any case, since the step makes the update itself.
@@ -82,40 +81,19 @@ class Tracker:
         self._aliases: Dict[int, Tuple[Tensor, Alias]] = {}  # of real tensors, by their identity
         self._sharing: List[Memory] = []  # those of tensors whose `.data` has been assigned
         self._host_leaves: Dict[int, Tuple[Tensor, Memory]] = {}
-        self._counts: Dict[int, int] = {}
-        self._inputs: Dict[Tuple[int, str], Tuple[Tensor, Value]] = {}
-        self._weight_memories: Dict[str, Memory] = {}
+        self.weight_memories: Dict[str, Memory] = {}
         self.padded: Dict[Value, Value] = {}  #: the data of packed sequences, and what it was packed from
         if self._adopted:
             self._adopted = {key: memory for key, memory in self._adopted.items() if memory in memory.step.on_host}
 
-    # Matching
+    @property
+    def is_in_plain_state(self) -> bool:
+        """Whether each real tensor but the weights has its own values, and each weight may be used."""
+        return not (self._adopted or self.undecided or self.outdated or self.padded or self.shells or self._sharing)
 
-    def find(self, key: Hashable) -> Any:
-        """What the same occurrence of ``key`` has been in an earlier step, or ``None``."""
-        nodes = self.graph.nodes.get(key)
-        if nodes is not None:
-            count = self._counts.get(id(nodes), 0)
-            if count < len(nodes):
-                self._counts[id(nodes)] = count + 1
-                return nodes[count]
-        return None
-
-    def add(self, key: Hashable, node: Any) -> Any:
-        nodes = self.graph.nodes.setdefault(key, [])
-        nodes.append(node)
-        self._counts[id(nodes)] = len(nodes)
-        return node
-
-    def derive(self, func: Callable, operands: List[Value], form: Form, *constants: Any) -> Value:
-        """A call of our own, which needs no rehearsal."""
-        key = (func, self.place, *operands, form, constants)
-        node = self.find(key)
-        if node is None:
-            arguments: Any = (*map(Operand, range(len(operands))), *constants), {}
-            node = self.add(key, Call(func, arguments, operands, [form], self.place))
-            node.line = users_line()
-        return node.results[0]
+    def count_special_cases(self) -> int:
+        """Returns a number that grows with each aliasing of real tensors that the step makes."""
+        return len(self._host_leaves) + len(self._aliases) + len(self._exposed) + len(self.overwritten)
 
     # From tensors to values
 
@@ -144,11 +122,7 @@ class Tracker:
         """Tells whether the host has its values, and no gradient passes through it."""
         return type(tensor) is Tensor and not tensor.requires_grad and not self.is_on_device(tensor)
 
-    def has_taken(self, tensor: Tensor) -> bool:
-        """Whether the step has used this host tensor on the device."""
-        return (id(tensor), "operand") in self._inputs
-
-    def value(self, tensor: Tensor, purpose: str = "operand") -> Value:
+    def value(self, tensor: Tensor, purpose: str = OPERAND) -> Value:
         if type(tensor) is StandIn:
             handle = tensor.handle
             if handle.step is not self.step:
@@ -156,14 +130,18 @@ class Tracker:
             return handle.value if handle.memory is None else self.current(handle)
         name = self._weights.names.get(id(tensor))
         if name is not None:
-            if name in self.outdated or name in self._weight_memories:
+            if name in self.outdated or name in self.weight_memories:
                 return self.handle(tensor).value
             return self._weight(name, tensor)
         if self.is_on_device(tensor) or (tensor.requires_grad and self._weight_under(tensor) is not None):
             return self.handle(tensor).value
-        return self._input(tensor, purpose)
+        if type(tensor) is not Tensor:
+            self._weights.note_use(tensor)
+        return self.inputs.value(tensor, purpose)
 
     def _weight(self, name: str, tensor: Tensor) -> Value:
+        if self.log.witness is not None:
+            self.log.witness.note_weight(tensor)
         requires_grad, known = tensor.requires_grad, self._weight_values.get(name)
         if known is None or known[0]() is not tensor or known[1] != requires_grad:
             known = self._weight_values[name] = ref(tensor), requires_grad, self.stored_value(tensor)
@@ -179,16 +157,18 @@ class Tracker:
         """As a step finds it."""
         name, requires_grad = self._weights.names[id(weight)], weight.requires_grad
         key = name, weight.shape, weight.dtype, weight.stride(), requires_grad
-        if key not in self._weight_leaves:
+        if key not in self.graph.weight_leaves:
             form = Form.of(weight, int(weight.storage_offset()), requires_grad)
-            self._weight_leaves[key] = Node(Kind.WEIGHT, [form], name=name).results[0]
-        return self._weight_leaves[key]
+            self.graph.weight_leaves[key] = Node(Kind.WEIGHT, [form], name=name).results[0]
+        return self.graph.weight_leaves[key]
 
     def _weight_memory(self, name: str, tensor: Tensor) -> Memory:
         self._before_use(name)
-        memory = self._weight_memories.get(name)
+        if self.log.witness is not None:
+            self.log.witness.note_weight(tensor)
+        memory = self.weight_memories.get(name)
         if memory is None:
-            memory = self._weight_memories[name] = Memory(self.step, self._weight(name, tensor), name)
+            memory = self.weight_memories[name] = Memory(self.step, self._weight(name, tensor), name)
         elif memory.value.node.kind is Kind.WEIGHT:  # it may have been frozen
             memory.value = self._weight(name, tensor)
         elif (tensor.requires_grad and tensor.is_leaf) != (memory.value in self.owners):
@@ -258,56 +238,13 @@ class Tracker:
                     )
         return weight
 
-    def _input(self, tensor: Tensor, purpose: str) -> Value:
-        if type(tensor) is not Tensor:
-            self._weights.note_use(tensor)
-        with no_dispatch():
-            earlier = self._inputs.get((id(tensor), purpose))
-            if tensor.layout is not torch.strided:
-                return self._new_input(self._logged(to_dense, tensor), purpose)
-            if earlier is not None and is_same(self.step.known[earlier[1]], tensor):
-                return earlier[1]
-            if 0 in tensor.stride() and tensor.numel() > SMALL:
-                return self._expanded_input(tensor, purpose)
-            value = self._new_input(tensor, purpose)
-        self._inputs[id(tensor), purpose] = tensor, value
-        return value
-
-    def _logged(self, op: Any, *args: Any) -> Tensor:
-        result = op(*args)
-        self.log.add(op, args, {}, result)
-        return result
-
-    def _expanded_input(self, tensor: Tensor, purpose: str) -> Value:
-        compact = tensor
-        for dim, stride in enumerate(tensor.stride()):
-            compact = compact if stride else self._logged(torch.ops.aten.slice.Tensor, compact, dim, 0, 1)
-        value = self._new_input(compact, purpose)
-        return self.derive(Tensor.expand, [value], Form.of(tensor).dense(), tuple(tensor.shape))
-
-    def _new_input(self, tensor: Tensor, purpose: str) -> Value:
-        key = purpose, tensor.shape, tensor.dtype, tensor.stride()
-        node, step, plain = self.find(key), self.step, as_plain(tensor)
-        if node is None:
-            node = self.add(key, Node(Kind.INPUT, [Form.of(tensor).dense()]))
-            node.line = users_line()
-            may_stay = tensor.numel() > SMALL and id(tensor) not in self.results
-            if not tensor.numel() or (may_stay and not self.log.varies(tensor)):
-                node.constant = plain.detach().clone()
-        if node.constant is not None and not is_same(node.constant, plain):
-            node.constant = None
-        value = node.results[0]
-        step.known[value] = copy_of(plain) if node.constant is None else node.constant
-        if id(tensor) in self.results:
-            step.carried.add(value)
-        if id(tensor) in self._halved and not self.log.has_written(tensor):
-            step.halved[value] = self._halved[id(tensor)]
-        self.log.add(value, (tensor,), {}, None)
-        return value
+    def _input(self, tensor: Tensor) -> Value:
+        self._weights.note_use(tensor)
+        return self.inputs.take(tensor, OPERAND)
 
     def promise(self, form: Form, find: Callable[[], Any]) -> Value:
         """An input whose values ``find`` gives, or puts among the step's known ones, when they are needed."""
-        key = "operand", form.shape, form.dtype, form.stride
+        key = OPERAND, form.shape, form.dtype, form.stride
         node = self.find(key) or self.add(key, Node(Kind.INPUT, [form._replace(offset=0, requires_grad=False).dense()]))
         node.constant, value = None, node.results[0]
         self.step.promised[value] = find
@@ -375,7 +312,7 @@ class Tracker:
         if weight is not None:
             return self._view_of_weight(weight, tensor)
         if id(tensor) not in self._host_leaves:
-            value = self._input(tensor, "operand")
+            value = self._input(tensor)
             if Form.of(tensor).span == tensor.numel():
                 value = self._placed(value, Form.of(tensor, int(tensor.storage_offset())))
             self._host_leaves[id(tensor)] = tensor, Memory(self.step, self._as_leaf(value, tensor))
@@ -555,13 +492,9 @@ class Tracker:
     def _note_overwritten(self, memory: Memory) -> None:
         self.overwritten.update((memory.value, *memory.parts))
 
-    def _inputs_from(self, tensor: Tensor) -> List[Tuple[Tensor, Value]]:
-        storage = storage_id(tensor)
-        return [(each, value) for each, value in self._inputs.values() if storage_id(each) == storage]
-
     def expose(self, tensor: Tensor) -> None:
         """The step uses the ``.data`` of this host tensor, and may change what an earlier call has saved."""
-        self._exposed += self._inputs_from(tensor)
+        self._exposed += self.inputs.from_memory_of(tensor)
 
     def changed_unnoticed(self) -> Set[Value]:
         """The values that torch's backward pass would find changed, without an error."""
@@ -601,7 +534,7 @@ class Tracker:
 
     def drop_torchs_histories(self) -> None:
         """Where TorchScript writes to a buffer, torch's own autograd is at work too, and would outlast the step."""
-        for name in self._weight_memories:
+        for name in self.weight_memories:
             if not self._weights.tensors[name].is_leaf:
                 self._weights.tensors[name].detach_()
 
@@ -616,9 +549,9 @@ class Tracker:
     def part_from_views(self, tensor: Tensor) -> None:
         """Gives it a memory of its own, as assigning to its ``.data`` does. Its views keep the old one."""
         name = self._weights.names.get(id(tensor))
-        if name in self._weight_memories:
-            old = self._weight_memories[name]
-            self._weight_memories[name], old.weight = Memory(self.step, old.value, name), None
+        if name in self.weight_memories:
+            old = self.weight_memories[name]
+            self.weight_memories[name], old.weight = Memory(self.step, old.value, name), None
         elif type(tensor) is StandIn:
             tensor.handle = Handle(self.step, self.value(tensor))
         elif name is None and not tensor.requires_grad:
@@ -635,7 +568,7 @@ class Tracker:
 
     def leave_on_host(self, name: str) -> None:
         """The weight becomes a real tensor, and gets what the step writes to it."""
-        memory, tensor = self._weight_memories.pop(name, None), self._weights.leave_on_host(name)
+        memory, tensor = self.weight_memories.pop(name, None), self._weights.leave_on_host(name)
         if memory is not None:
             memory.weight = None
             self._await_value(memory, tensor)
@@ -653,13 +586,13 @@ class Tracker:
         """The step writes values of the device into a real tensor."""
         root = _root_of(tensor)
         # If the backward pass needs what it has held, torch either fails or takes the new values.
-        self.overwritten.update(value for _, value in self._inputs_from(tensor))
+        self.overwritten.update(value for _, value in self.inputs.from_memory_of(tensor))
         size = root.untyped_storage().nbytes() // root.element_size()
         whole = root
         if not root.numel() == Form.of(root).span == size:
             with no_dispatch():
-                whole = self._logged(torch.ops.aten.as_strided.default, root, [size], [1], 0)
-        memory = Memory(self.step, self._input(whole, "operand"))
+                whole = self.inputs.logged(torch.ops.aten.as_strided.default, root, [size], [1], 0)
+        memory = Memory(self.step, self._input(whole))
         if id(root) in self.results:
             self.step.carried.add(memory.value)
         self._await_value(memory, whole)
@@ -680,14 +613,15 @@ class Tracker:
     def weight_writes(self) -> Dict[str, Value]:
         if self._sharing:
             self._end_sharing()
-        memories = self._weight_memories.items()
+        memories = self.weight_memories.items()
         return {name: memory.value for name, memory in memories if memory.value.node.kind is not Kind.WEIGHT}
 
     def end(self) -> List[Value]:
         """The values of all that outlives the step."""
         step = self.step
         self._drop_shells()
-        self.log, self._inputs, self._halved, self._aliases, self._exposed = HostLog(None), {}, {}, {}, []
+        self.log, self._aliases, self._exposed = HostLog(None), {}, []
+        self.inputs.begin(self.log, {})
         self.owners, self._host_leaves, self.undecided, self.take_over_update = {}, {}, {}, None
         for memory in [each for each in step.on_host if count_users(each.host) == 1]:  # type: ignore[arg-type]
             step.on_host.remove(memory)

@@ -1,7 +1,7 @@
 """float16 on the host, where torch 2.0 lacks most operators for it and later versions are slow."""
 
 from functools import lru_cache
-from typing import Any, Dict
+from typing import Any, Dict, Tuple
 
 import torch
 from torch import Tensor
@@ -18,17 +18,22 @@ def _is_slow(op: Any) -> bool:
 
 
 def run_operator(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    return run_and_tell(op, args, kwargs)[0]
+
+
+def run_and_tell(op: Any, args: Arguments, kwargs: Keywords) -> Tuple[Any, bool]:
+    """Returns the operator's result, and whether it had to be widened."""
     if _is_slow(op) and _has_half(args, kwargs):
-        return _widened(op, args, kwargs)
+        return _widened(op, args, kwargs), True
     try:
-        return op(*args, **kwargs)
+        return op(*args, **kwargs), False
     except RuntimeError:
         wrapped = _with_wrapped_numbers(op, args)
         if any(new is not old for new, old in zip(wrapped, args)):
-            return run_operator(op, wrapped, kwargs)
+            return run_operator(op, wrapped, kwargs), True
         if not _has_half(args, kwargs):
             raise
-    return _widened(op, args, kwargs)
+    return _widened(op, args, kwargs), True
 
 
 def _with_wrapped_numbers(op: Any, args: Arguments) -> Arguments:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..base import trees
 from ..base.private import version_of
-from ..batching.halving import halved
+from ..batching.halving import halved, halved_batch
+from ..batching.staging import Staging
 from ..tape.step import Step
 
 if TYPE_CHECKING:
@@ -34,18 +35,19 @@ class BatchCaster:
         self._source: Hashable = None
         self._copies: List[_Copy] = []
 
-    def cast(self, batch: Any, source: Hashable) -> Any:
+    def cast(self, batch: Any, source: Hashable, staging: Staging) -> Any:
         """Returns the batch for hooks and step. ``source`` names its loader."""
         if self._precision.precision != "16-mixed":
-            return self._precision.cast_batch(batch)
+            return halved_batch(batch, staging) if self._precision.precision == "16-true" else batch
         self._source, self._copies, needed = source, [], self._needed.get(source)
         for position, tensor in enumerate(trees.tensors_of(batch)):
             # An inference tensor does not count its changes, so it is cast when its call is made.
             if tensor.dtype == torch.float and (needed is None or position in needed) and not tensor.is_inference():
                 try:
-                    self._copies.append(_Copy(position, tensor, version_of(tensor), halved(tensor.detach(), "", "")))
+                    half = halved(tensor.detach(), "", "", staging.row_for_half(position, tensor))
                 except ValueError:  # it is refused if a float16 operator does take it
                     continue
+                self._copies.append(_Copy(position, tensor, version_of(tensor), half))
         return batch
 
     def forget_copies(self) -> None:

@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Dict, Optional
+from typing import TYPE_CHECKING, Any, Dict, Optional, Sequence
 
 import torch
 from torch import Tensor
 
 from ...utilities.exceptions import MisconfigurationException
+from ..schedule.queue import StepQueue
+from ..schedule.repeating import Offer
+from ..tape.step import Step
 from ..update.optimizers import parameters_of
 from . import internals
+from .casting import BatchCaster
 from .updates import Updates
 
 if TYPE_CHECKING:
@@ -19,8 +23,19 @@ if TYPE_CHECKING:
 class PlainClosure:
     """Calls no ``zero_grad`` and no ``backward``, and none of the dozen empty hooks around them."""
 
-    def __init__(self, trainer: "Trainer", updates: Updates) -> None:
-        self._trainer, self._updates = trainer, updates
+    def __init__(self, trainer: "Trainer", updates: Updates, queue: StepQueue, caster: BatchCaster) -> None:
+        self._trainer, self._updates, self._queue, self._caster = trainer, updates, queue, caster
+
+    def repeat(self, step: Step, arguments: Sequence[Any], batch_idx: int, divisor: int) -> Optional[Dict[str, Any]]:
+        """Returns the outputs for the batch-end hooks, or ``None`` if the step cannot be repeated."""
+        for match in self._queue.repeater.matches(arguments):
+            request = match.repetition.note
+            if request.divisor == divisor and self._updates.may_repeat(step, request):
+                found = self._queue.repeat(step, match, self._caster.halves())
+                if found is not None:
+                    self._updates.repeat(step, request, is_first=batch_idx % divisor == 0)
+                    return found[0]
+        return None
 
     def optimize(
         self, arguments: Dict[str, Any], batch_idx: int, divisor: int, ends_update: bool, has_listeners: bool
@@ -28,7 +43,7 @@ class PlainClosure:
         """Returns the outputs for the batch-end hooks. ``divisor`` is the number of batches in an update."""
         optimizer: Any = self._trainer.optimizers[0]
         outputs: Dict[str, Any] = {}
-        closure = partial(self._run, arguments, batch_idx, divisor, outputs if has_listeners else None)
+        closure = partial(self._run, arguments, batch_idx, divisor, outputs if has_listeners else None, ends_update)
         if ends_update:
             self._trainer.strategy.optimizer_step(optimizer, closure)
         else:
@@ -36,7 +51,12 @@ class PlainClosure:
         return outputs
 
     def _run(
-        self, arguments: Dict[str, Any], batch_idx: int, divisor: int, outputs: Optional[Dict[str, Any]]
+        self,
+        arguments: Dict[str, Any],
+        batch_idx: int,
+        divisor: int,
+        outputs: Optional[Dict[str, Any]],
+        ends_update: bool,
     ) -> Optional[Tensor]:
         trainer, updates = self._trainer, self._updates
         with torch.enable_grad():
@@ -47,7 +67,9 @@ class PlainClosure:
             if result is None:
                 return None
             loss = _checked(loss_in(result))
-            updates.backward_from(loss, divisor)
+            request = updates.backward_from(loss, divisor)
+        if not (ends_update and updates.optimizer_sees_loss):  # else the optimizer's Python is yet to come
+            self._queue.repeater.offer = Offer({} if outputs is None else outputs, request)
         if outputs is None and not updates.optimizer_sees_loss:
             return None
         share = loss.detach() / divisor  # as it counts in its update

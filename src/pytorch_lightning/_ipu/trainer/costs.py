@@ -1,13 +1,27 @@
 """Tells the user, once, when the way in which a program is written keeps the device from its speed."""
 
+import time
 from contextlib import contextmanager
-from typing import Iterator, Set
+from dataclasses import dataclass
+from typing import Dict, Iterator, Set
 
 from ...utilities.rank_zero import rank_zero_info
+from ..base.errors import quoted
 from ..schedule.queue import StepQueue
 from .stages import Stages
 
 _CALLS_IN_A_ROW = 4
+_FIRST_STEPS = 32  # in which the proofs are made
+_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 2.0, 0.25
+
+
+@dataclass
+class _Timing:
+    """Of one stage's steps on the tape."""
+
+    steps: int = 0
+    python: float = 0.0
+    device_before: float = 0.0
 
 
 class CostReport:
@@ -16,6 +30,7 @@ class CostReport:
     def __init__(self, stages: Stages) -> None:
         self._weights, self._device = stages.weights, stages.device
         self._said: Set[str] = set()
+        self._timings: Dict[str, _Timing] = {}
         self._copies = self._call_of_last_copy = self._calls_in_a_row = 0
 
     def _say(self, topic: str, line: str) -> None:
@@ -46,6 +61,27 @@ class CostReport:
                 " that, do it less often, or log or keep the tensor itself"
             )
         self._say("copies", f"all weights are copied to the host for each update, because {cause}.")
+
+    @contextmanager
+    def timing_python(self, queue: StepQueue) -> Iterator[None]:
+        """For one step on the tape. Only the steps after the first few count, and none of the device's time."""
+        caller, settings = queue.caller, queue.caller.cache.settings
+        started, compiles = time.perf_counter() - caller.device_seconds, len(settings.compilations)
+        yield
+        obstacle, timing = queue.replayer.obstacle, self._timings.setdefault(settings.step_name, _Timing())
+        timing.steps += 1
+        if timing.steps <= _FIRST_STEPS:
+            timing.device_before = caller.device_seconds
+        elif obstacle is not None and compiles == len(settings.compilations):
+            timing.python += time.perf_counter() - caller.device_seconds - started
+            device = caller.device_seconds - timing.device_before
+            if timing.python > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * device) and device:
+                self._say(
+                    "python",
+                    f"the device has waited {timing.python:.1f} s for the Python of `{settings.step_name}`, and worked"
+                    f" for {device:.1f} s. That Python cannot be skipped, because {obstacle.reason}."
+                    f"{quoted(obstacle.line)}",
+                )
 
     @contextmanager
     def noticing_host_only(self, queue: StepQueue) -> Iterator[None]:

@@ -1,14 +1,15 @@
 """Lightning's loops for validation, testing and prediction, for an IPU that takes several batches in one call."""
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Optional, Sequence, Tuple
 
 from ...trainer.states import RunningStage
 from ..base.interrupts import finish
 from ..base.patching import shadowed
-from ..batching.batches import count_samples
+from ..batching.batches import batches_per_round, count_samples
+from ..schedule.repeating import Offer
 from ..tape.step import Step
-from . import internals
+from . import hook_scan, internals
 from .log_folding import BatchContext
 from .services import Services
 from .stages import HOOKS
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class EvaluationLoop:
-    """Lightning runs each batch from its start hooks to its end hooks. The step that fills a call also makes it."""
+    """Lightning runs each batch from its start hooks to its end hooks. The step that fills a call also makes it.
+
+    Where nobody listens and the steps repeat, a round of several calls is run, logged and shown at once.
+    """
 
     def __init__(self, trainer: "Trainer", stage: RunningStage, services: Services, undo: ExitStack) -> None:
         self._trainer, self._stage, self._services = trainer, stage, services
@@ -27,6 +31,9 @@ class EvaluationLoop:
         self._queue.caller.cache.prepare()
         self._loop = loop = internals.loop_of(trainer, stage)
         self._batch_idx = self._dataloader_idx = self._first_size = 0
+        self._may_skip_loop = False
+        self._other_arguments: Sequence[Any] = ()  # what the step gets after its batch
+        self._logged_index: Optional[int] = None  # of the loader, as Lightning's logging has it
         per_batch, at_end = (
             internals.PREDICTION_METHODS if stage is RunningStage.PREDICTING else internals.EVALUATION_METHODS
         )
@@ -46,13 +53,49 @@ class EvaluationLoop:
 
     def _run_batch(self, batch: Any, batch_idx: int, dataloader_idx: int, *args: Any) -> None:
         self.enter_batch(batch_idx, dataloader_idx)
-        self._stock_batch(batch, batch_idx, dataloader_idx, *args)
+        repeater = self._queue.repeater
+        if not repeater.is_loader_plain:
+            repeater.note_users_python()
+        if not (self._is_uneventful() and self._repeat_without_loop(batch)):
+            repeater.note_users_python()
+            self._stock_batch(batch, batch_idx, dataloader_idx, *args)
+            repeater.note_users_python()
+
+    def _is_uneventful(self) -> bool:
+        """Tells whether the batch needs nothing of Lightning's loop. The last of each round goes through it."""
+        if not (self._may_skip_loop and self._batch_idx and self._queue.repeater) or self._trainer.received_sigterm:
+            return False
+        is_last = len(self._queue.backlog.steps) + 1 >= self._queue.staging.rows or not self._count_later_batches()
+        return not (is_last or self._services.logging.has_step_values)
+
+    def _repeat_without_loop(self, batch: Any) -> bool:
+        trainer = self._trainer
+        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=self._dataloader_idx)
+        step = self._queue.new_step(batch)
+        step.context = None if trainer.predicting else BatchContext(batch, self._logged_index, False)
+        found = self._repeat(step, (batch, *self._other_arguments))
+        if found is not None:
+            internals.count_whole_batch(trainer, self._loop.batch_progress, step.batch, self._logged_index)
+            internals.note_evaluated_batch(trainer, self._loop, self._dataloader_idx, found[0])
+        return found is not None
+
+    def _repeat(self, step: Step, arguments: Sequence[Any]) -> Optional[Tuple[Any]]:
+        for match in self._queue.repeater.matches(arguments):
+            found = self._queue.repeat(step, match, self._services.caster.halves())
+            if found is not None:
+                return found
+        return None
 
     def enter_batch(self, batch_idx: int, dataloader_idx: int) -> None:
         self._batch_idx, self._dataloader_idx = batch_idx, dataloader_idx
         if not batch_idx:
             self._finish_call()
-            self._services.begin_loader(self._stage, self._queue, dataloader_idx)
+            self._services.begin_loader(self._stage, self._queue, dataloader_idx, self._count_later_batches() + 1)
+            is_watched = hook_scan.watches_evaluation(self._trainer, HOOKS[self._stage])
+            self._may_skip_loop = not (is_watched or self._services.has_transfer_hooks)
+
+    def _count_later_batches(self) -> float:
+        return internals.count_later_batches(self._trainer, self._stage, self._batch_idx, self._dataloader_idx)
 
     def _end_loader(self) -> Any:
         if self._queue.backlog.steps:
@@ -70,23 +113,30 @@ class EvaluationLoop:
     def record(self, arguments: Sequence[Any]) -> Any:
         self._queue.follow_weights()
         step = self._new_step(arguments[0])
+        self._other_arguments, found = arguments[1:], self._repeat(step, arguments)
+        if found is not None:
+            return found[0]
         with self._services.recording(self._queue, step):
-            result = getattr(self._trainer.lightning_module, HOOKS[self._stage])(*arguments)
-        return result  # noqa: RET504  # until here the variable keeps the stand-ins alive
+            result = self._queue.replayer.call_step(self._trainer.lightning_module, HOOKS[self._stage], arguments)
+            self._queue.repeater.offer = Offer(result, None)
+        return result
 
     def _new_step(self, batch: Any) -> Step:
-        step = self._queue.new_step(batch)
+        step, per_call = self._queue.new_step(batch), self._packing.geometry.micro_batches
         if not self._batch_idx:
             self._first_size = count_samples(batch)
-        later = internals.count_later_batches(self._trainer, self._stage, self._batch_idx, self._dataloader_idx)
-        step.later_batches = int(min(later, self._packing.geometry.micro_batches))
+            self._queue.staging.rows = batches_per_round(per_call, batch) if self._may_skip_loop else per_call
+        later = self._count_later_batches()
+        step.later_batches = int(min(later, per_call))
         step.is_remainder = not later and count_samples(batch) < self._first_size
-        step.context = None if self._stage is RunningStage.PREDICTING else BatchContext.current(self._trainer)
+        if self._stage is not RunningStage.PREDICTING:
+            step.context = BatchContext.current(self._trainer)
+            self._logged_index = step.context.dataloader_idx
         return step
 
     def _finish_call(self) -> None:
         self._queue.flush()
-        self._services.logging.show(self._queue.deliver())
+        self._services.deliver(self._queue)
 
     def compile(self) -> None:
         self._queue.compile()

@@ -14,8 +14,14 @@ _AROUND_UPDATE = (
     "on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward",
     "on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients", "optimizer_step",
 )  # fmt: skip
-_OF_STRATEGY = ("backward", "batch_to_device", "optimizer_step", "post_backward", "post_training_step", "pre_backward")
-_OF_PRECISION = ("backward", "clip_gradients", "optimizer_step", "post_backward", "pre_backward")
+_OF_STRATEGY = (
+    "backward", "batch_to_device", "on_train_batch_start", "optimizer_step", "post_backward", "post_training_step",
+    "pre_backward", "training_step",
+)  # fmt: skip
+_OF_PRECISION = (
+    "backward", "clip_gradients", "convert_input", "optimizer_step", "post_backward", "pre_backward",
+    "train_step_context",
+)  # fmt: skip
 _LIGHTNING = __name__.partition("_ipu.")[0], "lightning_fabric.", "lightning.fabric."
 PARTS_OF_A_STEP = {*_AROUND_UPDATE, "training_step", "validation_step", "test_step", "predict_step"}
 BATCH_HOOKS = ("on_train_batch_end", "on_train_batch_start")
@@ -64,11 +70,19 @@ def watches_update(trainer: "Trainer") -> bool:
     return any(_own_hooks(trainer, _AROUND_UPDATE)) or not is_stock or type(trainer.profiler) is not PassThroughProfiler  # type: ignore[attr-defined]
 
 
-def watches_batches(trainer: "Trainer") -> bool:
+def watches_evaluation(trainer: "Trainer", step_name: str) -> bool:
+    """Tells whether anybody needs Lightning's loop to run for each batch of an evaluation."""
+    stage, strategy = step_name[: -len("_step")], trainer.strategy
+    is_stock = _is_lightnings(getattr(strategy, step_name)) and _is_lightnings(strategy.batch_to_device)
+    is_timed = type(trainer.profiler) is not PassThroughProfiler  # type: ignore[attr-defined]
+    return is_timed or not is_stock or watches_batches(trainer, (f"on_{stage}_batch_start", f"on_{stage}_batch_end"))
+
+
+def watches_batches(trainer: "Trainer", hooks: Sequence[str]) -> bool:
     """Lightning's own progress bars, checkpoints and timer are content with the last batch of each call."""
     content = (callbacks.ModelCheckpoint, callbacks.RichProgressBar, callbacks.TQDMProgressBar, callbacks.Timer)
-    harmless = [each.on_train_batch_end for each in content]
-    return any(getattr(method, "__func__", None) not in harmless for *_, method in _own_hooks(trainer, BATCH_HOOKS))
+    harmless = [getattr(each, hook) for each in content for hook in hooks]
+    return any(getattr(method, "__func__", None) not in harmless for *_, method in _own_hooks(trainer, hooks))
 
 
 def reader_of_gradients(trainer: "Trainer", hooks: Sequence[str]) -> Optional[str]:

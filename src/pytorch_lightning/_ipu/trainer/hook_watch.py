@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator,
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..base.calls import function_name, tensors_in
+from ..base.calls import SHARE_MEMORY_UNSEEN, function_name, tensors_in
 from ..base.patching import shadowed, wrapped
 from ..base.private import DispatchMode, ScriptModuleBase
 from ..device.weights import Weights
@@ -18,11 +18,12 @@ from ..tape.step import resolved
 from . import hook_scan
 from .casting import BatchCaster
 from .costs import CostReport
+from .stages import Stages
 
 if TYPE_CHECKING:
     from ... import Trainer
 
-_SHARE_UNSEEN = {"__array__", "__dlpack__", "data", "data=", "data_ptr", "numpy"}
+_SHARE_UNSEEN = {*SHARE_MEMORY_UNSEEN, "data", "data="}
 _WATCHED_WEIGHTS: List[Weights] = []
 
 
@@ -39,9 +40,9 @@ class HookWatch:
     hook's operators are watched instead.
     """
 
-    def __init__(self, trainer: "Trainer", weights: Weights, caster: BatchCaster, costs: CostReport) -> None:
-        self._trainer, self._weights, self._costs = trainer, weights, costs
-        self._modes = _Functions(weights, caster), _Operators(weights)
+    def __init__(self, trainer: "Trainer", stages: Stages, caster: BatchCaster, costs: CostReport) -> None:
+        self._trainer, self._stages, self._weights, self._costs = trainer, stages, stages.weights, costs
+        self._modes = _Functions(stages.weights, caster), _Operators(stages.weights)
         self._kinds: Dict[str, _Kind] = {}
 
     @contextmanager
@@ -74,6 +75,7 @@ class HookWatch:
 
     @contextmanager
     def _around(self, profiled: ContextManager, action: str, kind: _Kind) -> Iterator[None]:
+        self._stages.recall_loans()
         if kind is _Kind.RARE:
             self._weights.expose()
             with profiled:

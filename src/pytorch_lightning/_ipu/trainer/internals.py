@@ -33,6 +33,7 @@ from ...utilities.exceptions import MisconfigurationException
 from ...utilities.model_helpers import is_overridden
 from ..base import private as torchs
 from ..base.patching import replaced, shadowed, wrapped
+from ..base.trust import trusted
 
 if TYPE_CHECKING:
     from ... import LightningModule, Trainer
@@ -70,10 +71,12 @@ _NEEDED_ON_TRAINER = [
     "lightning_module._current_fx_name",
     "lightning_module._trainer",
     "predict_loop._predict_step",
+    "predict_loop._predictions",
     "strategy._accelerator",
     "strategy._precision_plugin",
     "validate_loop._evaluation_step",
     "validate_loop._max_batches",
+    "validate_loop._seen_batches_per_dataloader",
     "validate_loop._store_dataloader_outputs",
 ]
 _NEEDED_ON_LOADER, _NEEDED_ON_METRIC = ["_mode"], ["_defaults", "_forward_cache", "_update_count"]
@@ -196,14 +199,22 @@ def with_draft_of_update_count(trainer: "Trainer") -> ContextManager:
     return shadowed(loop.manual_optimization, optim_step_progress=draft)
 
 
-def begin_batch(progress: Any) -> None:
-    progress.increment_ready()
-    progress.increment_started()
+def count_whole_batch(trainer: "Trainer", progress: Any, batch: Any, dataloader_idx: Optional[int]) -> None:
+    """Leaves the counts and the logging as Lightning's loop would after a batch that no hook listens to."""
+    if not trainer.predicting:
+        trainer._logger_connector.on_batch_start(batch, dataloader_idx)
+    for counts in (progress.total, progress.current):
+        counts.ready += 1
+        counts.started += 1
+        counts.processed += 1
+        counts.completed += 1
 
 
-def count_batch(progress: Any) -> None:
-    progress.increment_processed()
-    progress.increment_completed()
+def note_evaluated_batch(trainer: "Trainer", loop: Any, dataloader_idx: int, result: Any) -> None:
+    if trainer.predicting and loop.return_predictions:
+        loop._predictions[dataloader_idx].append(result)
+    elif not (trainer.predicting or trainer.sanity_checking):
+        loop._seen_batches_per_dataloader[dataloader_idx] += 1
 
 
 def count_uneventful_batches(trainer: "Trainer", fetcher: Any) -> int:
@@ -338,9 +349,15 @@ def run_transfer_hooks(module: "LightningModule", batch: Any, dataloader_idx: in
     return module._apply_batch_transfer_handler(batch, torch.device("cpu"), dataloader_idx)
 
 
+@trusted
 def is_state(name: str, attributes: Dict[str, Any]) -> bool:
     """Of the torchmetrics object that has these attributes."""
     return name == "_update_count" or name in attributes.get("_defaults", ())
+
+
+def count_updates_of(metric: Any, count: int) -> None:
+    """One update of a torchmetrics object has taken the place of so many more."""
+    metric._update_count += count
 
 
 def step_value(metric: Any) -> Any:
@@ -349,7 +366,7 @@ def step_value(metric: Any) -> Any:
 
 def set_step_value(metric: Any, value: Any) -> None:
     """What Lightning logs for a torchmetrics object with ``on_step=True``."""
-    metric._forward_cache = value
+    vars(metric)["_forward_cache"] = value
 
 
 def with_counts_in_batches(

@@ -72,7 +72,7 @@ def _folded_group(group: List[Entry], is_training: bool) -> List[Entry]:
         return group
     values = [_read(each.step, each.log.value) for each in earlier]
     column = torch.tensor(list(map(float, values)), dtype=torch.double)
-    sizes = torch.tensor([_batch_size(each) if reduction == "mean" else 1 for each in earlier], dtype=torch.double)
+    sizes = torch.tensor(_batch_sizes(earlier) if reduction == "mean" else [1] * len(earlier), dtype=torch.double)
     if not sizes.sum():
         return group
     total = (column * sizes).sum() / sizes.sum() if reduction == "mean" else getattr(column, reduction)()
@@ -91,8 +91,12 @@ def _read(step: Step, value: Any) -> Any:
     return step.known[value] if value in step.known else step.read(value)
 
 
-def _batch_size(entry: Entry) -> int:
-    size = entry.log.options.get("batch_size")
-    if size is not None:
-        return int(_read(entry.step, size))
-    return 1 if entry.context.batch is None else extract_batch_size(entry.context.batch)
+def _batch_sizes(entries: List[Entry]) -> List[int]:
+    found: Dict[int, int] = {}  # repeated steps have one outline of a batch
+    sizes = []
+    for step, log, context in entries:
+        size = log.options.get("batch_size")
+        if size is None and id(context.batch) not in found:
+            found[id(context.batch)] = 1 if context.batch is None else extract_batch_size(context.batch)
+        sizes.append(found[id(context.batch)] if size is None else int(_read(step, size)))
+    return sizes

@@ -12,8 +12,10 @@ from ... import core
 from ..base.calls import substitute
 from ..base.modes import in_plain_torch
 from ..base.patching import shadowed, wrapped
+from ..base.trust import trusted
 from ..tape.graph import Value
-from ..tape.recorder import active
+from ..tape.recorder import active, forbid_replay
+from ..tape.stand_ins import StandIn
 from ..tape.step import Log, Step
 from . import internals
 from .log_folding import BatchContext, Entry, Publication, folded
@@ -37,7 +39,7 @@ class Logging:
     def __init__(self, trainer: "Trainer", stages: Stages) -> None:
         self._trainer, self._module, self._stages = trainer, trainer.lightning_module, stages
         self._is_showing = False  # while it is set, nothing waits and nothing is fetched
-        self._has_step_values = False  # whether an evaluation has logged with `on_step=True`
+        self.has_step_values = False  #: whether an evaluation has logged with `on_step=True`
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -65,7 +67,7 @@ class Logging:
     def defer(self, name: str, value: Any, options: Dict[str, Any]) -> bool:
         """Tells whether the call waits. If not, Lightning takes it at once."""
         recorder, queue = active(), self._stages.current_queue()
-        self._has_step_values |= bool(options.get("on_step")) and not self._trainer.training
+        self.has_step_values |= bool(options.get("on_step")) and not self._trainer.training
         tape: Any = recorder or (None if queue is None or self._is_showing else queue.epilogue())
         if tape is None or self._trainer.predicting:
             return False
@@ -79,6 +81,8 @@ class Logging:
             step_value = internals.step_value(value)
         context = None if recorder is not None else BatchContext.current(self._trainer)
         step = tape.step if recorder is None else recorder.tracker.step
+        if step_value is not None and type(step_value) is not StandIn:
+            forbid_replay("it logs what a metric has returned in an earlier step")
         value, step_value, options = tape.template((value, step_value, options))
         step.logs.append(Log(hook, name, value, step_value, options, context))
         return True
@@ -86,7 +90,7 @@ class Logging:
     def _publish(self, stock: Callable[[int], None], step: int) -> None:
         """An evaluation sends the loggers each batch's values, which have to be there first."""
         queue = self._stages.current_queue()
-        if self._has_step_values and queue is not None and queue.backlog.steps:
+        if self.has_step_values and queue is not None and queue.backlog.steps:
             queue.backlog.steps[-1].logs.append(Publication(partial(stock, step), BatchContext.current(self._trainer)))
         else:
             stock(step)
@@ -145,12 +149,14 @@ def _check(name: str, value: Any) -> None:
 
 def _deferring(stock: Callable) -> Callable:
     @wraps(stock)
+    @trusted
     def log(module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
         logging: Optional[Logging] = _RUNNING.get(id(internals.attached_trainer(module)))
         is_plain_call = len(args) <= len(_LOG_ARGUMENTS)
         if logging is None or not (
             is_plain_call and logging.defer(name, value, {**dict(zip(_LOG_ARGUMENTS, args)), **options})
         ):
+            forbid_replay("it logs in a way that cannot wait for the device")
             stock(module, name, value, *args, **options)
 
     return log

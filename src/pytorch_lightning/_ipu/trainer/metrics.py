@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.aggregation import BaseAggregator
 
-from ..base.calls import find, map_tensors, substitute, tensors_in
-from ..base.modes import plain_torch
+from ..base.calls import Arguments, Keywords, find, map_tensors, substitute, tensors_in
+from ..base.modes import in_plain_torch, plain_torch
 from ..base.patching import shadowed, wrapped
 from ..base.private import without_subclasses
+from ..base.trust import transparent, trusted
 from ..tape.epilogue import Epilogue
 from ..tape.graph import Form, Value
-from ..tape.recorder import Recorder, active
+from ..tape.recorder import Recorder, active, forbid_replay
 from ..tape.step import Effect, Step
 from . import hook_scan, internals
+from .metric_folding import WaitingUpdates, can_fold
 from .stages import Stages
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ _KEEPERS: Dict[int, "Metrics"] = {}  # by the identity of a metric
 
 
 def _watching(stock: Callable) -> Callable:
+    @transparent
     def attribute(metric: Any, name: str) -> Any:
         keeper = _KEEPERS.get(id(metric))
         if keeper is None or not (name in _USE_STATE or internals.is_state(name, stock(metric, "__dict__"))):
@@ -77,6 +80,8 @@ class Metrics:
         self._known: Dict[int, Any] = {}
         self._awaited: Dict[int, Step] = {}  # for each metric, the last step with a call of it
         self._examples: Dict[Hashable, Any] = {}
+        self._waiting: Dict[int, WaitingUpdates] = {}  # for each metric, and for each of its parts
+        self._duplicates: Dict[int, Any] = {}
         self._is_inside = False  # of a call, whose own calls are part of it
 
     @contextmanager
@@ -96,15 +101,16 @@ class Metrics:
         self._follow({id(each): each for each in found if isinstance(each, (Metric, MetricCollection))})
 
     def _follow(self, metrics: Dict[int, Any]) -> None:
-        for identity in self._known:
-            _KEEPERS.pop(identity, None)
-        self._known = metrics
-        _KEEPERS.update(dict.fromkeys(metrics, self))
+        try:
+            for identity in list(self._waiting):
+                self._flush(identity)
+        finally:
+            for identity in self._known:
+                _KEEPERS.pop(identity, None)
+            self._known, self._duplicates = metrics, {}
+            _KEEPERS.update(dict.fromkeys(metrics, self))
 
-    def note_calls(self, step: Step) -> None:
-        for effect in step.effects:
-            self._awaited.update(dict.fromkeys(getattr(effect.function, "concerns", ()), step))
-
+    @trusted
     def attribute(self, metric: Any, name: str, look_up: Callable[[], Any]) -> Any:
         if self._is_inside:
             return look_up()
@@ -116,20 +122,32 @@ class Metrics:
     def before_change(self, metric: Any) -> None:
         if not self._is_inside:
             self._catch_up(metric)
+            self._duplicates.clear()
 
     def _catch_up(self, metric: Any) -> None:
+        forbid_replay("it uses the state of a metric")
         step = self._awaited.pop(id(metric), None)
         if step is not None:
             step.run_effects()
+        self._flush(id(metric))
+
+    @in_plain_torch
+    def _flush(self, identity: int) -> None:
+        waiting = self._waiting.get(identity)
+        if waiting is not None:
+            self._waiting = {key: each for key, each in self._waiting.items() if each is not waiting}
+            self.at_once(waiting.flush)
 
     def at_once(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
         with shadowed(self, _is_inside=True):
             return method(*args, **kwargs)
 
+    @trusted
     def _call(self, metric: Any, name: str, method: Callable, *args: Any, **kwargs: Any) -> Any:
         recorder, queue = active(), self._stages.current_queue()
         tape: Any = recorder or (queue and queue.epilogue())
         if id(metric) not in self._known or self._is_inside:  # somebody has kept the method
+            forbid_replay("it calls a metric that the module does not hold")
             return method(*args, **kwargs)
         if tape is None:
             self._catch_up(metric)
@@ -143,18 +161,47 @@ class Metrics:
         if may_be_loss and not isinstance(metric, BaseAggregator):
             self._catch_up(metric)
             return self.at_once(method, *args, **kwargs)
-
-        def effect(*args: Any, **kwargs: Any) -> List[Tensor]:
-            return tensors_in(self.at_once(method, *args, **kwargs))
-
-        parts = list(metric.modules())
-        effect.concerns = list(map(id, parts))  # type: ignore[attr-defined]
-        step.effects.append(Effect(effect, arguments, []))
-        self.note_calls(step)
-        result = None if example is None else _promised_result(tape, step, metric, example, step.effects[-1].results)
+        parts, results = list(metric.modules()), []
+        result = None if example is None else _promised_result(tape, step, metric, example, results)
+        shapes = [value.form.shape for value in find(arguments, Value)]
+        folds = name != "reset" and self.at_once(can_fold, metric, shapes)
+        call = _MetricCall(self, metric, method, list(map(id, parts)), folds, example)
+        step.add_effect(Effect(call.run, arguments, results, call.announce))
+        if result is not None:
+            _set_step_values(metric, result)
         if any(isinstance(each, Metric) and _may_draw(type(each)) for each in parts):
             self._catch_up(metric)
         return result
+
+    def note_call(self, step: Step, parts: List[int]) -> None:
+        """A call of a metric with these parts waits in this step."""
+        for identity in parts:
+            earlier = self._awaited.get(identity, step)
+            if earlier.supplier is not step.supplier:  # the two stages' calls have to keep their order
+                earlier.run_effects()
+            self._awaited[identity] = step
+
+    def run_now(self, method: Callable, parts: List[int], args: Arguments, kwargs: Keywords) -> Any:
+        for identity in parts:
+            self._flush(identity)
+        return self.at_once(method, *args, **kwargs)
+
+    def update_later(self, metric: Any, parts: List[int], args: Arguments, kwargs: Keywords) -> None:
+        waiting = self._waiting.get(parts[0])
+        if waiting is None or waiting.metric is not metric:
+            for identity in parts:
+                self._flush(identity)
+            waiting = self.at_once(WaitingUpdates, metric)
+            self._waiting.update(dict.fromkeys(parts, waiting))
+        self.at_once(waiting.add, args, kwargs)
+
+    def value_of_batch(self, metric: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Returns what its ``forward`` would, and leaves its state alone."""
+        if id(metric) not in self._duplicates:
+            self._duplicates[id(metric)] = self.at_once(_copy_of, metric)
+        duplicate = self._duplicates[id(metric)]
+        duplicate.reset()
+        return duplicate(*args, **kwargs)
 
     def _example(self, metric: Any, step: Step, arguments: Any) -> Any:
         key = id(metric), torch.is_grad_enabled(), *(value.form for value in find(arguments, Value))
@@ -162,6 +209,45 @@ class Metrics:
             duplicate = self.at_once(_copy_of, metric)
             self._examples[key] = _example_result(duplicate, step, arguments)
         return self._examples[key]
+
+
+class _MetricCall:
+    """One call of a metric in a step. Each replay of the step has the same."""
+
+    def __init__(
+        self, keeper: Metrics, metric: Any, method: Callable, parts: List[int], folds: bool, example: Any
+    ) -> None:
+        """``example`` is like its result. If it ``folds``, that result is computed only if somebody needs it."""
+        self._keeper, self._metric, self._method, self._parts = keeper, metric, method, parts
+        self._folds, self._example = folds, example
+
+    def announce(self, step: Step, effect: Effect) -> None:
+        self._keeper.note_call(step, self._parts)
+        if effect.results:
+            step.carried.update(effect.results)
+            find = partial(self._find_results, step, effect) if self._folds else step.run_effects
+            step.promised.update(dict.fromkeys(effect.results, find))
+            values = iter(effect.results)
+            _set_step_values(self._metric, map_tensors(self._example, lambda _: Epilogue(step).stand_in(next(values))))
+
+    def run(self, *args: Any, **kwargs: Any) -> List[Tensor]:
+        if not self._folds:
+            return tensors_in(self._keeper.run_now(self._method, self._parts, args, kwargs))
+        self._keeper.update_later(self._metric, self._parts, args, kwargs)
+        return []
+
+    @in_plain_torch
+    def _find_results(self, step: Step, effect: Effect) -> None:
+        args, kwargs = substitute(effect.arguments, Value, step.in_full_precision)
+        step.known.update(zip(effect.results, tensors_in(self._keeper.value_of_batch(self._metric, args, kwargs))))
+
+
+def _set_step_values(metric: Any, result: Any) -> None:
+    members: Dict[Any, Metric] = {None: metric}
+    if isinstance(metric, MetricCollection):
+        members = dict(zip(metric.keys(), metric.values(copy_state=False)))
+    for key, member in members.items():
+        internals.set_step_value(member, result if member is metric else result.get(key))
 
 
 def _copy_of(metric: Any) -> Any:
@@ -184,13 +270,7 @@ def _promised_result(
         return tape.autograd.dead_end(made, type(metric).__name__) if is_dead_end else made  # type: ignore[union-attr]
 
     with Recorder.paused():
-        result = map_tensors(example, promised)
-    members: Dict[Any, Metric] = {None: metric}
-    if isinstance(metric, MetricCollection):
-        members = dict(zip(metric.keys(), metric.values(copy_state=False)))
-    for key, member in members.items():
-        internals.set_step_value(member, result if member is metric else result.get(key))
-    return result
+        return map_tensors(example, promised)
 
 
 def _example_result(duplicate: Any, step: Step, arguments: Any) -> Any:

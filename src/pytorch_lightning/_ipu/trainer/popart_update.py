@@ -88,6 +88,32 @@ class PopARTUpdate:
         self._reset(None)
         return sum(losses[1:], losses[0]) if losses else None
 
+    def may_repeat(self, step: Step, request: Pass) -> bool:
+        """The update must be like the last, so that nothing can make it a whole step."""
+        if not step.ends_update:
+            return True
+        trainer, settings = self._trainer, self._settings
+        is_clipped_alike = (trainer.gradient_clip_val or None) == settings.clip_norm
+        if not is_clipped_alike or (settings.clip_norm and trainer.gradient_clip_algorithm == "value"):
+            return False
+        try:
+            settings.follow_optimizer()
+            is_usual = settings.trained & self._reached([request, *self._earlier_passes()]) <= self._ever_updated
+        except NotNative:
+            return False
+        return is_usual and self._has_updated and not self.zeroed and len(trainer.optimizers) == 1
+
+    def repeat(self, step: Step, request: Pass) -> None:
+        self._reset(step)
+        reached = self._reached([request])
+        self._dropped.refuse_adding(reached)
+        self._passes.append(request)
+        self._settings.note_backward(reached)
+        if step.ends_update:
+            self._clip_norm = self._settings.clip_norm
+            self.step(self._settings.optimizer, self._settings.optimizer.step, None)
+        self.finish()
+
     def end_call(self) -> None:
         """If it has ended in the middle of an update, the gradients of that update's steps are gone."""
         if self._is_automatic:

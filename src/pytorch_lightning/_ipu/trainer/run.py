@@ -10,6 +10,7 @@ from ..base.options import Geometry
 from ..base.processes import Processes
 from ..batching.batches import count_samples
 from ..device.lockstep import Lockstep
+from ..device.retention import Retention
 from ..tape.patches import following_steps
 from ..update import attribute
 from . import ahead_of_time, autoreport, checkpoints, checks, gathering, internals
@@ -34,9 +35,9 @@ _STAGES = {
 class Run:
     """Owns the loops, the queues and the patches of one call of the Trainer, from its set-up to its end."""
 
-    def __init__(self, trainer: "Trainer", strategy: "IPUStrategy", processes: Processes) -> None:
+    def __init__(self, trainer: "Trainer", strategy: "IPUStrategy", processes: Processes, retention: Retention) -> None:
         assert trainer.state.fn is not None
-        self._trainer, self._strategy, self._processes = trainer, strategy, processes
+        self._trainer, self._strategy, self._processes, self._retention = trainer, strategy, processes, retention
         self._stages: List[RunningStage] = _STAGES[trainer.state.fn]
         self._is_fit = trainer.state.fn == TrainerFn.FITTING
         self.loaders = LoaderConverter(trainer, processes)
@@ -75,7 +76,7 @@ class Run:
         is_shared = self._is_fit and self._processes.count > 1
         lockstep = undo.enter_context(Lockstep(self._processes)) if is_shared else None
         undo.enter_context(following_steps())
-        stages = Stages(trainer, self._processes, lockstep)
+        stages = Stages(trainer, self._processes, lockstep, self._retention)
         services = self._services = Services(trainer, stages, undo)
         for stage in reversed(self._stages):
             is_training = stage is RunningStage.TRAINING
@@ -104,9 +105,9 @@ class Run:
 
     def cast(self, batch: Any, dataloader_idx: int) -> Any:
         stage = running_stage(self._trainer)
-        if self._services is None or stage is None:
+        if self._services is None or stage not in self._services.stages.queues:
             return self._strategy.precision_plugin.cast_batch(batch)
-        return self._services.caster.cast(batch, (stage, dataloader_idx))
+        return self._services.caster.cast(batch, (stage, dataloader_idx), self._services.stages.queues[stage].staging)
 
     def begin_training_batch(self, batch: Any) -> None:
         if not self._has_announced:
@@ -137,7 +138,11 @@ class Run:
             return None
         return stages.weights.step_on_host
 
-    def close(self) -> None:
+    def close(self, has_succeeded: bool) -> None:
+        """The programs outlast only a run that has succeeded, and whose purpose was not to compile them."""
         steps = [] if self.training_loop is None else [self.training_loop.updates.close]
-        steps += [] if self._services is None else [self._services.stages.device.close]
+        retains = has_succeeded and not (self._strategy.compile_only or self._strategy.autoreport)
+        if self._services is not None:
+            stages = self._services.stages
+            steps += [stages.retain_programs if retains else self._retention.clear, stages.device.close]
         finish([*steps, self._undo.close])

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Iterator
 
 from ...trainer.states import RunningStage
 from ...utilities.model_helpers import is_overridden
+from ..batching.batches import batches_per_round
+from ..batching.workers import Grouping
 from ..schedule.queue import StepQueue
 from ..tape.step import Step
 from . import internals
@@ -29,16 +31,19 @@ class Services:
         self.caster = BatchCaster(trainer.precision_plugin)  # type: ignore[arg-type]
         self.logging, self.metrics, self.costs = Logging(trainer, stages), Metrics(trainer, stages), CostReport(stages)
         self.has_transfer_hooks = internals.overrides_any(trainer, _TRANSFER_HOOKS)
-        self._hooks = HookWatch(trainer, stages.weights, self.caster, self.costs)
+        self._hooks = HookWatch(trainer, stages, self.caster, self.costs)
         for context in (self.metrics.watched(), self.logging.deferring(), self._hooks.watching()):
             undo.enter_context(context)
 
-    def begin_loader(self, stage: RunningStage, queue: StepQueue, dataloader_idx: int) -> None:
-        """Looks again at what a hook may have changed since the last pass over a loader."""
+    def begin_loader(self, stage: RunningStage, queue: StepQueue, dataloader_idx: int, batches: float) -> None:
+        """Looks again at what a hook may have changed since the last pass. This one takes so many ``batches``."""
         trainer, lookahead = self._trainer, self.stages.lookahead[stage]
         self.metrics.follow_module()
         self._hooks.forget_hooks()
         queue.reader.forget_guesses()
+        queue.repeater.forget()
+        if queue.replayer.word is not None:
+            queue.replayer.word.begin_pass()
         queue.caller.cache.settings.period = trainer.current_epoch, dataloader_idx
         combined, lookahead.fetcher = internals.combined_loader_of(trainer, stage), internals.fetcher_of(trainer, stage)
         is_alone = combined is not None and (
@@ -49,10 +54,26 @@ class Services:
         lookahead.may_end_early = stage is RunningStage.TRAINING and is_overridden(
             "on_train_batch_start", trainer.lightning_module
         )
+        queue.repeater.is_loader_plain = is_alone and combined.is_plain(dataloader_idx)
+        if combined is not None:
+            combined.around_fetch = queue.staging.watching_loader
+        if is_alone:
+            halves = trainer.precision_plugin.precision == "16-true" and not self.has_transfer_hooks
+            size = batches_per_round(queue.packing.geometry.micro_batches)
+            combined.group_batches(Grouping(size, batches, halves, lookahead.may_end_early))
 
     @contextmanager
     def recording(self, queue: StepQueue, step: Step) -> Iterator[None]:
-        with queue.recording(step, self.caster.halves()):
+        self.stages.recall_loans()
+        with self.costs.timing_python(queue), queue.recording(step, self.caster.halves()):
             yield
         self.caster.learn(step)
         self.costs.note_copies(queue.caller.cache.settings.step_name)
+
+    def deliver(self, queue: StepQueue) -> None:
+        """Hands out the results of the steps that the device has run, and then lets go of their batches."""
+        steps = queue.deliver()
+        self.logging.show(steps)
+        queue.staging.end_call()
+        for step in steps:
+            step.release()

@@ -9,7 +9,8 @@ from ..device.cache import ProgramCache, StageSettings
 from ..device.device import Device
 from ..device.lockstep import Lockstep
 from ..device.randomness import RandomStream
-from ..device.weights import Weights
+from ..device.retention import Retention
+from ..replay.word import Word
 from ..schedule.caller import Caller
 from ..schedule.forecast import Forecaster
 from ..schedule.native_packing import NativePacking
@@ -39,13 +40,15 @@ def running_stage(trainer: "Trainer") -> Optional[RunningStage]:
 class Stages:
     """Builds the queues, each with its own tape and programs. One of them at a time holds the IPUs."""
 
-    def __init__(self, trainer: "Trainer", processes: Processes, lockstep: Optional[Lockstep]) -> None:
-        self._trainer, self.processes, self.lockstep = trainer, processes, lockstep
+    def __init__(
+        self, trainer: "Trainer", processes: Processes, lockstep: Optional[Lockstep], retention: Retention
+    ) -> None:
+        self._trainer, self.processes, self.lockstep, self._retention = trainer, processes, lockstep, retention
         self._strategy: IPUStrategy = trainer.strategy  # type: ignore[assignment]
         self._precision = self._strategy.precision_plugin.precision
         broadcast = processes.broadcast if lockstep is None else lockstep.broadcast
         self._broadcast = broadcast if processes.count > 1 else None
-        self.weights = Weights(trainer.lightning_module, may_overflow=self._precision != "32-true")
+        self.weights = retention.weights_for(trainer.lightning_module, self._precision)
         self.device = Device(self.weights, RandomStream(self._broadcast), is_shared=lockstep is not None)
         self.queues: Dict[RunningStage, StepQueue] = {}
         self.lookahead = {stage: Lookahead(halves=self._precision == "16-true") for stage in HOOKS}
@@ -83,7 +86,24 @@ class Stages:
 
     def _queue(self, stage: RunningStage, caller: Caller, packing: GuessingPacking) -> StepQueue:
         reader = Forecaster(caller, packing, self.lookahead[stage])
-        return StepQueue(caller, Recorder(self.weights, self._precision), packing, reader)
+        graph, caller.cache.programs = self._retention.take(stage, caller.cache.settings.options)
+        self.device.adopt(caller.cache.programs)
+        is_manual = stage is RunningStage.TRAINING and not self._trainer.lightning_module.automatic_optimization
+        word = Word(HOOKS[stage]) if self._strategy.static_graph and not is_manual else None
+        return StepQueue(caller, Recorder(self.weights, self._precision, graph), packing, reader, word)
+
+    def recall_loans(self) -> None:
+        for queue in self.queues.values():
+            queue.staging.recall_loans()
+
+    def retain_programs(self) -> None:
+        """Leaves the programs to the Trainer's next run. Those that several processes share end with this one."""
+        for stage, queue in self.queues.items():
+            cache = queue.caller.cache
+            is_shared = self.lockstep is not None and stage is RunningStage.TRAINING
+            programs = [program for program in cache.programs if program.can_serve_later_runs and not is_shared]
+            self.device.hand_over(programs)
+            self._retention.keep(stage, cache.settings.options, queue.recorder.tracker.graph, programs)
 
     def _settings(self, stage: RunningStage, trains: bool) -> StageSettings:
         strategy, given = self._strategy, self._strategy.given_options

@@ -7,7 +7,7 @@ waits in the queue. The update of the call's last batch has the device run them 
 from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -42,6 +42,16 @@ class _Turn(NamedTuple):
     ends_epoch: bool
 
 
+class _Fetched:
+    """Gives Lightning's loop a batch that has been taken from its fetcher already."""
+
+    def __init__(self, item: Any, done: bool) -> None:
+        self._item, self.done = item, done
+
+    def __next__(self) -> Any:
+        return self._item
+
+
 class TrainingLoop:
     """Takes the optimization of each batch from Lightning, and ends a call early if an epoch or the run does."""
 
@@ -52,7 +62,8 @@ class TrainingLoop:
         services.stages.queues[_STAGE] = services.stages.weights.training_queue = self._queue
         self._backlog = self._queue.backlog
         self.updates = Updates(trainer, self._queue, native_packing)
-        self._closure, self._counter = PlainClosure(trainer, self.updates), CallCounter(trainer, self._queue, undo)
+        self._closure = PlainClosure(trainer, self.updates, self._queue, services.caster)
+        self._counter = CallCounter(trainer, self._queue, undo)
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._accumulation, self._row_size = trainer.accumulate_grad_batches, 0
         self._turn: Optional[_Turn] = None
@@ -70,7 +81,8 @@ class TrainingLoop:
     def _follow_hooks(self) -> None:
         trainer = self._trainer
         self._is_plain = self._is_automatic and not hook_scan.watches_update(trainer)
-        self._has_listeners = hook_scan.watches_batches(trainer)
+        self._has_listeners = hook_scan.watches_batches(trainer, hook_scan.BATCH_HOOKS)
+        self._may_skip_loop = self._is_plain and not (self._has_listeners or self._services.has_transfer_hooks)
         # Otherwise the user's code goes on after `optimizer_step`, and may add to the step.
         self._ends_with_update = self._is_automatic and not is_overridden("optimizer_step", trainer.lightning_module)
 
@@ -96,6 +108,11 @@ class TrainingLoop:
     def _run_batch(self, stock: Callable, fetcher: Any) -> None:
         if self._is_new_pass:
             self._begin_pass()
+        self._queue.staging.rows = self.geometry.micro_batches
+        self._queue.repeater.note_users_python()
+        if self._may_skip_loop and self._queue.repeater:
+            fetcher = self._repeat_uneventful_batches(fetcher)
+            self._queue.repeater.note_users_python()
         self._counter.begin_batch()
         self._services.costs.ignore_copies()
         with self._until_batch_ends:
@@ -103,6 +120,31 @@ class TrainingLoop:
         self._services.costs.note_copies("on_train_batch_end")
         if self._backlog.steps:
             self._after_missing_batch()
+
+    def _repeat_uneventful_batches(self, fetcher: Any) -> Any:
+        """Leaves out Lightning's loop for the batches that no call, validation or hook follows, if their steps repeat.
+
+        Returns the fetcher from which Lightning is to take the next batch.
+        """
+        trainer, progress, repeater = self._trainer, self._loop.batch_progress, self._queue.repeater
+        geometry, ready = self.geometry, progress.current.ready
+        count = min(-(ready + 1) % geometry.micro_batches, internals.count_uneventful_batches(trainer, fetcher))
+        if count:
+            self._counter.begin_batch()
+        for batch_idx in range(ready, ready + count):
+            if trainer.should_stop or trainer.received_sigterm:
+                break
+            item = next(fetcher)
+            if not repeater.is_loader_plain:
+                repeater.note_users_python()
+            batch = trainer.strategy.batch_to_device(item[0]) if item[0] is not None and not fetcher.done else None
+            step = self._queue.new_step(batch)
+            step.context = BatchContext(batch, None, not internals.is_between_batches(trainer))
+            step.ends_update, step.later_batches = (batch_idx + 1) % geometry.per_update == 0, ready + count - batch_idx
+            if batch is None or self._closure.repeat(step, (batch,), batch_idx, geometry.per_update) is None:
+                return _Fetched(item, fetcher.done)
+            internals.count_whole_batch(trainer, progress, step.batch, None)
+        return fetcher
 
     @uninterrupted
     def optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any]) -> Any:
@@ -115,12 +157,39 @@ class TrainingLoop:
         if not (turn.ends_call or self._is_automatic):
             self._hold_schedulers()
         try:
+            outputs = self._repeat(arguments, turn) if self._is_plain and self._queue.repeater else None
+            if outputs is not None:
+                return outputs
             with self._counter.drafting():
                 return self._optimize(stock, arguments, turn)
         finally:
             self._turn = None
             if turn.ends_call and self._backlog.has_run(turn.step):
                 finish([self._counter.count_batch, self._counter.count_call])
+
+    def _repeat(self, arguments: Dict[str, Any], turn: _Turn) -> Optional[Dict[str, Any]]:
+        outputs = self._closure.repeat(turn.step, [*arguments.values()], self._loop.batch_idx, self.geometry.per_update)
+        if outputs is not None and turn.ends_call:
+            self._trainer.strategy.optimizer_step(self._trainer.optimizers[0], lambda: None)
+        return outputs
+
+    @property
+    def has_repeated_step(self) -> bool:
+        """Whether the batch's step waits in the queue already, so that its update needs no closure."""
+        return self._turn is not None and self._backlog.running is None and self._turn.step in self._backlog.steps[-1:]
+
+    def call_device(self) -> None:
+        """Has the device run the steps that wait, and hands their results to Lightning."""
+        self._queue.flush(is_last=self._turn is None or self._turn.ends_epoch)
+        self.updates.end_call()
+        self._services.deliver(self._queue)
+
+    def call_step(self, arguments: Sequence[Any]) -> Any:
+        """Calls the module's ``training_step``, or replays it."""
+        module = self._trainer.lightning_module
+        if self._backlog.running is None:
+            return module.training_step(*arguments)
+        return self._queue.replayer.call_step(module, "training_step", arguments)
 
     def _optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any], turn: _Turn) -> Any:
         if self._is_plain:
@@ -146,13 +215,8 @@ class TrainingLoop:
             yield
         self._services.stages.device.draws_on_host |= turn.step.draws
         if turn.ends_call:
-            self._call_device(turn.ends_epoch)
+            self.call_device()
         self._queue.weights.serve_unwatched_views()
-
-    def _call_device(self, ends_epoch: bool) -> None:
-        self._queue.flush(ends_epoch)
-        self.updates.end_call()
-        self._services.logging.show(self._queue.deliver())
 
     def _next_turn(self, arguments: Dict[str, Any]) -> _Turn:
         trainer, geometry, count = self._trainer, self.geometry, self._loop.batch_progress.current.ready
@@ -199,7 +263,7 @@ class TrainingLoop:
         ):
             outputs = stock()
         queue.flush()
-        self._services.logging.show(queue.deliver())
+        self._services.deliver(queue)
         return outputs
 
     # Calls that end without their last step
@@ -222,7 +286,7 @@ class TrainingLoop:
     def _end_call_early(self) -> None:
         try:
             self.updates.follow_weights()
-            self._call_device(ends_epoch=True)
+            self.call_device()
         finally:
             self._counter.count_call()
         internals.publish_logs(self._trainer)
@@ -250,7 +314,8 @@ class TrainingLoop:
 
     def _begin_pass(self) -> None:
         trainer, self._is_new_pass = self._trainer, False
-        self._services.begin_loader(_STAGE, self._queue, 0)
+        left = trainer.num_training_batches - self._loop.batch_progress.current.ready
+        self._services.begin_loader(_STAGE, self._queue, 0, left)
         self.updates.expect_batches(trainer.num_training_batches, self.geometry)
         if may_yield_none(internals.combined_loader_of(trainer, _STAGE).iterables):
             self.note_missing_batch()
@@ -263,6 +328,7 @@ class TrainingLoop:
     def _validate(self, stock: Callable[[], Any]) -> Any:
         """A validation between two batches of a call finds the weights, the buffers and the logs of the CPU."""
         if self._backlog.steps:
+            self._queue.staging.recall_loans()
             with internals.as_in_training(self._trainer):
                 self._queue.weights.expose()
                 self._services.logging.show_waiting()

@@ -29,6 +29,12 @@ class Update(Protocol):
     def finish(self) -> Optional[Tensor]:
         """Ends the step, and returns the loss if PopART is to derive it."""
 
+    def may_repeat(self, step: Step, request: Pass) -> bool:
+        """Tells whether it can do its part of a step that makes just this backward pass, without the tape."""
+
+    def repeat(self, step: Step, request: Pass) -> None:
+        """Does that part, for a step that has its plan already."""
+
     def end_call(self) -> None: ...
 
     def use_options(self, options: Any) -> None: ...

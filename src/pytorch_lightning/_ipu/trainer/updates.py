@@ -22,6 +22,7 @@ from ..tape.step import Step
 from ..update import loss_scale
 from ..update.attribute import own_gradient
 from ..update.kinds import NotNative
+from ..update.optimizers import parameters_of
 from ..update.twin import require_module_parameters
 from . import hook_scan
 from .popart_update import PopARTUpdate, obstacle_here
@@ -131,6 +132,8 @@ class Updates:
             if step is None:
                 self._queue.hide_buffers()
             self._queue.caller.cache.retire_all()
+            self._queue.repeater.forget()
+            self._queue.replayer.replayed = None
             whole = WholeStepUpdate(self._trainer, self._queue, self._scale, self._dropped, obstacle)
             self._current, self._reason = whole, obstacle.reason
             rank_zero_info(f"IPU: the program holds torch's own backward pass and optimizer, since {obstacle.reason}")
@@ -197,7 +200,7 @@ class Updates:
                 self._returned = None
             with self._recorder.paused():
                 for optimizer in optimizers:  # it may keep those of a layer that has been replaced
-                    require_module_parameters(optimizer, self._weights.names, tracker.has_taken)
+                    require_module_parameters(optimizer, self._weights.names, tracker.inputs.has_taken)
             step.loss = self._do(lambda update: update.finish())
 
     def note_loss(self, loss: Any) -> None:
@@ -209,13 +212,24 @@ class Updates:
         if self._returned is not None and self._current is self._popart:
             self._popart.undivided[self._recorder.template(divided, "operand")] = self._returned
 
-    def backward_from(self, loss: Tensor, divisor: int) -> None:
-        """Does what Lightning would with ``loss / divisor``."""
+    def backward_from(self, loss: Tensor, divisor: int) -> Pass:
+        """Does what Lightning would with ``loss / divisor``, and returns that backward pass."""
         with self._recorder.paused():
             root = self._recorder.tracker.value(loss)
             if self._current is self._popart:
                 self._popart.undivided[root] = loss
-            self.backward(Pass({root: None}, None, False, divisor))
+            request = Pass({root: None}, None, False, divisor)
+            self.backward(request)
+        return request
+
+    def may_repeat(self, step: Step, request: Pass) -> bool:
+        return self._current.may_repeat(step, request)
+
+    def repeat(self, step: Step, request: Pass, is_first: bool) -> None:
+        """Does the update's part of a step that has been repeated. The first of an update clears the gradients."""
+        if is_first:
+            self.clear(parameters_of(self._trainer.optimizers[0]), True)
+        self._current.repeat(step, request)
 
     def backward(self, request: Pass) -> None:
         if self._scale.is_needed and self._scale.value is None:

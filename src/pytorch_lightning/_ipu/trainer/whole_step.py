@@ -122,6 +122,14 @@ class WholeStepUpdate:
                 state.restore()
         return None
 
+    def may_repeat(self, step: Step, request: Pass) -> bool:
+        """An optimizer's Python counts and decides, so it runs for each update."""
+        return not step.ends_update and not self._dropped.consumed
+
+    def repeat(self, step: Step, request: Pass) -> None:
+        self._scale_for(step)
+        self._packing.note(step, Notes(self._gradients.add_again(step), False, []))
+
     def end_call(self) -> None:
         """The gradients stay in their buffers, as they would on the CPU."""
 

@@ -159,6 +159,13 @@ class Gradients:
         self._stored.update(parts)
         return Accumulation(sums, True)
 
+    def add_again(self, step: Step) -> Accumulation:
+        """For a step that has the plan of an earlier one, which did nothing with the gradients but add to them."""
+        names = [self.keeps[leaf] for leaf in step.plan.leaves if leaf in self.keeps]
+        step.known.update({self._keep_of[name]: float(name in self._stored) for name in names})
+        self._stored.update(names)
+        return Accumulation({buffer: step.plan.writes[buffer] for buffer in map(buffer_name, names)}, True)
+
     # Between steps
 
     def lend(self, name: str) -> None:

@@ -1,0 +1,265 @@
+"""Runs a call's Python once more, under a proof, and turns what it has done into a region."""
+
+from contextlib import contextmanager
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Set
+
+import torch
+from torch import Tensor, nn
+
+from ..base import trees
+from ..base.calls import SHARE_MEMORY_UNSEEN, Arguments, Keywords, find, function_name, tensors_in
+from ..base.errors import Line, users_line
+from ..base.modes import plain_torch
+from ..base.private import is_cpu_autocast_enabled, owner_of, without_modes, without_subclasses
+from ..tape import functions
+from ..tape.graph import Kind, Value
+from ..tape.host_log import HostCall
+from ..tape.recorder import Recorder
+from ..tape.script import Preview
+from ..tape.stand_ins import StandIn
+from ..tape.tracker import DeviceWeights
+from .footprint import Footprint
+from .guards import Guards
+from .host_work import HostWork
+from .knowledge import ATOMS, Unproven
+from .proof import Proof
+from .region import Region, TapeChange, requires_grad, states_of
+from .results import ResultPattern
+from .signature import Signature, switches
+
+# These rules of the tape decide nothing by a host tensor's values but through a logged call, and keep no state.
+_REPEATABLE_RULES = {
+    "__getitem__", "__setitem__", "as_tensor", "batch_norm", "bernoulli", "bernoulli_", "cat", "concat", "concatenate",
+    "cpu", "cross_entropy", "embedding", "empty_like", "expand_as", "exponential_", "full_like", "gru",
+    "gumbel_softmax", "instance_norm", "is_contiguous", "lstm", "multi_head_attention_forward", "new", "new_empty",
+    "new_full", "new_ones", "new_tensor", "new_zeros", "normal", "normal_", "one_hot", "ones_like", "rand_like",
+    "randn_like", "reshape_as", "rnn_relu", "rnn_tanh", "squeeze_", "stack", "stride", "to", "type", "type_as",
+    "uniform_", "unsqueeze_", "view_as", "zeros_like",
+}  # fmt: skip
+_UNREPEATABLE_ON_HOST = {*SHARE_MEMORY_UNSEEN, "apply_", "as_strided", "backward", "grad", "register_hook", "set_"}
+_HIDDEN_FROM_MODES = {"alias", "select", "slice", "unsqueeze"}  # torch 2.0 indexes a plain tensor behind their back
+_LEAST_CALLS = 3  # fewer take no longer than a replay
+
+
+class Obstacle(NamedTuple):
+    """Why a call is not skipped."""
+
+    reason: str
+    line: Optional[Line]
+
+
+class Recording:
+    """Witnesses one call. There are two ways to fail: the proof, or anything that a replay would not repeat."""
+
+    def __init__(self, recorder: Recorder, weights: DeviceWeights, signature: Signature, is_step: bool) -> None:
+        self._recorder, self._tracker, self._weights = recorder, recorder.tracker, weights
+        self._signature, self._is_step = signature, is_step
+        self.footprint = Footprint(self._tracker.is_weight)
+        self.proof = Proof(self.footprint, self.give_up_proof)
+        self.takes_word = False  #: whether the region may do without a proof
+        self.unproven: Optional[Obstacle] = None
+        self.unrepeatable: Optional[Obstacle] = None
+        self._used_weights: Dict[int, Tensor] = {}
+        self._seen: Set[int] = set(signature.found)  # the host tensors whose origin is known
+        self._device_calls = self._depth = 0
+        tracker, step = self._tracker, self._tracker.step
+        self._switches, self._unchanging = switches(), self._what_must_not_change()
+        self._counts, self._states = dict(tracker.counts), states_of(tracker, list(tracker.weight_memories))
+        self._lengths = len(tracker.log.entries), len(step.known), len(step.logs), len(step.effects)
+        self._promised = set(step.promised)
+
+    def run(self, function: Callable, args: Arguments, kwargs: Keywords) -> Any:
+        log, step = self._tracker.log, self._tracker.step
+        for item in (*self._signature.shared, *map(type, self._signature.found.values())):
+            self.proof.attempt(self.footprint.admit, item)
+        if self.unproven is None or self.takes_word:
+            log.witness, step.on_read = self, lambda: self.forbid("it reads a value that the device computes")
+        try:
+            return self.proof.run(function, args, kwargs)
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        """From here on, the modules within the call are sites of their own."""
+        if self._tracker.log.witness is self:
+            self._tracker.log.witness = self._tracker.step.on_read = None
+
+    def give_up_proof(self, reason: str) -> None:
+        self.unproven = self.unproven or Obstacle(reason, users_line())
+        self.proof.stop()
+        if not self.takes_word:
+            self._leave()
+
+    # As the tape's witness
+
+    def forbid(self, reason: str) -> None:
+        self.unrepeatable = self.unrepeatable or Obstacle(reason, users_line())
+        self.proof.stop()
+        self._leave()
+
+    @contextmanager
+    def device_call(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Iterator[None]:
+        takes_function = any(callable(each) and not isinstance(each, type) for each in (*args, *kwargs.values()))
+        is_known = name in _REPEATABLE_RULES or name not in functions.RULES
+        if not (is_known and _is_torchs(func)) or takes_function or name.endswith("="):
+            self.forbid(f"it calls `{name}` on a result of the device")
+        self._device_calls, self._depth = self._device_calls + 1, self._depth + 1
+        try:
+            yield
+        except BaseException:
+            self.forbid(f"`{name}` raises an exception")
+            raise
+        finally:
+            self._depth -= 1
+
+    def note_host_call(self, call: HostCall, is_operator: bool) -> None:
+        name = function_name(call.func)
+        with without_modes():
+            is_plain = _is_data((call.args, tuple(call.kwargs.values()), call.results)) and _is_torchs(call.func)
+        is_hidden = is_operator and not self._depth and name not in _HIDDEN_FROM_MODES
+        if not is_plain or is_hidden or name in _UNREPEATABLE_ON_HOST or name.endswith("="):
+            self.forbid(f"it calls `{name}` on the host")
+        elif (torch.is_inference_mode_enabled(), is_cpu_autocast_enabled()) != self._switches[:2]:
+            self.forbid("it switches autocast or inference mode for a call on the host")
+        for tensor in tensors_in((call.args, call.kwargs)):
+            self.note_handover(tensor)
+        self._seen.update(map(id, call.results))
+
+    def note_handover(self, tensor: Tensor) -> None:
+        """Within a call on the device, an unknown tensor is a template that a rule of the tape has made."""
+        is_known = id(tensor) in self._seen or id(tensor) in self.footprint.objects
+        if type(tensor) not in (Tensor, nn.Parameter):
+            self.forbid("it uses a view of a weight that was taken outside the step")
+        elif not is_known and not self._depth:
+            self.give_up_proof("it uses a tensor of unknown origin")
+
+    def note_weight(self, weight: Tensor) -> None:
+        self._used_weights[id(weight)] = weight
+
+    # The region
+
+    def _what_must_not_change(self) -> Any:
+        tracker = self._tracker
+        special = tracker.count_special_cases() + self._recorder.autograd.count_python_on_the_way()
+        return special, tracker.is_in_plain_state, len(self._weights.names), tracker.graph.offloads
+
+    def region(self, result: Any, describe: Callable[[], Signature]) -> Optional[Region]:
+        """Returns the region, or notes the obstacle. ``describe`` gives the signature of the arguments as they are."""
+        has_restored_switches = switches() == self._switches
+        with plain_torch(), without_subclasses():
+            try:
+                if self.unrepeatable is None and (self.unproven is None or self.takes_word):
+                    if not has_restored_switches or self._what_must_not_change() != self._unchanging:
+                        raise Unproven("it changes more than the tape")
+                    after = describe()
+                    if (after.key, *after.found) != (self._signature.key, *self._signature.found):
+                        raise Unproven("it changes an argument")
+                    self._finish_proof()
+                    return self._build(result) if self.unproven is None or self.takes_word else None
+            except Unproven as error:
+                self.unrepeatable = Obstacle(str(error), None)
+        return None
+
+    def _finish_proof(self) -> None:
+        broken = None if self.unproven else next((each for each in self.footprint.guards if not each.holds()), None)
+        if broken is not None:
+            self.unproven = Obstacle(f"it changes {broken.subject()}", broken.line)
+        elif self.unproven is None and not self.footprint.objects.keys().isdisjoint(self._signature.found):
+            self.unproven = Obstacle("it also reaches one of its arguments in another way", None)
+
+    @property
+    def is_worthwhile(self) -> bool:
+        return self._is_step or self._device_calls >= _LEAST_CALLS
+
+    def _build(self, result: Any) -> Region:
+        tracker, step, is_proven = self._tracker, self._tracker.step, self.unproven is None
+        arguments, older = list(self._signature.found.values()), self.footprint.objects if is_proven else {}
+        places = {id(each): place for place, each in enumerate(arguments)}
+        returned: Dict[int, Tensor] = {}
+        foreign = {id(each.handle.memory) for each in arguments if type(each) is StandIn and each.handle.memory}
+
+        def collect(item: Any) -> Optional[int]:
+            if type(item) is Tensor and id(item) not in places:
+                if id(item) not in self._seen:
+                    raise Unproven("it returns a tensor of unknown origin")
+                returned[id(item)] = item
+                return 0
+            return places.get(id(item))
+
+        ResultPattern(result, collect, older, foreign, tracker.value)
+        entries = tracker.log.entries[self._lengths[0] :]
+        work = HostWork(entries, arguments, list(returned.values()), step.known)
+        slot_of = lambda item: places.get(id(item), work.slot_of(item))
+        pattern = ResultPattern(result, slot_of, older, foreign, tracker.value)
+        change = self._change(work, list(returned.values()))
+        if not is_proven:
+            self._require_nothing_kept(pattern, change)
+        given = [each for each in arguments if type(each) is Tensor]
+        preview = Preview(entries, given, {each.value for each in work.inputs}, list(returned.values()))
+        guards = Guards(self.footprint.guards) if is_proven else None
+        region = Region(guards, older, change, work, pattern, preview, [slot_of(each) for each in returned.values()])
+        region.summary = [tracker.value(each) for each in trees.leaves_of(result) if type(each) is StandIn]
+        return region
+
+    def _change(self, work: HostWork, returned: List[Tensor]) -> TapeChange:
+        tracker, step, (_, known, logs, effects) = self._tracker, self._tracker.step, self._lengths
+        used = {**self._used_weights, **{id(each): each for each in self.footprint.weights}}
+        weights = {self._weights.names[key]: each for key, each in used.items()}
+        states = states_of(tracker, list(weights))
+        before = {name: self._states[name] for name in weights if name in self._states}
+        for name, (value, _) in states.items():
+            is_changed = value.node.kind is not Kind.WEIGHT and before.get(name, (None,))[0] is not value
+            if (is_changed and weights[name].requires_grad) or tracker.weight_memories[name].link is not None:
+                raise Unproven(f"it changes the parameter `{name}`")
+        results = {value for effect in step.effects[effects:] for value in effect.results}
+        if step.promised.keys() - self._promised - results:
+            raise Unproven("it uses a result of an earlier step")
+        if not self._is_step and (step.logs[logs:] or step.effects[effects:]):
+            raise Unproven("it logs, or calls a metric")
+        counts = {key: count for key, count in tracker.counts.items() if self._counts.get(key) != count}
+        current = {value for value, _ in states.values()}
+        owners = {
+            value: owner
+            for value, owner in tracker.owners.items()
+            if id(owner) in used and (value.node.kind is Kind.WEIGHT or value in current)
+        }
+        offloaded = [(work.slot_of(each), tracker.inputs.offloaded(each)) for each in returned]
+        return TapeChange(
+            weights=weights,
+            flags=list(map(requires_grad, weights.values())),
+            counts_before=list(map(self._counts.get, counts)),
+            counts=counts,
+            states_before=before,
+            states=states,
+            owners=owners,
+            place=tracker.place,
+            numbers={value: step.known[value] for value in list(step.known)[known:] if value.node.kind is Kind.NUMBER},
+            logs=step.logs[logs:],
+            effects=step.effects[effects:],
+            offloaded=[(place, each) for place, each in offloaded if place is not None and each is not None],
+        )
+
+    def _require_nothing_kept(self, pattern: ResultPattern, change: TapeChange) -> None:
+        """Without a proof, only the stand-ins that are still alive tell that the step has stored one."""
+        of_metrics = {value for effect in change.effects for value in effect.results}
+        for stand_in in self._tracker.step.kept():
+            value: Value = stand_in.handle.value
+            is_of_metric = not of_metrics.isdisjoint([value, *value.node.operands])
+            if id(stand_in) not in pattern.stand_ins and not is_of_metric:
+                raise Unproven("it keeps a tensor")
+
+
+def _is_torchs(func: Callable) -> bool:
+    """A function of the user's can ask for torch's dispatch too, and would then run unwatched."""
+    owner = owner_of(func)
+    return not owner or owner.startswith(("aten::", "poptorch", "torch.")) or owner == "torch"
+
+
+def _is_data(item: Any) -> bool:
+    if isinstance(item, (list, tuple)):
+        return all(map(_is_data, item))
+    if type(item) is slice:
+        return _is_data((item.start, item.stop, item.step)) and not find((item.start, item.stop, item.step), Tensor)
+    if type(item) in (Tensor, nn.Parameter):
+        return not item.requires_grad and item.layout is torch.strided
+    return type(item) in ATOMS or type(item) is torch.Generator or any(item is each for each in (bool, float, int))

@@ -1,0 +1,157 @@
+"""Turns the host tensors that a step hands to the device into inputs of the graph."""
+
+from typing import Any, Container, Dict, List, NamedTuple, Optional, Tuple
+
+import torch
+from torch import Tensor
+
+from ..base.errors import users_line
+from ..base.private import no_dispatch, to_dense
+from ..base.storages import storage_id
+from ..base.tensors import is_same
+from ..batching.staging import Staging
+from .graph import Form, Kind, Node, Value
+from .host_log import HostLog
+from .matching import Matcher
+from .plan import SMALL
+from .step import Step
+from .subclasses import as_plain
+
+OPERAND = "operand"  #: the purpose of a tensor that a call computes with. Any other is merely kept for the host
+
+
+class Offloaded(NamedTuple):
+    """A value of the graph that equals a host tensor, and is cheaper to compute on the device than to send."""
+
+    value: Value
+    cost: int  #: the bytes of the inputs that it follows from
+
+
+def constant_for(value: Value, tensor: Tensor) -> Optional[Tensor]:
+    """Returns what programs hold in the place of this input. If the tensor differs from that, they no longer may."""
+    node = value.node
+    if node.constant is not None and not is_same(node.constant, tensor):
+        node.constant = None
+    return node.constant
+
+
+class _FirstChoice(NamedTuple):
+    """The offloaded value that an operand has been in the first step, if any."""
+
+    value: Optional[Value]
+
+
+class Inputs:
+    """Has the inputs of the running step. Each is a copy of its tensor as that was when it was handed over."""
+
+    def __init__(self, matcher: Matcher, results: Container[int]) -> None:
+        """``results`` has the identities of the tensors that the device has computed in earlier steps."""
+        self._matcher, self._results, self.staging = matcher, results, Staging()
+        self.step: Step
+        self.begin(HostLog(None), {})
+
+    def begin(self, log: HostLog, halved: Dict[int, Tensor]) -> None:
+        """``halved`` has the batch's tensors in float16, by their identity."""
+        self.log, self._halved = log, halved
+        self._taken: Dict[Tuple[int, str], Tuple[Tensor, Value]] = {}
+        self._offloaded: Dict[int, Tuple[Tensor, Any, Offloaded]] = {}
+
+    def has_taken(self, tensor: Tensor) -> bool:
+        return (id(tensor), OPERAND) in self._taken
+
+    def from_memory_of(self, tensor: Tensor) -> List[Tuple[Tensor, Value]]:
+        storage = storage_id(tensor)
+        return [(each, value) for each, value in self._taken.values() if storage_id(each) == storage]
+
+    def earlier(self, tensor: Tensor, purpose: str) -> Optional[Value]:
+        """Returns the input that the tensor has become in this step, if it still has the same values."""
+        _, value = self._taken.get((id(tensor), purpose), (None, None))
+        return value if value is not None and is_same(self.step.known[value], tensor) else None
+
+    def value(self, tensor: Tensor, purpose: str) -> Value:
+        """Returns an input, or the value with which the device computes the same."""
+        if purpose == OPERAND and tensor.numel() > SMALL and self._matcher.graph.offloads:
+            offloaded = self._offloaded_as_before(tensor)
+            if offloaded is not None:
+                return offloaded
+        return self.take(tensor, purpose)
+
+    def take(self, tensor: Tensor, purpose: str) -> Value:
+        with no_dispatch():
+            if tensor.layout is not torch.strided:
+                return self._new(self.logged(to_dense, tensor), purpose)
+            value = self.earlier(tensor, purpose)
+            if value is not None:
+                self.log.add_handover(tensor, value, purpose, is_new=False)
+                return value
+            if 0 in tensor.stride() and tensor.numel() > SMALL:
+                return self._expanded(tensor, purpose)
+            return self._new(tensor, purpose)
+
+    def logged(self, op: Any, *args: Any) -> Tensor:
+        """Runs an operator of our own as a part of the step's work on the host."""
+        result = op(*args)
+        self.log.add_operator(op, args, {}, result)
+        return result
+
+    def _expanded(self, tensor: Tensor, purpose: str) -> Value:
+        compact = tensor
+        for dim, stride in enumerate(tensor.stride()):
+            compact = compact if stride else self.logged(torch.ops.aten.slice.Tensor, compact, dim, 0, 1)
+        value = self._new(compact, purpose)
+        return self._matcher.derive(Tensor.expand, [value], Form.of(tensor).dense(), tuple(tensor.shape))
+
+    def _new(self, tensor: Tensor, purpose: str) -> Value:
+        key = purpose, tensor.shape, tensor.dtype, tensor.stride()
+        node = self._matcher.find(key)
+        if node is None:
+            node = self._matcher.add(key, Node(Kind.INPUT, [Form.of(tensor).dense()]))
+            node.line = users_line()
+            may_stay = tensor.numel() > SMALL and id(tensor) not in self._results
+            if not tensor.numel() or (may_stay and not self.log.varies(tensor)):
+                node.constant = as_plain(tensor).detach().clone()
+        self.give(node.results[0], tensor, purpose)
+        self.log.add_handover(tensor, node.results[0], purpose, is_new=True)
+        return node.results[0]
+
+    def give(self, value: Value, tensor: Tensor, purpose: str, copy: Optional[Tensor] = None) -> None:
+        """Makes ``tensor`` the step's input ``value``. A ``copy`` has its values, and nobody will change that."""
+        step = self.step
+        if copy is None:
+            plain = as_plain(tensor)
+            copy = constant_for(value, plain)
+            copy = self.staging.copy(value, plain) if copy is None else copy
+            if id(tensor) in self._halved and not self.log.count_writes(tensor):
+                step.halved[value] = self._halved[id(tensor)]
+        step.known[value], self._taken[id(tensor), purpose] = copy, (tensor, value)
+        if id(tensor) in self._results:
+            step.carried.add(value)
+
+    # Host tensors that the device can compute itself
+
+    def offloaded(self, tensor: Tensor) -> Optional[Offloaded]:
+        _, state, offloaded = self._offloaded.get(id(tensor), (None, None, None))
+        return offloaded if offloaded is not None and state == self._state_of(tensor) else None
+
+    def note_offloaded(self, tensor: Tensor, offloaded: Offloaded) -> None:
+        self._offloaded[id(tensor)] = tensor, self._state_of(tensor), offloaded
+
+    def forget_offloaded(self, tensors: List[Any]) -> bool:
+        """Has the host send these after all, and tells whether that makes a difference."""
+        is_any = any(id(tensor) in self._offloaded for tensor in tensors)
+        if is_any:
+            self._matcher.graph.offloads = False
+            self._offloaded.clear()
+        return is_any
+
+    def _state_of(self, tensor: Tensor) -> Any:
+        return storage_id(tensor), self.log.count_writes(tensor)
+
+    def _offloaded_as_before(self, tensor: Tensor) -> Optional[Value]:
+        """A branch on the host costs nothing, and one on the device a program. So the first branch ends offloading."""
+        matcher, offloaded = self._matcher, self.offloaded(tensor)
+        value, key = None if offloaded is None else offloaded.value, ("offloaded", tensor.shape, tensor.dtype)
+        if (matcher.find(key) or matcher.add(key, _FirstChoice(value))).value is value:
+            return value
+        matcher.graph.offloads = False
+        return None

@@ -1,0 +1,44 @@
+"""Matches the calls of a running step with the nodes that earlier steps have made."""
+
+from typing import Any, Callable, Dict, Hashable, List
+
+from ..base.errors import users_line
+from .graph import Call, Form, Graph, Operand, Value
+
+
+class Matcher:
+    """The n-th call of a step with a certain key is the n-th node that the graph has under that key."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.place = graph, graph.start
+        #: For each list of equal nodes, by its identity, how many the running step has used.
+        self.counts: Dict[int, int] = {}
+
+    def restart(self) -> None:
+        self.place, self.counts = self.graph.start, {}
+
+    def find(self, key: Hashable) -> Any:
+        """Returns what the same occurrence of ``key`` has been in an earlier step, or ``None``."""
+        nodes = self.graph.nodes.get(key)
+        if nodes is not None:
+            count = self.counts.get(id(nodes), 0)
+            if count < len(nodes):
+                self.counts[id(nodes)] = count + 1
+                return nodes[count]
+        return None
+
+    def add(self, key: Hashable, node: Any) -> Any:
+        nodes = self.graph.nodes.setdefault(key, [])
+        nodes.append(node)
+        self.counts[id(nodes)] = len(nodes)
+        return node
+
+    def derive(self, func: Callable, operands: List[Value], form: Form, *constants: Any) -> Value:
+        """Records a call of our own, which needs no rehearsal since its result's form is given."""
+        key = (func, self.place, *operands, form, constants)
+        node = self.find(key)
+        if node is None:
+            arguments: Any = (*map(Operand, range(len(operands))), *constants), {}
+            node = self.add(key, Call(func, arguments, operands, [form], self.place))
+            node.line = users_line()
+        return node.results[0]
