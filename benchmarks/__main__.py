@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import report
 
-MEASURES = ("host_time", "tape", "traffic", "loading", "fit", "float16", "import_hook", "growth")
+MEASURES = ("pod", "host_time", "traffic", "fit", "float16", "import_hook", "growth")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -31,9 +31,7 @@ def describe_setup() -> Dict[str, str]:
 
 def print_header(run: Run) -> None:
     print(*run.setup.values(), sep="\n")
-    print(
-        "Everything runs on the emulator, with one thread. Times are CPU time; figures are median (min-max) of rounds."
-    )
+    print("Everything runs on the emulator, with one thread. Figures are the median (min-max) of the rounds.")
     if run.quick:
         print("This is a quick run, with too few rounds to quote.")
 

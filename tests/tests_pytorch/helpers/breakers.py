@@ -82,7 +82,7 @@ WAYS_TO_AN_ATTRIBUTE = dict(
     eval_=lambda held: eval("held.a"),
     map_vars=lambda held: next(map(vars, [held]))["a"],
     methodcaller=lambda held: operator.methodcaller("__getattribute__", "a")(held),
-    percent=lambda held: float("%(a)s" % vars(held)),
+    percent=lambda held: float("%(a)s" % vars(held)),  # noqa: UP031
     map_format=lambda held: float(next(map("{0.a}".format, [held]))),
     dict_descriptor=lambda held: Object.__dict__["__dict__"].__get__(held)["a"],
     fresh_holder=lambda held: Object(inner=held).inner.a,
@@ -317,7 +317,7 @@ def import_inside():
 @program
 def many_names():  # EXTENDED_ARG
     held = Object(**{f"a{i}": 1.0 for i in range(300)})
-    f = eval("lambda held:(" + "+".join(f"o.a{i}" for i in range(300)) + ")/300")
+    f = eval("lambda held:(" + "+".join(f"held.a{i}" for i in range(300)) + ")/300")
     return scaled_by(lambda net: f(held), lambda net: setattr(held, "a299", 90.0))
 
 

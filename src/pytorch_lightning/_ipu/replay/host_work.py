@@ -59,7 +59,9 @@ class HostWork:
         self._compile(entries, paces, {*outside, *map(storage_id, returned)}, known)
         at_risk = [each for storage in written & {*outside} for each in outside[storage] if 0 not in each.stride()]
         self._at_risk = [self._table.of_operand(each, as_at_first=True) for each in at_risk]
-        self._tallies = [(counters, amount) for amount, counters in tallies.items()]
+        #: The tensors that it only counts up, and their increments.
+        self.counters = [counter for counters in tallies.values() for counter in counters]
+        self._increments = [torch.tensor(amount) for amount, counters in tallies.items() for _ in counters]
         self._returned = {id(each): self._table.of_operand(each) for each in returned}
         self.outside = [each for tensors in outside.values() for each in tensors if not any(each is it for it in given)]
         #: It is equal for calls that have done the same.
@@ -139,8 +141,8 @@ class HostWork:
             for generator, state in states:
                 generator.set_state(state)
             return None
-        for counters, amount in self._tallies:
-            private.add_to_each(counters, amount)
+        if self.counters:
+            private.add_to_each(self.counters, self._increments)
         return slots
 
 

@@ -19,7 +19,7 @@ from ..tape.script import Preview
 from ..tape.stand_ins import StandIn
 from ..tape.tracker import DeviceWeights
 from .footprint import Footprint
-from .guards import Guards
+from .guards import Guards, form_of
 from .host_work import HostWork
 from .knowledge import ATOMS, Unproven
 from .proof import Proof
@@ -37,6 +37,7 @@ _REPEATABLE_RULES = {
     "uniform_", "unsqueeze_", "view_as", "zeros_like",
 }  # fmt: skip
 _UNREPEATABLE_ON_HOST = {*SHARE_MEMORY_UNSEEN, "apply_", "as_strided", "backward", "grad", "register_hook", "set_"}
+_UNGUARDED_METADATA = {"_backward_hooks", "_base", "_cdata", "_is_view", "_version", "is_inference", "retains_grad"}
 _HIDDEN_FROM_MODES = {"alias", "select", "slice", "unsqueeze"}  # torch 2.0 indexes a plain tensor behind their back
 _LEAST_CALLS = 3  # fewer take no longer than a replay
 
@@ -61,6 +62,7 @@ class Recording:
         self.unrepeatable: Optional[Obstacle] = None
         self._used_weights: Dict[int, Tensor] = {}
         self._seen: Set[int] = set(signature.found)  # the host tensors whose origin is known
+        self._questioned: Set[int] = set()  # the tensors whose form the Python has looked at
         self._device_calls = self._depth = 0
         tracker, step = self._tracker, self._tracker.step
         self._switches, self._unchanging = switches(), self._what_must_not_change()
@@ -133,6 +135,11 @@ class Recording:
         elif not is_known and not self._depth:
             self.give_up_proof("it uses a tensor of unknown origin")
 
+    def note_question(self, name: str, args: Arguments) -> None:
+        self._questioned.update(map(id, args))
+        if name in _UNGUARDED_METADATA:
+            self.forbid(f"it uses `{name}` of a tensor")
+
     def note_weight(self, weight: Tensor) -> None:
         self._used_weights[id(weight)] = weight
 
@@ -196,7 +203,13 @@ class Recording:
             self._require_nothing_kept(pattern, change)
         given = [each for each in arguments if type(each) is Tensor]
         preview = Preview(entries, given, {each.value for each in work.inputs}, list(returned.values()))
-        guards = Guards(self.footprint.guards) if is_proven else None
+        only_counted = {*map(id, work.counters)} - self._questioned  # whatever their form, they are counted up alike
+        needed = [
+            each
+            for each in self.footprint.guards
+            if each.read is not form_of or id(each.arguments[0]) not in only_counted
+        ]
+        guards = Guards(needed) if is_proven else None
         region = Region(guards, older, change, work, pattern, preview, [slot_of(each) for each in returned.values()])
         region.summary = [tracker.value(each) for each in trees.leaves_of(result) if type(each) is StandIn]
         return region

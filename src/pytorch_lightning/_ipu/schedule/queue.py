@@ -32,7 +32,7 @@ class StepQueue:
 
     :meth:`recording` puts a step onto the tape, :meth:`flush` has the device run the steps that wait, and
     :meth:`deliver` turns their stand-ins into real tensors. In between, the queue supplies any value that is asked for.
-    For a step that is known to do what an earlier one did, :meth:`repeat` takes the place of the first move.
+    For a step that is known to do what an earlier one did, the ``repeater`` takes the place of the tape.
     The ``packing`` says which steps share a call, and the ``reader`` how a value is got early.
     """
 
@@ -77,14 +77,11 @@ class StepQueue:
             finally:
                 step.is_running, backlog.running = False, None
 
-    def repeat(self, step: Step, match: Match, halved: Dict[int, Tensor]) -> Optional[Tuple[Any]]:
-        """Adds the step to those that wait, and returns its result, or ``None`` if it has to be recorded after all."""
-        result = self.repeater.fill(step, match, halved)
-        if result is not None:
-            self.reader.begin(step)
-            self.reader.finish(step, match.repetition.recorded)
-            self.backlog.steps.append(step)
-        return result
+    def add_repeated(self, step: Step, match: Match) -> None:
+        """Adds a step that the repeater has filled to those that wait."""
+        self.reader.begin(step)
+        self.reader.finish(step, match.repetition.recorded)
+        self.backlog.steps.append(step)
 
     def _begin(self, step: Step, halved: Dict[int, Tensor]) -> None:
         tracker, self.replayer.replayed = self.recorder.tracker, None

@@ -64,6 +64,9 @@ class Witness(Protocol):
 
     def note_handover(self, tensor: Tensor) -> None: ...
 
+    def note_question(self, name: str, args: Arguments) -> None:
+        """Is told that the step asks for a tensor's shape or the like."""
+
     def note_weight(self, weight: Tensor) -> None: ...
 
 

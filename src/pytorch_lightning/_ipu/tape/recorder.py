@@ -40,7 +40,6 @@ from .widening import run_and_tell
 _PLAIN = {int, str, type(None), torch.dtype, type(Ellipsis), torch.device, torch.memory_format, torch.layout}
 # torch has chosen these by the strides of a stand-in, which are not those of its values.
 _FOR_ANY_LAYOUT = dict.fromkeys([torch.ops.aten.view.default, unsafe_view], torch.reshape)
-_CHANGE_UNSEEN = {"_backward_hooks", "_base", "_cdata", "_is_view", "_version", "is_inference", "retains_grad"}
 _SWITCHES = {"_set_grad_enabled", "set_autocast_cpu_enabled", "set_autocast_enabled"}
 _UNWITNESSED = nullcontext()
 
@@ -61,8 +60,8 @@ class _Functions(TorchFunctionMode):
         name, is_poptorchs = _describe_function(func)
         with without_subclasses():
             if name in METADATA and name not in ("grad_fn", "is_leaf"):
-                if name in _CHANGE_UNSEEN:
-                    log.forbid_replay(f"it uses `{name}` of a tensor")
+                if log.witness is not None:
+                    log.witness.note_question(name, args)
                 return func(*args, **kwargs)
             if is_transformed():  # it hands us plain operators
                 log.forbid_replay("it uses `torch.func`")

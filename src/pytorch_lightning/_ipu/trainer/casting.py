@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..base import trees
 from ..base.private import version_of
-from ..batching.halving import halved, halved_batch
+from ..batching.halving import halved
 from ..batching.staging import Staging
 from ..tape.step import Step
 
@@ -38,7 +38,7 @@ class BatchCaster:
     def cast(self, batch: Any, source: Hashable, staging: Staging) -> Any:
         """Returns the batch for hooks and step. ``source`` names its loader."""
         if self._precision.precision != "16-mixed":
-            return halved_batch(batch, staging) if self._precision.precision == "16-true" else batch
+            return self._precision.cast_batch(batch, staging)
         self._source, self._copies, needed = source, [], self._needed.get(source)
         for position, tensor in enumerate(trees.tensors_of(batch)):
             # An inference tensor does not count its changes, so it is cast when its call is made.

@@ -31,9 +31,10 @@ class PlainClosure:
         for match in self._queue.repeater.matches(arguments):
             request = match.repetition.note
             if request.divisor == divisor and self._updates.may_repeat(step, request):
-                found = self._queue.repeat(step, match, self._caster.halves())
+                found = self._queue.repeater.fill(step, match, self._caster.halves())
                 if found is not None:
                     self._updates.repeat(step, request, is_first=batch_idx % divisor == 0)
+                    self._queue.add_repeated(step, match)
                     return found[0]
         return None
 

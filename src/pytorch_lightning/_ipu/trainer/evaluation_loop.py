@@ -81,8 +81,9 @@ class EvaluationLoop:
 
     def _repeat(self, step: Step, arguments: Sequence[Any]) -> Optional[Tuple[Any]]:
         for match in self._queue.repeater.matches(arguments):
-            found = self._queue.repeat(step, match, self._services.caster.halves())
+            found = self._queue.repeater.fill(step, match, self._services.caster.halves())
             if found is not None:
+                self._queue.add_repeated(step, match)
                 return found
         return None
 

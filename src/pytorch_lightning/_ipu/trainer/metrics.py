@@ -195,13 +195,11 @@ class Metrics:
             self._waiting.update(dict.fromkeys(parts, waiting))
         self.at_once(waiting.add, args, kwargs)
 
-    def value_of_batch(self, metric: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """Returns what its ``forward`` would, and leaves its state alone."""
+    def duplicate_of(self, metric: Any) -> Any:
+        """Returns a metric with the settings that this one has now, whose state does not matter."""
         if id(metric) not in self._duplicates:
             self._duplicates[id(metric)] = self.at_once(_copy_of, metric)
-        duplicate = self._duplicates[id(metric)]
-        duplicate.reset()
-        return duplicate(*args, **kwargs)
+        return self._duplicates[id(metric)]
 
     def _example(self, metric: Any, step: Step, arguments: Any) -> Any:
         key = id(metric), torch.is_grad_enabled(), *(value.form for value in find(arguments, Value))
@@ -225,7 +223,8 @@ class _MetricCall:
         self._keeper.note_call(step, self._parts)
         if effect.results:
             step.carried.update(effect.results)
-            find = partial(self._find_results, step, effect) if self._folds else step.run_effects
+            duplicate = self._keeper.duplicate_of(self._metric) if self._folds else None
+            find = step.run_effects if duplicate is None else partial(_find_results, duplicate, step, effect)
             step.promised.update(dict.fromkeys(effect.results, find))
             values = iter(effect.results)
             _set_step_values(self._metric, map_tensors(self._example, lambda _: Epilogue(step).stand_in(next(values))))
@@ -236,10 +235,12 @@ class _MetricCall:
         self._keeper.update_later(self._metric, self._parts, args, kwargs)
         return []
 
-    @in_plain_torch
-    def _find_results(self, step: Step, effect: Effect) -> None:
-        args, kwargs = substitute(effect.arguments, Value, step.in_full_precision)
-        step.known.update(zip(effect.results, tensors_in(self._keeper.value_of_batch(self._metric, args, kwargs))))
+
+@in_plain_torch
+def _find_results(duplicate: Any, step: Step, effect: Effect) -> None:
+    args, kwargs = substitute(effect.arguments, Value, step.in_full_precision)
+    duplicate.reset()
+    step.known.update(zip(effect.results, tensors_in(duplicate(*args, **kwargs))))
 
 
 def _set_step_values(metric: Any, result: Any) -> None:

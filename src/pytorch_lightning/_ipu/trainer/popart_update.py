@@ -60,6 +60,7 @@ class PopARTUpdate:
         self.undivided: Dict[Value, Tensor] = {}  #: the step's own loss, for each that Lightning has divided
         self._clip_norm: Optional[float] = None
         self._has_stepped = self._has_cleared = False
+        self._dropped_now: FrozenSet[str] = frozenset()  # by the running step's update
 
     def use_options(self, options: Any) -> None:
         self._cache.use_options(options)
@@ -124,6 +125,7 @@ class PopARTUpdate:
     def hand_over(self) -> List[Callable[[Update], Any]]:
         """Returns the running step's calls so far, and lets go of its stand-ins."""
         noted = self.noted
+        self._dropped.forget(list(self._dropped_now))
         self._reset(None)
         return noted
 
@@ -190,6 +192,7 @@ class PopARTUpdate:
         self._has_stepped, self._recorder.tracker.outdated = True, updated
         self.zeroed = set()
         self._ever_updated |= updated
+        self._dropped_now = reached - dropped.consumed - dropped.unkept
         dropped.consumed |= updated
         dropped.unkept |= reached - trained
         self.noted.append(partial(_step_with, settings.groups, optimizer, stock, closure))

@@ -124,6 +124,7 @@ class Updates:
         popart, step = self._popart, self._queue.backlog.running
         if self._current is not popart:
             return
+        obstacle = obstacle.with_traceback(None)  # its frames would keep stand-ins alive
         refused = self._refusal_of_whole_step(obstacle)
         if refused is not None:
             raise refused

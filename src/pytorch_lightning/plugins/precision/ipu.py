@@ -1,10 +1,11 @@
 import math
-from typing import Any, Union
+from typing import Any, Optional, Union
 
 from torch.nn import Module
 from typing_extensions import override
 
 from ..._ipu.batching.halving import halved, halved_batch
+from ..._ipu.batching.staging import Staging
 from .precision import Precision
 
 _PRECISIONS = {"32": "32-true", "32-true": "32-true", "16": "16-mixed", "16-mixed": "16-mixed", "16-true": "16-true"}
@@ -46,12 +47,12 @@ class IPUPrecision(Precision):
             halved(tensor, f"The weight `{name}`", "Use `precision='16-mixed'`")
         return module.half()
 
-    def cast_batch(self, batch: Any) -> Any:
+    def cast_batch(self, batch: Any, staging: Optional[Staging] = None) -> Any:
         """In the 16-bit modes, a copy of the batch with float16 in place of each floating-point tensor.
 
         ``convert_input`` would do this before the batch-transfer hooks, which run on the CPU and need float32.
         """
-        return batch if self.precision == "32-true" else halved_batch(batch)
+        return batch if self.precision == "32-true" else halved_batch(batch, staging)
 
 
 IPUPrecisionPlugin = IPUPrecision
