@@ -173,6 +173,5 @@ def plain_trainer(**flags: Any) -> pl.Trainer:
     return pl.Trainer(**{"devices": 1, "max_epochs": 1, **off, **flags})
 
 
-def ipu_trainer(device_iterations: int = 1, static_graph: bool = False, **flags: Any) -> pl.Trainer:
-    ours = {"static_graph": True} if static_graph else {}
-    return plain_trainer(accelerator="ipu", strategy=IPUStrategy(device_iterations=device_iterations, **ours), **flags)
+def ipu_trainer(device_iterations: int = 1, **flags: Any) -> pl.Trainer:
+    return plain_trainer(accelerator="ipu", strategy=IPUStrategy(device_iterations=device_iterations), **flags)

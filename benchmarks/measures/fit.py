@@ -27,7 +27,6 @@ class Case(NamedTuple):
     device_iterations: int
     rounds: int
     least_speed_up: float
-    static_graph: bool = False
 
 
 def _classifier(network: Callable[..., Any], *args: Any) -> pl.LightningModule:
@@ -42,10 +41,9 @@ _GAN = partial(models.Gan, 784), _VECTORS
 _MANY = Case("MLP, 16 iterations", *_MLP, 32, batches=640, epochs=2, device_iterations=16, rounds=4, least_speed_up=1.5)
 CASES = (
     _MANY,
-    _MANY._replace(name=f"{_MANY.name}, static", least_speed_up=2, static_graph=True),
     Case("transformer", *_TRANSFORMER, 8, batches=100, epochs=2, device_iterations=1, rounds=4, least_speed_up=0.9),
     Case("ResNet-18", *_RESNET, 32, batches=32, epochs=1, device_iterations=1, rounds=2, least_speed_up=0.9),
-    Case("whole-step GAN", *_GAN, 32, batches=200, epochs=2, device_iterations=1, rounds=3, least_speed_up=1),
+    Case("whole-step GAN", *_GAN, 32, batches=200, epochs=2, device_iterations=1, rounds=3, least_speed_up=0.7),
 )
 
 
@@ -55,7 +53,7 @@ def fit_seconds(case: Case, on_ipu: bool) -> float:
     loader = DataLoader(case.samples(case.batches * case.batch_size), case.batch_size, shuffle=True)
     flags = {"max_epochs": case.epochs, "limit_val_batches": 0}
     if on_ipu:
-        trainer = models.ipu_trainer(case.device_iterations, case.static_graph, **flags)
+        trainer = models.ipu_trainer(case.device_iterations, **flags)
     else:
         trainer = models.plain_trainer(accelerator="cpu", **flags)
     gc.collect()

@@ -6,6 +6,7 @@ is the lowering and the emulator's own work.
 
 import ctypes
 import gc
+import math
 import multiprocessing
 import re
 import sys
@@ -14,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Dict, Iterator, NamedTuple, Optional
+from typing import Any, Callable, Dict, Iterator, NamedTuple, Optional
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -25,6 +26,7 @@ from ..timing import cpu_seconds, interleave, ratios
 from ..workers import Worker
 
 FACTOR, WIDTH, DEVICE_ITERATIONS = 10, 256, 4
+LARGE_CALL, IMAGE = 512, (3, 32, 32)
 LINEAR = 12
 FLAT = 1.25  # more steps need no more memory, but the allocator's peak varies
 
@@ -74,7 +76,15 @@ def _status_mib(field: str) -> float:
     return int(kib) / 1024
 
 
-def _cost(size: Size) -> Dict[str, float]:
+def fit_with_large_calls(batches_per_call: int) -> Dict[str, float]:
+    network = nn.Sequential(nn.Conv2d(3, 4, 1, stride=8), models.PooledHead(4, models.CLASSES))
+    samples = models.Cycled(models.random_samples(256, IMAGE), 3 * batches_per_call * models.BATCH_SIZE)
+    trainer = models.ipu_trainer(batches_per_call, limit_val_batches=0)
+    trainer.fit(models.Classifier(network), DataLoader(samples, models.BATCH_SIZE))
+    return {"Size of a call": batches_per_call * models.BATCH_SIZE * math.prod(IMAGE) * 4 / 2**20}
+
+
+def _cost(run: Callable[[Any], Dict[str, float]], size: Any) -> Dict[str, float]:
     warm_up()  # a forked process maps torch's code in again, which would count as memory
     gc.collect()
     with suppress(AttributeError):  # glibc keeps freed memory, and the fit would reuse it unseen
@@ -82,12 +92,12 @@ def _cost(size: Size) -> Dict[str, float]:
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _status_mib("VmRSS")
-    return {**fit(size), "Memory of fit": _status_mib("VmHWM") - before}
+    return {**run(size), "Memory of fit": _status_mib("VmHWM") - before}
 
 
-def cost_in_a_fork(size: Size) -> Dict[str, float]:
+def cost_in_a_fork(size: Any, run: Callable[[Any], Dict[str, float]] = fit) -> Dict[str, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_cost, size).result()
+        return pool.submit(_cost, run, size).result()
 
 
 def measure(quick: bool) -> Iterator[Result]:
@@ -99,6 +109,12 @@ def measure(quick: bool) -> Iterator[Result]:
         worker.run(warm_up)
         fits = {name: partial(worker.run, cost_in_a_fork, size) for name, size in sizes.items()}
         costs = interleave(fits, 1 if quick else 3)
+        large = worker.run(cost_in_a_fork, LARGE_CALL, fit_with_large_calls)
+    label, note = (
+        f"Memory of fit / the {LARGE_CALL} batches of one call",
+        medians({name: [each] for name, each in large.items()}, "MiB"),
+    )
+    yield Result(label, EMULATOR, [large["Memory of fit"] / large["Size of a call"]], at_most(2.5), note)
     for name, (_, bounds) in LARGER.items():
         for what, bound in bounds.items():
             base, larger = ([cost[what] for cost in costs[each]] for each in ("base", name))

@@ -5,7 +5,7 @@ to evict its caches, so with a large model nobody can reach it on the emulator.
 """
 
 from functools import partial
-from typing import Any, Callable, Iterator, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Iterator, NamedTuple, Tuple
 
 import poptorch
 import torch
@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from .. import models
 from ..peers import LIGHTNING_2_0, PeerUnavailable
-from ..results import HOST, Result, Target, at_most, medians
+from ..results import HOST, Result, at_most, medians
 from ..timing import HostClock, Schedule, ratios
 from ..workers import Worker, take_turns
 
-STATIC_TARGET, MANY = at_most(0.7), 64
+TARGET = at_most(0.9)
 PEER = LIGHTNING_2_0.version
 Report = Callable[[float], None]
 
@@ -29,14 +29,13 @@ class Case(NamedTuple):
     optimizer: Callable[[nn.Module], torch.optim.Optimizer]
     sample_shape: Tuple[int, ...]
     schedule: Schedule
-    target: Optional[Target] = None  #: of the default
 
     @property
     def label(self) -> str:
         return f"Host time per step / {PEER}'s, {self.name}"
 
-    def batches(self, per_step: int = 1) -> models.ReadyMade:
-        return models.ReadyMade(models.random_samples(2, self.sample_shape), self.schedule.steps * per_step)
+    def batches(self) -> models.ReadyMade:
+        return models.ReadyMade(models.random_samples(2, self.sample_shape), self.schedule.steps)
 
 
 CASES = (
@@ -46,7 +45,6 @@ CASES = (
         models.adam,
         (32,),
         Schedule(25, 100, 10),
-        at_most(0.9),
     ),
     Case(
         "ResNet-18 in 62 groups", models.resnet18, models.adam_with_a_group_per_parameter, (3, 8, 8), Schedule(9, 4, 1)
@@ -54,10 +52,10 @@ CASES = (
 )
 
 
-def trainer_loop(case: Case, static_graph: bool, per_step: int, report: Report) -> None:
-    trainer = models.ipu_trainer(per_step, static_graph, limit_val_batches=0)
+def trainer_loop(case: Case, report: Report) -> None:
+    trainer = models.ipu_trainer(limit_val_batches=0)
     with HostClock(case.schedule, report).watching_executors():
-        trainer.fit(models.Classifier(case.network(), case.optimizer), case.batches(per_step))
+        trainer.fit(models.Classifier(case.network(), case.optimizer), case.batches())
 
 
 def bare_loop(case: Case, report: Report) -> None:
@@ -100,41 +98,27 @@ def empty_loop(case: Case, report: Report) -> None:
     trainer.fit(_WithoutGradients(case.network(), case.optimizer), case.batches())
 
 
-def _compare(case: Case, ours: Worker, static: Worker, peer: Worker, bare: Worker, floor: Worker) -> Iterator[Result]:
+def _compare(case: Case, ours: Worker, peer: Worker, bare: Worker, floor: Worker) -> Iterator[Result]:
     loops = {
-        "default": ours.stream(trainer_loop, case, False, 1),
-        "static": static.stream(trainer_loop, case, True, 1),
-        PEER: peer.stream(trainer_loop, case, False, 1),
+        "ours": ours.stream(trainer_loop, case),
+        PEER: peer.stream(trainer_loop, case),
         "floor": floor.stream(empty_loop, case),
         "bare": bare.stream(bare_loop, case),
     }
     seconds = take_turns(loops, case.schedule.rounds)
-    trainers = ("default", "static", PEER)
-    added = {name: [own - base for own, base in zip(seconds[name], seconds["bare"])] for name in trainers}
+    added = {name: [own - base for own, base in zip(seconds[name], seconds["bare"])] for name in ("ours", PEER)}
     figures = medians({**added, "floor": seconds["floor"], "bare loop": seconds["bare"]}, "us", 1e6)
     note = f"{figures}; {case.schedule.rounds} rounds of {case.schedule.timed_steps} steps"
-    yield Result(case.label, HOST, ratios(added["default"], added[PEER]), case.target, note)
-    yield Result(f"{case.label}, static", HOST, ratios(added["static"], added[PEER]), STATIC_TARGET)
+    yield Result(case.label, HOST, ratios(added["ours"], added[PEER]), TARGET, note)
     yield Result(f"Lightning's empty loop / {PEER}'s, {case.name}", HOST, ratios(seconds["floor"], added[PEER]))
-
-
-def _per_micro_batch(case: Case, one: Worker, many: Worker) -> Result:
-    few_calls = case._replace(schedule=case.schedule._replace(timed_steps=20, warm_up_steps=2))
-    loops = {"one": one.stream(trainer_loop, case, True, 1), "many": many.stream(trainer_loop, few_calls, True, MANY)}
-    seconds = take_turns(loops, case.schedule.rounds)
-    seconds["many"] = [each / MANY for each in seconds["many"]]
-    label = f"Host time per micro-batch, {MANY} in a call / 1, static"
-    return Result(label, HOST, ratios(seconds["many"], seconds["one"]), at_most(0.1), medians(seconds, "us", 1e6))
 
 
 def measure(quick: bool) -> Iterator[Result]:
     waiting = [case._replace(schedule=case.schedule._replace(rounds=3)) if quick else case for case in CASES]
-    with Worker() as ours, Worker() as static:
-        yield _per_micro_batch(waiting[0], ours, static)
-        try:
-            with Worker(LIGHTNING_2_0) as peer, Worker() as bare, Worker() as floor:
-                while waiting:
-                    yield from _compare(waiting[0], ours, static, peer, bare, floor)
-                    waiting.pop(0)
-        except PeerUnavailable as reason:
-            yield from (Result(case.label, HOST, [], STATIC_TARGET, str(reason)) for case in waiting)
+    try:
+        with Worker() as ours, Worker(LIGHTNING_2_0) as peer, Worker() as bare, Worker() as floor:
+            while waiting:
+                yield from _compare(waiting[0], ours, peer, bare, floor)
+                waiting.pop(0)
+    except PeerUnavailable as reason:
+        yield from (Result(case.label, HOST, [], TARGET, str(reason)) for case in waiting)

@@ -81,8 +81,7 @@ class _Repeating:
         return UPDATES * len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
-        for _ in range(UPDATES):
-            yield from self._batches
+        return iter(self._batches * UPDATES)
 
 
 def _loader(workload: Workload, rows: int, with_workers: Callable[..., Any]) -> Any:

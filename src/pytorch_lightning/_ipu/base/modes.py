@@ -2,7 +2,9 @@
 
 from contextlib import contextmanager, nullcontext
 from functools import wraps
-from typing import Any, Callable, Iterator, TypeVar, cast
+from typing import Any, Callable, ContextManager, Iterator, TypeVar, cast
+
+import torch
 
 from .private import (
     count_dispatch_modes,
@@ -17,6 +19,7 @@ from .private import (
 
 _Function = TypeVar("_Function", bound=Callable)
 _AUTOGRAD: Any = ("AutogradFunctionality", "ADInplaceOrView")
+_NO_CHANGE = nullcontext()
 
 
 @contextmanager
@@ -53,6 +56,17 @@ def with_autograd() -> Iterator[None]:
     finally:
         for key in keys:
             exclude_key(key, True)
+
+
+@contextmanager
+def _outside_autograd() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def outside_autograd() -> ContextManager:
+    """Within it, new tensors are ordinary ones without a history. It costs nothing within another."""
+    return _outside_autograd() if torch.is_grad_enabled() or torch.is_inference_mode_enabled() else _NO_CHANGE
 
 
 def in_plain_torch(function: _Function) -> _Function:

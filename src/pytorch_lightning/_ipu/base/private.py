@@ -4,7 +4,7 @@ import ctypes
 import sys
 from importlib import import_module
 from operator import attrgetter
-from typing import Any, List
+from typing import Any, Collection, List
 
 import torch
 from torch import Tensor, nn
@@ -119,6 +119,14 @@ def gradient_hooks(tensor: Tensor) -> List[Any]:
     return list((_gradient_hooks(tensor) or {}).values())
 
 
+def may_have_hooks(tensors: Collection[Tensor]) -> bool:
+    """Tells quickly whether any of them has ever had a hook on its gradient."""
+    return any(map(_gradient_hooks, tensors)) or (_HAS_ACCUMULATION_HOOKS and any(map(accumulation_hooks, tensors)))
+
+
+_HAS_ACCUMULATION_HOOKS = hasattr(_TENSOR, "_post_accumulate_grad_hooks")
+
+
 def accumulation_hooks(tensor: Tensor) -> List[Any]:
     """torch 2.0 has none."""
     return list((getattr(tensor, "_post_accumulate_grad_hooks", None) or {}).values())
@@ -181,6 +189,8 @@ block_arguments = attrgetter("_user_id", "_ipu_id")
 InProcessIterator = _find("torch.utils.data.dataloader", "_SingleProcessDataLoaderIter")
 WorkerIterator = _find("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
 MapFetcher = _find("torch.utils.data._utils.fetch", "_MapDatasetFetcher")
+collate = _find("torch.utils.data._utils.collate", "collate")
+collate_rules = _find("torch.utils.data._utils.collate", "default_collate_fn_map")
 WorkerError = _find("torch._utils", "ExceptionWrapper")
 upcoming_indices = attrgetter("_sampler_iter")
 

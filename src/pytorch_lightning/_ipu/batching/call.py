@@ -27,9 +27,8 @@ def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 def extremes(integers: Tensor) -> Tuple[int, int]:
-    # For a batch of labels, a list is several times as fast as any reduction.
-    values = integers.tolist() if integers.dim() == 1 and len(integers) <= 256 else list(map(int, integers.aminmax()))
-    return min(values), max(values)
+    values = integers.numpy()  # torch's reductions take several times as long
+    return int(values.min()), int(values.max())
 
 
 def within_32_bits(tensor: Tensor) -> Tensor:

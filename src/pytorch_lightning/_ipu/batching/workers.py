@@ -83,7 +83,9 @@ class _GroupMaker:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
 
     def __getitem__(self, task: _Task) -> _Group:
-        fetcher, batches, error = private.MapFetcher(self._dataset, True, self._collate, False), [], None
+        is_packed_anyway = self._collate is default_collate and len(task.batches) > 1
+        collate = _collate_unshared if is_packed_anyway else self._collate
+        fetcher, batches, error = private.MapFetcher(self._dataset, True, collate, False), [], None
         try:
             for indices in task.batches:
                 batches.append(_in_float16(fetcher.fetch(indices)) if task.halves else fetcher.fetch(indices))
@@ -95,6 +97,12 @@ class _GroupMaker:
         vars(get_worker_info())["dataset"] = self._dataset
         if users_own is not None:
             users_own(worker_id)
+
+
+def _collate_unshared(samples: List[Any]) -> Any:
+    """In a worker, torch's own would get shared memory from the system for each tensor of each batch."""
+    rules = {**private.collate_rules, Tensor: lambda tensors, **_: torch.stack(tensors)}
+    return private.collate(samples, collate_fn_map=rules)
 
 
 def _in_float16(batch: Any) -> Any:

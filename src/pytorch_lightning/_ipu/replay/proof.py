@@ -44,7 +44,7 @@ def can_prove() -> bool:
 class Proof:
     """Watches one call. It never raises an exception into the code that it watches."""
 
-    def __init__(self, footprint: Footprint, fail: Callable[[str], None]) -> None:
+    def __init__(self, footprint: Footprint, fail: Callable[[str], Any]) -> None:
         """``fail`` is told the reason, at the moment at which the proof fails."""
         self.footprint, self.index, self._fail = footprint, IndexFollower(), fail
         self._is_over = False
@@ -71,6 +71,8 @@ class Proof:
             return function(*args, **kwargs)
         finally:
             self.stop()
+            # Frames and cycles would keep stand-ins alive, and the device would be asked for their values.
+            self.index, self._awaited, self._unwatched, self._handlers, self._fail = IndexFollower(), {}, None, {}, str
             if collects:
                 gc.enable()
 

@@ -4,10 +4,9 @@ import time
 from contextlib import contextmanager
 from typing import Iterator, List, Optional, Sequence
 
-import torch
 from torch import Tensor
 
-from ..base.modes import plain_torch
+from ..base.modes import outside_autograd, plain_torch
 from ..base.patching import shadowed
 from ..batching.staging import Staging
 from ..device import crosscheck
@@ -39,7 +38,7 @@ class Caller:
     @contextmanager
     def calling(self) -> Iterator[None]:
         """Within it no torch call goes onto the tape, and no read leads to another call."""
-        with plain_torch(), shadowed(self.backlog, is_calling=True):
+        with plain_torch(), outside_autograd(), shadowed(self.backlog, is_calling=True):
             yield
 
     def program_for(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
@@ -66,7 +65,7 @@ class Caller:
         """Unless it ``commits``, a whole step's call changes no weight."""
         slots = _filled(slots, program)
         self.staging.before_call(keeps_inputs=self.device.keeps_inputs)
-        with torch.inference_mode(False), torch.no_grad():
+        with outside_autograd():
             self._run(program, slots, program.code.inputs(slots, commits), update, commits, is_tentative=False)
 
     def call_on_a_guess(
@@ -77,7 +76,7 @@ class Caller:
         self.staging.before_call(keeps_inputs=True)
         if self.cache.find(active, needs) is None and len({slot.plan for slot in active}) > 1:
             return 0  # the steps themselves may never need this mixture compiled
-        with torch.inference_mode(False), torch.no_grad():
+        with outside_autograd():
             try:
                 program = self.cache.program_for(active, needs, is_guess=True)
                 taken = slots[: program.geometry.micro_batches]

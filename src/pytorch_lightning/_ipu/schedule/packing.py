@@ -1,5 +1,6 @@
 """How waiting steps are packed into device calls. This is what differs between evaluation and the two updates."""
 
+from itertools import islice
 from typing import Dict, List, Optional, Protocol, Sequence
 
 from torch import Tensor
@@ -87,14 +88,21 @@ class EvaluationPacking:
     def settle(self) -> None:
         caller = self._caller
         with caller.calling():
-            for first, *later in iter(self._lacking, []):
+            waiting = self._lacking()
+            while waiting:
+                first = waiting[0]
                 if self._is_for_host(first):
                     caller.compute_on_host(first)
+                    del waiting[0]
                     continue
                 program = caller.program_for([first])
-                if program is not None:
-                    alike = [step for step in later if self._may_join(step, first)]
-                    caller.call(program, [first, *alike][: program.geometry.micro_batches])
+                if program is None:
+                    waiting = self._lacking()
+                    continue
+                alike = (step for step in waiting[1:] if self._may_join(step, first))
+                steps = [first, *islice(alike, program.geometry.micro_batches - 1)]
+                caller.call(program, steps)
+                waiting = [step for step in waiting if step not in steps]
 
     def _may_join(self, step: Step, first: Step) -> bool:
         is_alike = step.plan is first.plan or self._cache.find([step]) is self._cache.find([first])

@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..base.errors import refusal
 from ..base.modes import in_plain_torch
-from ..base.private import accumulation_hooks, gradient_hooks, no_dispatch, without_modes
+from ..base.private import accumulation_hooks, gradient_hooks, may_have_hooks, no_dispatch, without_modes
 from . import derivatives
 from .graph import Call, Kind, Node, Value
 from .rehearsal import saved_by
@@ -118,7 +118,8 @@ class Autograd:
 
     def python_on_the_way(self, roots: Iterable[Value]) -> Optional[str]:
         """Names a hook or a custom function that the backward pass from ``roots`` would call."""
-        hooked = {value: owner for value, owner in self._tracker.owners.items() if _has_hooks(owner)}
+        owners = self._tracker.owners if may_have_hooks(self._tracker.owners.values()) else {}
+        hooked = {value: owner for value, owner in owners.items() if _has_hooks(owner)}
         for node in derivatives.with_gradient(list(roots)) if hooked or self._hooks or self.functions else ():
             if node in self.functions:
                 return self.functions[node].describe()

@@ -132,6 +132,7 @@ class Call(Node):
         self.sources: Dict[int, int] = {}  #: for each result that is a view, the operand that it is a view of
         self.limits: Dict[int, Limits] = {}  #: of the operands that are indices
         self.is_random = False
+        self.needs_widening = False  #: set once the host has failed to run it as it is
         self.origin: Call = self  #: the call whose random numbers it draws
         self.is_poptorchs = False
         self.suits_host = False  #: whether the device would be inexact, or need a compile for each batch

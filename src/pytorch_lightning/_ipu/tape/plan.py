@@ -71,9 +71,17 @@ def _heavy(nodes: List[Node], varying: Set[Node], carried: Collection[Value]) ->
             heavy.append(node)
         elif node.suits_host or any(operand.node in for_host for operand in node.operands):
             for_host.add(node)
-        elif node in varying and any(value.form.size > SMALL for value in (*node.operands, *node.results)):
+        elif node in varying and (_is_loss(node.name) or _is_large(node)):  # a loss is many operators in one
             heavy.append(node)
     return heavy
+
+
+def _is_large(node: Call) -> bool:
+    return any(value.form.size > SMALL for value in (*node.operands, *node.results))
+
+
+def _is_loss(name: str) -> bool:
+    return name.endswith(("_loss", "cross_entropy", "cross_entropy_with_logits"))
 
 
 def reached_by_gradient(roots: List[Value]) -> FrozenSet[str]:

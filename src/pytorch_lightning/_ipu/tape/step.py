@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..base.calls import Arguments, Keywords, substitute
 from ..base.errors import refusal
-from ..base.modes import in_plain_torch, plain_torch
+from ..base.modes import in_plain_torch, outside_autograd, plain_torch
 from ..base.private import without_subclasses
 from . import stand_ins
 from .graph import Call, Kind, Value, ancestors
 from .layouts import any_overlap, laid_out
 from .plan import Plan
+from .precision import IN_FLOAT16
 from .stand_ins import Memory, StandIn
 from .widening import Widening
 
@@ -92,7 +93,7 @@ class Step:
         self._effects_run = 0
 
     def lacks_outputs(self) -> bool:
-        return not all(output in self.known for output in self.plan.outputs)
+        return not all(map(self.known.__contains__, self.plan.outputs))
 
     def add_effect(self, effect: Effect) -> None:
         self.effects.append(effect)
@@ -152,7 +153,7 @@ class Step:
 
     def awaits_others(self) -> bool:
         """Whether the device needs a result of an earlier step for it."""
-        return any(leaf not in self.known for leaf in self.plan.leaves)
+        return not self.known.keys() >= self.plan.leaves.keys()
 
     def effect_results(self) -> Set[Value]:
         return {value for effect in self.effects for value in effect.results}
@@ -195,7 +196,7 @@ class Step:
     def fill(self, stand_in: StandIn) -> None:
         """Turns one of its stand-ins into the real thing, and with it all that share its memory."""
         memory = stand_in.handle.memory
-        with torch.inference_mode(False), torch.no_grad():
+        with outside_autograd():
             if memory is None:
                 stand_ins.become(stand_in, self.read(stand_in.handle.value).clone())
                 self.supplier.note_result(stand_in)
@@ -268,8 +269,18 @@ def _is_at(stand_in: Tensor, view: Tensor) -> bool:
 
 
 def run_on_host(node: Call, operands: List[Any]) -> List[Tensor]:
+    with outside_autograd():
+        return _run_on_host(node, operands)
+
+
+def _run_on_host(node: Call, operands: List[Any]) -> List[Tensor]:
+    if not (node.needs_widening or node.is_random or node.name in IN_FLOAT16):
+        try:
+            return node.run(operands)
+        except RuntimeError:
+            node.needs_widening = True
     has_half = any(value.form.dtype == torch.half for value in (*node.operands, *node.results))
-    with torch.inference_mode(False), torch.no_grad(), Widening() if has_half or node.casts else nullcontext():
+    with Widening() if has_half or node.casts else nullcontext():
         if not node.is_random:
             return node.run(operands)
         # Dropout is the device's business, and takes nothing from the host's generator.

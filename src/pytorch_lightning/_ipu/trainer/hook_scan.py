@@ -78,11 +78,15 @@ def watches_evaluation(trainer: "Trainer", step_name: str) -> bool:
     return is_timed or not is_stock or watches_batches(trainer, (f"on_{stage}_batch_start", f"on_{stage}_batch_end"))
 
 
-def watches_batches(trainer: "Trainer", hooks: Sequence[str]) -> bool:
-    """Lightning's own progress bars, checkpoints and timer are content with the last batch of each call."""
+def is_content_with_calls(method: Any) -> bool:
+    """Lightning's own progress bars, checkpoints and timer need their batch hooks only for each call's last batch."""
     content = (callbacks.ModelCheckpoint, callbacks.RichProgressBar, callbacks.TQDMProgressBar, callbacks.Timer)
-    harmless = [getattr(each, hook) for each in content for hook in hooks]
-    return any(getattr(method, "__func__", None) not in harmless for *_, method in _own_hooks(trainer, hooks))
+    function = getattr(method, "__func__", None)
+    return function is not None and any(function is getattr(each, function.__name__, None) for each in content)
+
+
+def watches_batches(trainer: "Trainer", hooks: Sequence[str]) -> bool:
+    return not all(is_content_with_calls(method) for *_, method in _own_hooks(trainer, hooks))
 
 
 def reader_of_gradients(trainer: "Trainer", hooks: Sequence[str]) -> Optional[str]:

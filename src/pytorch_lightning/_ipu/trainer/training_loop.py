@@ -6,7 +6,7 @@ waits in the queue. The update of the call's last batch has the device run them 
 
 from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -304,6 +304,9 @@ class TrainingLoop:
             for finder in internals.rate_finders(self._trainer):
                 hooks = {name: partial(self._once_a_call, getattr(finder, name)) for name in hook_scan.BATCH_HOOKS}
                 stack.enter_context(shadowed(finder, **hooks))
+            bar = self._trainer.progress_bar_callback
+            if bar is not None and hook_scan.is_content_with_calls(bar.on_train_batch_end):
+                stack.enter_context(shadowed(bar, on_train_batch_end=self._at_end_of_call(bar.on_train_batch_end)))
             try:
                 stock(*args)
                 if self._backlog.steps:  # it was told to stop, or its loader was shorter than it said
@@ -319,6 +322,16 @@ class TrainingLoop:
         self.updates.expect_batches(trainer.num_training_batches, self.geometry)
         if may_yield_none(internals.combined_loader_of(trainer, _STAGE).iterables):
             self.note_missing_batch()
+
+    def _at_end_of_call(self, hook: Callable) -> Callable:
+        """Drawing a progress bar takes as long as a pod needs for a small batch, and it has no news in between."""
+
+        @wraps(hook)
+        def unless_steps_wait(*args: Any) -> None:
+            if not self._backlog.steps:
+                hook(*args)
+
+        return unless_steps_wait
 
     def _once_a_call(self, hook: Callable, *args: Any) -> None:
         """The finder takes one reading for each learning rate, and tells by that flag when."""

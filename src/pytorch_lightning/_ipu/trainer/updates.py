@@ -201,7 +201,8 @@ class Updates:
                 self._returned = None
             with self._recorder.paused():
                 for optimizer in optimizers:  # it may keep those of a layer that has been replaced
-                    require_module_parameters(optimizer, self._weights.names, tracker.inputs.has_taken)
+                    if tracker.count_special_cases():  # else the step has used no host tensor with a gradient
+                        require_module_parameters(optimizer, self._weights.names, tracker.inputs.has_taken)
             step.loss = self._do(lambda update: update.finish())
 
     def note_loss(self, loss: Any) -> None:
