@@ -148,3 +148,12 @@ def test_a_step_that_stacks_all_earlier_losses_has_a_graph_of_one_size():
         cpu, ipu = fit_both(with_step(step), lambda: loader(160))
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
     assert (traffic.compiles, traffic.pulls, sizes[-1]) == (1, 1, sizes[10])
+
+
+def test_a_step_that_detaches_a_weight_costs_no_copy():
+    def step(self, batch, batch_idx):
+        return self.loss(batch) + (self.net[0].weight - self.net[0].weight.detach().clone() * 0.5).square().mean()
+
+    with poptorch_emulator.record() as traffic:
+        fit_both(with_step(step))
+    assert traffic.pulls == 1

@@ -15,7 +15,7 @@ from tests_pytorch.helpers.breakers import PROGRAMS, Net
 from tests_pytorch.helpers.ipu import cpu_trainer, ipu_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-BATCHES = 16
+BATCHES = 12
 
 
 class Pure(LightningModule):

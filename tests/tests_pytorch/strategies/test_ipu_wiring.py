@@ -152,3 +152,12 @@ def test_the_executor_gets_the_options_and_a_float16_batch():
     ((inputs, targets, *_),) = executor.inputs
     assert (inputs.shape, inputs.dtype, targets.dtype) == ((120, 4), torch.half, torch.float)
     assert trainer.strategy.inference_opts.Training.gradient_accumulation == 1
+
+
+def test_a_subclass_with_the_old_strategies_step_is_told_what_to_override():
+    class Old(IPUStrategy):
+        def _step(self, stage, *args):
+            raise AssertionError
+
+    with pytest.raises(MisconfigurationException, match="`Old._step` would never be called.*Override `training_step`"):
+        ipu_trainer(strategy=Old()).fit(Regressor(), loader())

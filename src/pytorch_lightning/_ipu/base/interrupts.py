@@ -30,10 +30,7 @@ class SignalHold:
         self._is_holding = False
 
     def begin(self) -> None:
-        outer = _signal.getsignal(_signal.SIGINT)
-        if isinstance(outer, SignalHold) and outer._is_holding:
-            return
-        if threading.current_thread() is not threading.main_thread():  # no handler runs in any other
+        if _is_held() or threading.current_thread() is not threading.main_thread():  # no handler runs in any other
             return
         self._is_holding = True
         for number in _SIGNALS:
@@ -72,6 +69,11 @@ class SignalHold:
                     stack.callback(self._handlers[number], number, frame)
 
 
+def _is_held() -> bool:
+    handler = _signal.getsignal(_signal.SIGINT)
+    return type(handler) is SignalHold and handler._is_holding
+
+
 @contextmanager
 def signals_held() -> Iterator[None]:
     hold = SignalHold()
@@ -85,6 +87,8 @@ def signals_held() -> Iterator[None]:
 def uninterrupted(function: _Function) -> _Function:
     @wraps(function)
     def held(*args: Any, **kwargs: Any) -> Any:
+        if _is_held():
+            return function(*args, **kwargs)
         hold = SignalHold()
         try:
             hold.begin()

@@ -22,9 +22,13 @@ _AUTOGRAD: Any = ("AutogradFunctionality", "ADInplaceOrView")
 _NO_CHANGE = nullcontext()
 
 
+def plain_torch() -> ContextManager:
+    """Leaves all modes. Those that are entered inside still work, as PopTorch's do."""
+    return _without_modes() if count_function_modes() or count_dispatch_modes() else _NO_CHANGE
+
+
 @contextmanager
-def plain_torch() -> Iterator[None]:
-    """Modes that are entered inside still work, as PopTorch's do."""
+def _without_modes() -> Iterator[None]:
     modes = [pop_function_mode() for _ in range(count_function_modes())]
     try:
         with without_dispatch_modes():
@@ -59,14 +63,16 @@ def with_autograd() -> Iterator[None]:
 
 
 @contextmanager
-def _outside_autograd() -> Iterator[None]:
+def _outside_inference_mode() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 def outside_autograd() -> ContextManager:
     """Within it, new tensors are ordinary ones without a history. It costs nothing within another."""
-    return _outside_autograd() if torch.is_grad_enabled() or torch.is_inference_mode_enabled() else _NO_CHANGE
+    if torch.is_inference_mode_enabled():
+        return _outside_inference_mode()
+    return torch.no_grad() if torch.is_grad_enabled() else _NO_CHANGE
 
 
 def in_plain_torch(function: _Function) -> _Function:

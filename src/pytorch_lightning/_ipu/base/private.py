@@ -204,6 +204,10 @@ def set_upcoming_indices(batches: Any, indices: Any) -> None:
     batches._sampler_iter = indices
 
 
+def wrap_fetcher(batches: Any, wrap: Any) -> None:
+    batches._dataset_fetcher = wrap(batches._dataset_fetcher)
+
+
 def batch_at(batches: Any, indices: Any) -> Any:
     """Makes the batch that an in-process iterator would make of these indices."""
     return batches._dataset_fetcher.fetch(indices)

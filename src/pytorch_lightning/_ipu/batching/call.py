@@ -8,7 +8,7 @@ from torch import Tensor
 from ..base.storages import side_by_side
 from .halving import halved_rows
 
-_INT32_LIMIT = 2**31
+_INT32_LIMIT, _FEW = 2**31, 128
 
 
 def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
@@ -27,6 +27,9 @@ def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 def extremes(integers: Tensor) -> Tuple[int, int]:
+    if integers.dim() == 1 and len(integers) <= _FEW:  # a batch of labels
+        labels = integers.tolist()
+        return min(labels), max(labels)
     values = integers.numpy()  # torch's reductions take several times as long
     return int(values.min()), int(values.max())
 

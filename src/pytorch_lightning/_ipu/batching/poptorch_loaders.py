@@ -5,8 +5,10 @@ from typing import Any, Iterator
 
 from torch.utils.data import DataLoader
 
+from ..base import private
 from .feeds import is_stateful
 from .micro_batches import MicroBatches
+from .tables import TableFetcher, is_table
 from .workers import GroupingLoader, can_group
 
 
@@ -38,7 +40,11 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
             source.worker_init_fn = self.worker_init_fn  # Lightning sets ours, to seed the workers
             if "grouping" not in vars(self):  # it keeps persistent workers
                 vars(self)["grouping"] = GroupingLoader(self.feed) if can_group(self.feed) else None
-            return iter(vars(self)["grouping"] or self.feed)
+            batches = iter(vars(self)["grouping"] or self.feed)
+            is_batched_here = type(batches) is private.InProcessIterator and source.batch_sampler is not None
+            if is_batched_here and is_table(source.dataset, source.collate_fn):
+                private.wrap_fetcher(batches, TableFetcher)
+            return batches
 
         def __reduce__(self) -> Any:
             return _identity, (self.original,)  # this class exists only once PopTorch is imported

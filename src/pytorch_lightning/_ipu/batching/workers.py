@@ -21,6 +21,7 @@ from ..base.tensors import bytes_of
 from .feeds import is_indexed
 from .halving import halved_batch
 from .orders import has_own_generator, has_plain_order
+from .tables import TableFetcher, is_table
 
 _MOST_BYTES = 2**31  # of all batches that are under way
 _SHARED_MEMORY = "/dev/shm"
@@ -86,6 +87,7 @@ class _GroupMaker:
         is_packed_anyway = self._collate is default_collate and len(task.batches) > 1
         collate = _collate_unshared if is_packed_anyway else self._collate
         fetcher, batches, error = private.MapFetcher(self._dataset, True, collate, False), [], None
+        fetcher = TableFetcher(fetcher) if is_table(self._dataset, self._collate) else fetcher
         try:
             for indices in task.batches:
                 batches.append(_in_float16(fetcher.fetch(indices)) if task.halves else fetcher.fetch(indices))

@@ -38,7 +38,7 @@ class Caller:
     @contextmanager
     def calling(self) -> Iterator[None]:
         """Within it no torch call goes onto the tape, and no read leads to another call."""
-        with plain_torch(), outside_autograd(), shadowed(self.backlog, is_calling=True):
+        with plain_torch(), shadowed(self.backlog, is_calling=True), outside_autograd():
             yield
 
     def program_for(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:

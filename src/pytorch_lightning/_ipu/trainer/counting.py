@@ -59,15 +59,20 @@ class CallCounter:
         if self._backlog.updates_made != self._updates_counted:
             finish([self._count])
 
+    def count_batch_and_call(self) -> None:
+        has_updated = self._backlog.updates_made != self._updates_counted
+        finish([self.count_batch, self._count] if has_updated else [self.count_batch])
+
     def _count(self) -> None:
         trainer = self._trainer
         while internals.count_updates(trainer) < self._count_before + self._optimizer_steps:
             internals.count_optimizer_step(trainer)
         self._weights.note_step(self._loop.global_step)
-        with shadowed(self, is_counting=True):
-            self._step_schedulers("step", False)
-            if internals.is_last_training_batch(trainer):
-                self._step_schedulers("epoch", False)
+        if trainer.lr_scheduler_configs:
+            with shadowed(self, is_counting=True):
+                self._step_schedulers("step", False)
+                if internals.is_last_training_batch(trainer):
+                    self._step_schedulers("epoch", False)
         self._updates_counted = self._backlog.updates_made
 
     def _step_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:

@@ -65,6 +65,7 @@ _NEEDED_ON_TRAINER = [
     "fit_loop._data_source",
     "fit_loop._should_accumulate",
     "fit_loop.epoch_loop._accumulated_batches_reached",
+    "fit_loop.epoch_loop._build_kwargs",
     "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn",
     "fit_loop.epoch_loop.automatic_optimization._skip_backward",
@@ -161,6 +162,18 @@ def overrides_any(trainer: "Trainer", hooks: Sequence[str]) -> bool:
 def skips_backward(trainer: "Trainer") -> bool:
     """As in the epoch in which ``StochasticWeightAveraging`` gathers the statistics of batch norm."""
     return trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward
+
+
+def with_cached_signature(trainer: "Trainer") -> ContextManager:
+    """For one epoch. Lightning inspects the signature of ``training_step`` for each batch."""
+    loop = trainer.fit_loop.epoch_loop
+    takes_index = "batch_idx" in type(loop)._build_kwargs(loop, {}, None, 0)  # type: ignore[arg-type]
+
+    def build_kwargs(kwargs: Dict[str, Any], batch: Any, batch_idx: int) -> Dict[str, Any]:
+        kwargs.update({"batch": batch, "batch_idx": batch_idx} if takes_index else {"batch": batch})
+        return kwargs
+
+    return shadowed(loop, _build_kwargs=build_kwargs)
 
 
 def is_accumulating(trainer: "Trainer") -> bool:

@@ -128,7 +128,8 @@ class TrainingLoop:
         """
         trainer, progress, repeater = self._trainer, self._loop.batch_progress, self._queue.repeater
         geometry, ready = self.geometry, progress.current.ready
-        count = min(-(ready + 1) % geometry.micro_batches, internals.count_uneventful_batches(trainer, fetcher))
+        count = -(ready + 1) % geometry.micro_batches
+        count = count and min(count, internals.count_uneventful_batches(trainer, fetcher))
         if count:
             self._counter.begin_batch()
         for batch_idx in range(ready, ready + count):
@@ -165,7 +166,7 @@ class TrainingLoop:
         finally:
             self._turn = None
             if turn.ends_call and self._backlog.has_run(turn.step):
-                finish([self._counter.count_batch, self._counter.count_call])
+                self._counter.count_batch_and_call()
 
     def _repeat(self, arguments: Dict[str, Any], turn: _Turn) -> Optional[Dict[str, Any]]:
         outputs = self._closure.repeat(turn.step, [*arguments.values()], self._loop.batch_idx, self.geometry.per_update)
@@ -304,6 +305,7 @@ class TrainingLoop:
             for finder in internals.rate_finders(self._trainer):
                 hooks = {name: partial(self._once_a_call, getattr(finder, name)) for name in hook_scan.BATCH_HOOKS}
                 stack.enter_context(shadowed(finder, **hooks))
+            stack.enter_context(internals.with_cached_signature(self._trainer))
             bar = self._trainer.progress_bar_callback
             if bar is not None and hook_scan.is_content_with_calls(bar.on_train_batch_end):
                 stack.enter_context(shadowed(bar, on_train_batch_end=self._at_end_of_call(bar.on_train_batch_end)))
