@@ -2,6 +2,14 @@
 
 from .errors import DiffersFromTorchWarning, UnsupportedOperatorWarning
 from .switch import install
-from .traffic import Traffic, record
+from .traffic import ProgramSize, Traffic, record, record_programs
 
-__all__ = ["DiffersFromTorchWarning", "Traffic", "UnsupportedOperatorWarning", "install", "record"]
+__all__ = [
+    "DiffersFromTorchWarning",
+    "ProgramSize",
+    "Traffic",
+    "UnsupportedOperatorWarning",
+    "install",
+    "record",
+    "record_programs",
+]

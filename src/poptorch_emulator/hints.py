@@ -64,6 +64,8 @@ def recomputationCheckpoint(*tensors: Any) -> Any:
     if not all(isinstance(tensor, Tensor) for tensor in several):
         raise ValueError(f"All inputs must be tensors, but they are {[type(each) for each in several]}.")
     copies = type(several)(map(torch.clone, several))
+    if Tracer.current is not None:
+        Tracer.current.graph.checkpoints += Tracer.current.values_of(copies)
     return copies[0] if several is tensors and len(copies) == 1 else copies
 
 
@@ -74,6 +76,8 @@ def serializedMatMul(
     assert isinstance(mode, MatMulSerializationMode), f"mode must be a MatMulSerializationMode, not {mode!r}"
     assert isinstance(factor, int), f"factor must be an integer, not {factor!r}"
     assert isinstance(keep_precision, bool), f"keep_precision must be a bool, not {keep_precision!r}"
+    if Tracer.current is not None and mode != MatMulSerializationMode.Disabled:
+        Tracer.current.graph.serialized_operands += Tracer.current.values_of([lhs, rhs])
     return torch.matmul(lhs, rhs)
 
 

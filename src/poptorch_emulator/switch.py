@@ -13,7 +13,7 @@ _SUBMODULES = ("enums", "ops", "optim", "options", "profiling", "testing")
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Optional[ModuleSpec]:
-        if name != "poptorch":
+        if name not in ("popdist", "poptorch"):
             return None
         return ModuleSpec(name, self, origin=__file__, is_package=True)  # type: ignore[arg-type]
 
@@ -22,6 +22,9 @@ class _Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         # Aliases, not second copies: classes keep one identity, and their pickles open without the switch.
+        if module.__name__ == "popdist":
+            sys.modules["popdist"] = import_module(f"{__package__}.popdist")
+            return
         sys.modules["poptorch"] = import_module(_API)
         for name in _SUBMODULES:
             sys.modules[f"poptorch.{name}"] = import_module(f"{__package__}.{name}")

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 executors = []
+#: Where torch's own checks may come before PopTorch's, the source does not tell which of the two raises.
+REFUSAL = poptorch.Error if "emulator" in poptorch.Error.__module__ else (poptorch.Error, RuntimeError, TypeError)
 
 
 def close(actual, expected, tolerance=1e-5):

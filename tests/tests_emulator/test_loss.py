@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from poptorch import identity_loss
 from torch import nn
 
-from tests_emulator.helpers import Step, close, infer, t, total, train
+from tests_emulator.helpers import REFUSAL, Step, close, infer, t, total, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*PopTorch (trains|differentiates|builds)")
 
@@ -160,7 +160,7 @@ def test_a_loss_that_torch_decomposes_is_cut_short(written, trained):
 
 
 def test_the_mean_with_label_smoothing_has_no_fixed_shape():
-    with pytest.raises(poptorch.Error, match="masked_select"):
+    with pytest.raises(REFUSAL, match="masked_select"):
         infer(lambda x: F.cross_entropy(x, x.argmax(1), label_smoothing=0.1))(torch.ones(2, 3))
 
 

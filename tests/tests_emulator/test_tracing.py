@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests_emulator.helpers import Step, close, infer, line, options, t, total, train
+from tests_emulator.helpers import REFUSAL, Step, close, infer, line, options, t, total, train
 
 Pair = namedtuple("Pair", "left right")
 
@@ -54,7 +54,6 @@ def test_train_and_eval_are_fixed_when_compiling():
         lambda x: float(x.sum()),
         lambda x: x if x.sum() > 0 else -x,
         lambda x: x.tolist(),
-        lambda x: x.numpy(),
         lambda x: f"{x.sum():.2f}",
         lambda x: torch.equal(x, x),
         lambda x: torch.tensor([x[0], x[1]]),
@@ -78,8 +77,13 @@ def test_train_and_eval_are_fixed_when_compiling():
     ],
 )
 def test_what_needs_values_or_the_cpu_is_refused(function):
-    with pytest.raises(poptorch.Error):
+    with pytest.raises(REFUSAL):
         infer(function)(t(0, 1))
+
+
+def test_torch_refuses_to_make_an_array():
+    with pytest.raises(TypeError, match="numpy"):
+        infer(lambda x: x.numpy())(t(0, 1))
 
 
 def assigned(x):
@@ -120,7 +124,7 @@ def test_a_tensor_that_the_model_keeps_has_no_values():
     infer(lambda x: kept.extend([x + 1, repr(x)]) or x * 2)(t(1, 2))
     assert (kept[0].shape, kept[0].dtype, kept[0].device.type) == ((2,), torch.float, "ipu")
     assert all("ipu" in text for text in (repr(kept[0]), kept[1]))
-    with pytest.raises(poptorch.Error):
+    with pytest.raises(REFUSAL):
         kept[0] + 1
 
 
@@ -251,7 +255,7 @@ def test_64_bits_are_narrowed_without_a_check():
 
 @pytest.mark.parametrize("x", [torch.ones(1).bfloat16(), torch.ones(1).cfloat(), torch.ones(1, 0)])
 def test_unsupported_inputs(x):
-    with pytest.raises(poptorch.Error, match="[Uu]nsupported"):
+    with pytest.raises(REFUSAL, match="[Uu]nsupported"):
         infer(torch.neg)(x)
 
 

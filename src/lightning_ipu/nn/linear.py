@@ -88,6 +88,9 @@ def project_on_ipu(
         output = torch.matmul(rows, columns)
     else:
         serialization = getattr(poptorch.MatMulSerializationMode, _POPTORCH_MODES[mode])
+        # PopART would slice the weight's update and its optimizer state, if only views and a cast lay in between.
+        dim = 1 if mode == "output_channels" else 0
+        columns = torch.cat(columns.chunk(2, dim), dim)
         # Pieces of the reducing dimension are added up, which float16 would do badly.
         output = poptorch.serializedMatMul(rows, columns, serialization, factor, keep_precision=mode == "reducing_dim")
     if bias is not None:

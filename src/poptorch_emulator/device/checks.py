@@ -5,15 +5,18 @@ import math
 import operator
 from typing import TYPE_CHECKING, Dict, Hashable, List, Set
 
+from torch import Tensor
+
 from ..errors import Error
 from ..popart_options import scales_loss_automatically
 from .graph import Graph, Node, Value
-from .pipelined_weights import check_weights_stay_put
+from .pipelined_weights import check_weights_stay_put, warn_of_recomputed_buffers
 
 if TYPE_CHECKING:
     from ..options import Options
 
 _PIPELINED = 0
+_LARGEST_MESSAGE = 2**31 - 1
 _GATHERS = ("embedding", "gather", "index", "index_select")
 
 
@@ -41,6 +44,8 @@ def check_pipeline(graph: Graph, options: "Options", training: bool, trainable: 
         _check_pipeline_depth(stages, options, training)
         _check_stage_order(graph)
         check_weights_stay_put(graph, training, trainable)
+        if training:
+            warn_of_recomputed_buffers(graph, trainable)
 
 
 def _check_pipeline_depth(stages: int, options: "Options", training: bool) -> None:
@@ -80,6 +85,15 @@ def check_loss_scaling(has_half_gradient: bool, options: "Options", training: bo
         raise Error(
             "Automatic loss scaling watches the float16 gradients. No tracked gradient tensors of type fp16 exist in"
             " this model: compute in float16, or leave `Training.setAutomaticLossScaling` off."
+        )
+
+
+def check_model_size(weights: Dict[str, Tensor], options: "Options") -> None:
+    size = sum(tensor.numel() * tensor.element_size() for tensor in weights.values())
+    if size > _LARGEST_MESSAGE and not options._Popart.options.get("saveInitializersToFile"):
+        raise Error(
+            f"The weights take {size} bytes, and an ONNX model is one protobuf message of at most {_LARGEST_MESSAGE}."
+            ' Set `options._Popart.set("saveInitializersToFile", path)`.'
         )
 
 

@@ -11,19 +11,24 @@ from torch import Tensor, nn
 
 from ..errors import Error, createPoptorchError
 from ..structure import flattenTensorStructure, reconstructTensorStructure
-from . import checks, pool
+from ..traffic import count, count_program
+from . import checks, executable_cache, pool
 from .executable import Executable
 from .function_rules import FunctionRules
 from .fused_rounding import fuse_rounding
 from .gradient_flow import GradientFlow
 from .graph import Graph, Value
+from .half import saturate_writes
 from .hyperparameters import Hyperparameters
 from .losses import check_scalar_buffers, select_loss, warn_if_not_returned
 from .lowering import lower
-from .operators import apply_forms, warn_of_untraceable
+from .operators import apply_forms, warn_of_half_constants, warn_of_untraceable
+from .other_threads import factories_forced_to_ipu
 from .outputs import constant_outputs, warn_of_unbatched
 from .running_statistics import follow_running_statistics
+from .serialized_updates import sliced_weights
 from .simplify import simplify
+from .size import size_of
 from .tracer import Tracer
 from .valueless import IPU, ValuelessTensor
 from .views import separate_views
@@ -62,11 +67,13 @@ def compile_model(
     training, grad_enabled = hyperparameters is not None, torch.is_grad_enabled()
     weights, inputs = named_weights(model), flattenTensorStructure(call)
     _check_examples(weights, inputs)
+    checks.check_model_size(weights, options)
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled), torch.random.fork_rng(devices=[]):
         graph, result, scalars = _trace(model, call, options, training)
         shapes = [tensor.shape for tensor in filter(is_streamed, flattenTensorStructure(result))]
         warn_of_untraceable(graph)
         graph.prune()
+        warn_of_half_constants(graph)
         checks.check_buffer_updates(graph, {name for name, _ in model.named_buffers()}, options)
         checks.check_joined_gathers(graph)
         if not training:
@@ -74,6 +81,9 @@ def compile_model(
         reserved = pool.ipus_to_reserve(checks.ipus_per_replica(graph) * options.replication_factor, options)
         trainable = [value for name, value in graph.weights.items() if training and weights[name].requires_grad]
         checks.check_pipeline(graph, options, training, trainable)
+        sliced = sliced_weights(graph, trainable)
+        count_program(lambda: size_of(graph))
+        count("cache_hits", executable_cache.take_or_store(graph, options, reserved, hyperparameters))
         follow_running_statistics(graph, training)
         separate_views(graph)
         graph.prune()
@@ -93,7 +103,8 @@ def compile_model(
         wide_weights = keep_weights_wide(lowered.graph, weights)
         gradient_count = 0 if options.anchored_tensors else len(lowered.trained)  # an anchor shows their type
         fuse_rounding(lowered.graph, gradient_count)
-        executable = Executable(lowered, constants, options, weights, wide_weights, hyperparameters, group_of)
+        saturate_writes(lowered.graph)
+        executable = Executable(lowered, constants, options, weights, wide_weights, hyperparameters, group_of, sliced)
         return Compiled(executable, result, reserved)
 
 
@@ -114,6 +125,7 @@ def _trace(model: nn.Module, call: Any, options: "Options", training: bool) -> T
     tracer = Tracer(training, options._source_location_excludes)
     with ExitStack() as stack:
         stack.callback(tracer.discard_values)
+        stack.enter_context(factories_forced_to_ipu())
         check_bindings = stack.enter_context(_weights_on_device(model, tracer))
         args, kwargs = reconstructTensorStructure(call, [tracer.add_input(t) for t in flattenTensorStructure(call)])
         with tracer.recording(), FunctionRules(tracer), _tracing_scope(options):

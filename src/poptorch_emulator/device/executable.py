@@ -3,7 +3,7 @@
 import itertools
 import time
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Container, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from ..enums import CommGroupType
 from ..errors import Error
 from ..popart_options import scales_loss_automatically
 from ..traffic import count, count_call
+from . import overflow
 from .anchors import Anchors
 from .codegen import draws_random_numbers, generate
 from .dtypes import to_device, visible_dtype
@@ -41,6 +42,7 @@ class Executable:
         wide_weights: Dict[str, Tensor],
         hyperparameters: Optional[Hyperparameters],
         group_of: Dict[str, int],
+        sliced: Container[str],
     ) -> None:
         graph, popart = lowered.graph, options._Popart.options
         self._program, self._number = generate(graph), next(_NUMBERS)
@@ -86,6 +88,8 @@ class Executable:
                 wide_weights,
                 group_of,
                 self._accumulator.divisor,
+                self._steps > 1,
+                sliced,
                 scales_loss_automatically(options),
                 round_stochastically if stochastic else round_nearest,
             )
@@ -130,7 +134,8 @@ class Executable:
         parts = self._iterations * self._steps * groups
         if self.optimizer is not None:
             self._accumulator.clear()  # the last call may have failed
-        with torch.inference_mode(), self._own_random_numbers() if self._is_random else nullcontext():
+        random_numbers = self._own_random_numbers() if self._is_random else nullcontext()
+        with torch.inference_mode(), overflow.checked(self._traps_errors), random_numbers:
             pieces = [self._receive(tensor, parts) for tensor in host_inputs]
             changed: List[Tuple[int, int, Tensor]] = []
             for iteration in range(self._iterations):

@@ -19,12 +19,12 @@ from .host_call import recomputing
 from .tracer import Tracer, plain_torch
 from .valueless import PLACE, describe, name_of
 
-_DEFAULT_TO_DEVICE = {
+DEFAULT_TO_DEVICE = {
     "arange", "empty", "full", "full_like", "linspace", "logspace", "ones", "rand", "randint", "randn", "randperm",
     "range", "tensor", "zeros", "zeros_like",
 }  # fmt: skip
 _READ_VALUES = {
-    "item", "tolist", "numpy", "__array__", "__bool__", "__complex__", "__contains__", "__float__", "__index__",
+    "item", "tolist", "__bool__", "__complex__", "__contains__", "__float__", "__index__",
     "__int__",
 }  # fmt: skip
 _MAY_MIX_DEVICES = {"copy_", "expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type", "ctc_loss"}
@@ -110,7 +110,7 @@ class FunctionRules(TorchFunctionMode):
         if kwargs.get("device") is not None:
             on_device = _is_ipu(kwargs["device"])
         else:
-            by_default = name in _DEFAULT_TO_DEVICE or (name == "normal" and not tensors)
+            by_default = name in DEFAULT_TO_DEVICE or (name == "normal" and not tensors)
             on_device = from_device or (by_default and "device" not in kwargs)
         if not on_device:
             return self._on_host(func, name, args, kwargs) if from_device else func(*args, **kwargs)
@@ -167,6 +167,8 @@ class FunctionRules(TorchFunctionMode):
             return PLACE[name]
         if name == "__bool__" and _is_decoder_guessing_causality():
             return False
+        if name in ("numpy", "__array__"):  # torch refuses before PopTorch is asked
+            raise TypeError("can't convert ipu:0 device type tensor to numpy. Return the tensor from `forward`.")
         if name in _READ_VALUES or (name == "__format__" and args[0].dim() == 0):
             raise tracer.no_values(f"`{name}`")
         if name in _FROM_PYTHON_DATA:

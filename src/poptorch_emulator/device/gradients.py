@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..enums import MeanReductionStrategy, ReductionType
 from ..traffic import count
+from .half import write_rounded
 from .peers import Peers, Run
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ class Accumulator:
         training = options.Training
         self._steps, self._replicas = training.gradient_accumulation, options.replication_factor
         self._peers, self._processes = Peers(options), options.Distributed.numProcesses
-        self._dtype = dtype
+        self._dtype = dtype if self._steps > 1 else torch.float  # only accumulation has accumulators
         parts = self._steps * self._replicas * self._processes
         is_mean = training.accumulation_and_replication_reduction_type == ReductionType.Mean
         is_running = training.meanAccumulationAndReplicationReductionStrategy == MeanReductionStrategy.Running
@@ -41,7 +42,10 @@ class Accumulator:
             ]
         else:
             for total, gradient in zip(self._sums, gradients):
-                total.add_(gradient, alpha=self._share)
+                if total.dtype == torch.half:
+                    write_rounded(total, total.float().add_(gradient, alpha=self._share))
+                else:
+                    total.add_(gradient, alpha=self._share)
 
     def reduce(self) -> List[Tensor]:
         sums, self._sums = [total.float() for total in self._sums], []

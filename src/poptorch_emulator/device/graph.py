@@ -110,6 +110,8 @@ class Graph:
     from_subgraphs: List[Value] = field(default_factory=list)  #: the results of loops and branches
     several_outputs: List[Outputs] = field(default_factory=list)
     same_tensors: Dict[Value, Value] = field(default_factory=dict)  #: the source of each ``.data``
+    serialized_operands: List[Value] = field(default_factory=list)  #: of the serialized products
+    checkpoints: List[Value] = field(default_factory=list)  #: what a pipeline keeps, and does not recompute
     added_values: int = 0
 
     def values(self) -> List[Value]:

@@ -1,12 +1,14 @@
 """float16: each operator computes in float32, and rounds. The CPU's own half kernels are missing or very slow."""
 
+import math
 from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from .graph import as_list, leaves, substitute
+from .graph import Graph, as_list, leaves, substitute
+from .overflow import LARGEST_HALF, saturated
 from .recorder import call, storage_of, written_tensors
 
 aten = torch.ops.aten
@@ -27,7 +29,7 @@ _FOLLOW_FIRST_OPERAND = {*_NORMS, *(f"{norm}_backward" for norm in _NORMS), "mm"
 
 
 def round_nearest(tensor: Tensor) -> Tensor:
-    return tensor.half()
+    return saturated(tensor).half()
 
 
 def narrow(tensor: Tensor) -> Tensor:
@@ -42,7 +44,7 @@ def round_stochastically(tensor: Tensor) -> Tensor:
     steps = tensor / spacing
     below = steps.floor()
     rounded = (below + (torch.rand_like(steps) < steps - below)) * spacing
-    return torch.empty_like(tensor, dtype=torch.half).copy_(rounded)
+    return torch.empty_like(tensor, dtype=torch.half).copy_(saturated(rounded))
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -59,8 +61,26 @@ def slices(*tensors: Tensor) -> Iterable[Tuple[Tensor, ...]]:
 def copy_rounded(wide: Tensor, source: Tensor) -> Tensor:
     """Gives ``wide`` the float16 values of ``source``, which may be ``wide`` itself."""
     for target, part in slices(wide, source):
-        target.copy_(part.half())
+        target.copy_(round_nearest(part))
     return wide
+
+
+def write_rounded(target: Tensor, source: Tensor) -> Tensor:
+    return target.copy_(saturated(source) if target.dtype == torch.half else source)
+
+
+def saturate_writes(graph: Graph) -> None:
+    """For a graph that no other pass will look at."""
+    for node in graph.nodes:
+        if node.op is aten.copy_.default and [value.dtype for value in node.reads] == [torch.half, torch.float]:
+            node.op, node.args = write_rounded, node.args[:2]
+
+
+def mean_in_half(tensor: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """PopART sums and divides in the operand's type, and the count is a float16 constant too."""
+    total = tensor.sum(dim or list(range(tensor.dim())), keepdim)
+    count = tensor.numel() // total.numel()
+    return total / (count if count <= LARGEST_HALF else math.inf)
 
 
 def _is_view(op: OpOverload) -> bool:

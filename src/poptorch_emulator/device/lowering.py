@@ -14,10 +14,12 @@ from torch._ops import OpOverload
 from ..errors import Error, not_emulated, warn_of_difference
 from .dtypes import device_copy
 from .graph import Graph, Node, Value, replay
-from .half import Widening
+from .half import Widening, mean_in_half
 from .host_call import HostCall, is_host_call
 from .recorder import Recorder, call, storage_of
 from .tracer import Interceptor, plain_torch
+
+_MEANS = (torch.ops.aten.mean.default, torch.ops.aten.mean.dim)
 
 
 class Lowered(NamedTuple):
@@ -83,6 +85,8 @@ class _Lowering:
         if "out" in kwargs and isinstance(op, OpOverload):  # autograd refuses this form, and PopART does not
             plain = {key: value for key, value in kwargs.items() if key != "out"}
             return kwargs["out"].copy_(op.overloadpacket(*args, **plain))
+        if op in _MEANS and args[0].dtype == torch.half and args[0].numel() and not kwargs.get("dtype"):
+            return mean_in_half(*args)
         if not isinstance(op, HostCall):
             return op(*args, **kwargs)
         return _Differentiable.apply(self, op, *args) if op.backward else self.call_host(op, args)

@@ -49,7 +49,7 @@ _AVERAGE_POOLS = "avg_pool2d avg_pool3d"
 _ADAPTIVE_POOLS = "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d"
 _NORMS = "native_batch_norm native_group_norm native_layer_norm"
 _VARIANCES = "std std_mean var var_mean"
-_REAL_FUNCTIONS = """
+REAL_FUNCTIONS = """
     acos acosh asin asinh atan atanh cos cosh erf erfc exp expm1 log log10 log1p log2 rsqrt sigmoid sin sinh sqrt tan
     tanh
 """
@@ -85,7 +85,7 @@ FORMS = [
          m.integer_quotient, m.truncation_shows),
     Form("div", WRONG, "ignores the `rounding_mode` of {} for floats", "Apply `floor` or `trunc` to the quotient.",
          lambda c: c.rounding_mode is not None and m.has_floats(c), lambda c: c.x / c.other),
-    Form(_REAL_FUNCTIONS, FAILS, "does not cast the integers that {} gets", _CAST_FIRST,
+    Form(REAL_FUNCTIONS, FAILS, "does not cast the integers that {} gets", _CAST_FIRST,
          lambda c: not c.x.is_floating_point()),
     Form("atan2", FAILS, "does not cast the integers that {} gets", _CAST_FIRST, lambda c: not m.has_floats(c)),
     Form("min reciprocal", FAILS, "has no {} of booleans", _CAST_FIRST,
@@ -121,6 +121,8 @@ FORMS = [
          lambda c: c.dim is not None and not c.x.is_floating_point()),
     Form("cumprod cumsum", UNTRACEABLE, "takes no 64-bit `dtype` for {}", "Leave it out.",
          lambda c: c.dtype == torch.int64),
+    Form("cumsum", FAILS, "lowers {} to a convolution with a float32 kernel", _CAST_FIRST,
+         lambda c: c.x.dtype == torch.half),
     Form("count_nonzero", FAILS, "takes the result of {} for a float, though it is an integer", "Use `(x != 0).sum()`.",
          lambda c: c.x.is_floating_point()),
     Form("sum", FAILS, "needs a list for the `dim` of {}, which this function of torch's leaves out", "Pass `dim`.",

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, Callable, List, Set, Tuple
 
+import torch
 from torch import Tensor
 
 from ..errors import warn_of_difference, warn_of_failure
@@ -10,6 +11,9 @@ from .forms import Call, Form, Verdict
 from .gradient_flow import GradientFlow
 from .graph import Graph, Node, Value, substitute
 from .host_call import HostCall
+from .operator_table import REAL_FUNCTIONS
+
+_WITHOUT_HALF_KERNEL = {*REAL_FUNCTIONS.split(), "ceil", "floor", "round"}
 
 
 def apply_forms(graph: Graph, flow: GradientFlow) -> None:
@@ -38,6 +42,14 @@ def warn_of_untraceable(graph: Graph) -> None:
         for form in [form for form in node.forms if form.verdict is Verdict.UNTRACEABLE]:
             node.forms.remove(form)
             _report_once(form, node.location, reported)
+
+
+def warn_of_half_constants(graph: Graph) -> None:
+    """PopTorch folds constants with the CPU's kernels, and torch 2.0.1 has few for float16."""
+    unfolded = set(graph.unfolded())
+    for node in graph.nodes:
+        if node not in unfolded and node.name in _WITHOUT_HALF_KERNEL and node.reads[0].dtype == torch.half:
+            warn_of_failure(node.location, f"cannot fold aten::{node.name} of a float16 constant", "Use float32 there.")
 
 
 def _report_once(form: Form, location: str, reported: Set[Tuple[str, str]]) -> None:

@@ -1,7 +1,7 @@
 """The optimizer on the device: its state, loss scaling and clipping."""
 
 import math
-from typing import Callable, Dict, Iterable, List, Sequence, Tuple
+from typing import Callable, Container, Dict, Iterable, List, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import Error
 from ..log import logger
 from . import wide_weights
-from .half import copy_rounded, round_nearest
+from .half import copy_rounded, round_nearest, write_rounded
 from .hyperparameters import Group, Hyperparameters
 from .native import native
 from .streamed_scalars import streamed_scalars
@@ -23,6 +23,12 @@ _LARGE_GRADIENT_SHARE = 1e-7
 _LARGEST_LOSS_SCALE = 32768.0
 
 
+def _casts_gradients(hyperparameters: Hyperparameters) -> bool:
+    """PopART widens them only if it is told that the accumulators are float16, and the moments float32."""
+    names = ("accum_type", "first_order_momentum_accum_type", "second_order_momentum_accum_type")
+    return [hyperparameters.fixed.get(name) for name in names] == [torch.half, torch.float, torch.float]
+
+
 class DeviceOptimizer:
     def __init__(
         self,
@@ -31,10 +37,14 @@ class DeviceOptimizer:
         wide: Dict[str, Tensor],
         group_of: Dict[str, int],
         divisor: int,
+        accumulates: bool,
+        sliced: Container[str],
         automatic_loss_scaling: bool,
         round_to_half: Callable[[Tensor], Tensor],
     ) -> None:
+        """The state of the ``sliced`` weights goes by the name of a slice."""
         self._hyperparameters, self._divisor = hyperparameters, divisor
+        self._keeps_gradient_type = not (accumulates or _casts_gradients(hyperparameters))
         self._weights, self._wide, self._group_of, self._round = weights, wide, group_of, round_to_half
         self._rule = RULES[hyperparameters.kind](hyperparameters.fixed)
         self._values: Dict[str, Values] = {}
@@ -44,7 +54,9 @@ class DeviceOptimizer:
             for name, weight in weights.items()
         }
         self._variables = {
-            f"{slot}___{name}": tensor for name, state in self._states.items() for slot, tensor in state.items()
+            f"{slot}___{name}{'_Slice' * (name in sliced)}": tensor
+            for name, state in self._states.items()
+            for slot, tensor in state.items()
         }
         if automatic_loss_scaling:
             self._variables[_LOSS_SCALE_FACTOR] = torch.ones(())
@@ -75,6 +87,8 @@ class DeviceOptimizer:
             self._adapt_loss_scale(gradients, divisor, scale)
         if scale * divisor != 1:
             gradients = [gradient / (scale * divisor) for gradient in gradients]
+            if self._hyperparameters.kind != "SGD":  # it has the scale in its float32 learning rate
+                gradients = list(map(self._in_gradient_type, self._weights, gradients))
         # One weight at a time, so that its float32 copy is still in the cache. Only clipping needs them all first.
         pending: Iterable[_Pending] = map(self._begin_update, self._weights, gradients)
         clip = None
@@ -86,6 +100,11 @@ class DeviceOptimizer:
             if not self._all_float32:
                 self._store(name, weight, state)
 
+    def _in_gradient_type(self, name: str, tensor: Tensor) -> Tensor:
+        """Without accumulation, no float32 accumulator lies between a float16 gradient and the update."""
+        is_half = self._keeps_gradient_type and self._weights[name].dtype == torch.half
+        return round_nearest(tensor).float() if is_half else tensor
+
     def _begin_update(self, name: str, gradient: Tensor) -> _Pending:
         weight, state = self._weights[name], self._states[name]
         if not self._all_float32:
@@ -96,8 +115,12 @@ class DeviceOptimizer:
     def _clip_factor(self, pending: List[_Pending], excess: float) -> Tensor:
         limit = self._hyperparameters.fixed["max_grad_norm"]
         # Stateless SGD clips before it divides by the loss scale and the number of micro-batches.
-        norms = [direction.norm() * (1 if state else excess) for _, _, state, direction in pending]
-        return limit / torch.stack(norms).norm().clamp(min=limit)
+        total = torch.zeros(())
+        for name, _, state, direction in pending:
+            total = total + (direction.norm() * (1 if state else excess)).square()
+            if not (state and self._hyperparameters.kind == "SGD"):  # its velocity has a type of its own
+                total = self._in_gradient_type(name, total)
+        return limit / total.sqrt().clamp(min=limit)
 
     def _store(self, name: str, weight: Tensor, state: State) -> None:
         stored, wide = self._weights[name], self._wide.get(name)
@@ -112,7 +135,7 @@ class DeviceOptimizer:
 
     def _write_back(self, stored: Tensor, computed: Tensor) -> None:
         if stored is not computed:
-            stored.copy_(computed if self._round is round_nearest else self._round(computed))
+            write_rounded(stored, computed if self._round is round_nearest else self._round(computed))
 
     def _adapt_loss_scale(self, gradients: Sequence[Tensor], divisor: int, scale: float) -> None:
         large = sum(int((~(gradient.abs() < _LARGE_GRADIENT * divisor)).sum()) for gradient in gradients)

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import popdist
 from ..enums import ConnectionType
 from ..errors import Error
-from .pool import integer_variable
+from .pool import patience
 
 if TYPE_CHECKING:
     from ..options import Options
@@ -39,7 +40,7 @@ _RUNS = list(Run)
 
 
 def _patience() -> timedelta:
-    return timedelta(seconds=integer_variable("POPTORCH_EMULATOR_SYNC_TIMEOUT", 60))
+    return timedelta(seconds=patience())
 
 
 @functools.lru_cache(maxsize=None)
@@ -58,10 +59,13 @@ class Peers:
 
     def join(self, run: Run) -> None:
         """Returns once all processes make this run. PopTorch keeps the random state until the next step."""
-        if self._count == 1 or self._is_offline or (run is Run.READ_RANDOM_STATE and not self._has_new_random_state):
+        if self._is_offline or (run is Run.READ_RANDOM_STATE and not self._has_new_random_state):
             return
+        popdist._check_run(run.value, is_alone=self._count == 1)
         if run in (Run.STEP, Run.READ_RANDOM_STATE, Run.WRITE_RANDOM_STATE):
             self._has_new_random_state = run is Run.STEP
+        if self._count == 1:
+            return
         codes = torch.zeros(self._count, dtype=torch.int64, device="cpu")
         codes[self._rank] = _RUNS.index(run)
         for rank, code in enumerate(self.sum(codes, run).tolist()):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Dict, List, Set
 
-from ..errors import Error
+from ..errors import Error, warn_of_difference
 from .gradient_flow import differentiable
 from .graph import Graph, Node, Value
 
@@ -28,6 +28,25 @@ def check_weights_stay_put(graph: Graph, training: bool, trainable: List[Value])
                     f" on {found}. Put all its uses in stages on one IPU.",
                     location=node.location,
                 )
+
+
+def warn_of_recomputed_buffers(graph: Graph, trainable: List[Value]) -> None:
+    """Each stage but the last computes its forward pass again for the backward pass, some micro-batches later."""
+    with_gradient, written = differentiable(graph, trainable), graph.written_storages()
+    last_stage = max(node.placement.stage for node in graph.nodes if node.placement is not None)
+    unkept = {value: name for name, value in graph.weights.items() if value.storage in written}
+    for node in graph.nodes:
+        name = next((unkept[value] for value in node.operands if value in unkept), None)
+        if name is None or node.is_batch_norm or node.placement is None or node.placement.stage == last_stage:
+            continue
+        if node in with_gradient:
+            warn_of_difference(
+                node.location,
+                f"computes this line again for its gradient, when later micro-batches have changed the buffer {name}",
+                "Read the buffer once, through `poptorch.recomputationCheckpoint`.",
+            )
+            return
+        unkept.update({value: name for value in node.results if value not in graph.checkpoints})
 
 
 def _changes(node: Node, weight: Value) -> bool:

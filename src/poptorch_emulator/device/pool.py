@@ -1,9 +1,11 @@
 """The emulated machine's IPUs. Each process has its own."""
 
 import os
+import time
 from typing import TYPE_CHECKING, Optional
 from weakref import WeakKeyDictionary
 
+from ..enums import ConnectionType
 from ..errors import Error, createPoptorchError
 
 if TYPE_CHECKING:
@@ -47,26 +49,46 @@ def ipuHardwareVersion() -> int:
 
 
 def ipus_to_reserve(used: int, options: "Options") -> int:
+    """An offline target has exactly the IPUs that are used."""
     if used > MOST_IPUS_PER_PROCESS:
         raise Error(f"Too many IPUs requested ({used}): one process can use {MOST_IPUS_PER_PROCESS}. Use PopRun.")
     if uses_ipu_model(options):
         if options.Distributed.numProcesses > 1:
             raise Error("The IPU Model cannot run in several processes. Switch it off.")
         return 0
+    if options.connection_type == ConnectionType.Never:
+        return used
     rounded = _next_power_of_two(used)
-    if rounded != used and not options.auto_round_num_ipus and not options.exists("ipu_version"):
+    if rounded != used and not options.auto_round_num_ipus:
         raise Error(
             f"The model specifies the use of {used} IPUs, but PopTorch reserves a power of 2, here {rounded}. Use"
             " that many, or set `poptorch.Options().autoRoundNumIPUs(True)`."
         )
+    if rounded % options.replication_factor:
+        raise Error(
+            f"For replicated graphs, the number of IPUs must be divisible by the replication factor, but they are"
+            f" {rounded} and {options.replication_factor}. Use a power of 2 as `replicationFactor`."
+        )
     return rounded
 
 
+def patience() -> int:
+    """The seconds after which the emulator raises an error where the hardware would wait for ever."""
+    return integer_variable("POPTORCH_EMULATOR_SYNC_TIMEOUT", 60)
+
+
+def _free() -> int:
+    return machine_size() - sum(list(_holders.values()))
+
+
 def acquire(holder: object, ipus: int) -> None:
-    free = machine_size() - sum(_holders.values())
-    if ipus > free:
+    waits = integer_variable("POPTORCH_WAIT_FOR_IPU", 0) and ipus <= machine_size()
+    deadline = time.monotonic() + (patience() if waits else 0)
+    while ipus > _free() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    if ipus > _free():
         raise Error(
-            f"Failed to acquire {ipus} IPU(s): {free} of the emulator's {machine_size()} are free. Detach or destroy"
+            f"Failed to acquire {ipus} IPU(s): {_free()} of the emulator's {machine_size()} are free. Detach or destroy"
             " another executor, or raise POPTORCH_EMULATOR_IPUS."
         )
     _holders[holder] = ipus

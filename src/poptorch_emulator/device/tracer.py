@@ -135,6 +135,9 @@ class Tracer:
         self.graph.from_subgraphs += map(self._recorder.value_of, results)
         return results
 
+    def values_of(self, tensors: Sequence[Tensor]) -> List[Value]:
+        return [self._recorder.value_of(tensor) for tensor in tensors if self.owns(tensor)]
+
     def mark_loss(self, tensor: Tensor, name: str, reduces: bool = True) -> Tensor:
         marked = tensor.clone()
         self.graph.nodes[-1].loss, self.graph.nodes[-1].is_reduced_loss = name, reduces

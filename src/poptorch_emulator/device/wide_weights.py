@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .graph import Graph, Node, Value
-from .half import round_nearest, slices, widen
+from .half import round_nearest, slices, widen, write_rounded
 from .host_call import is_host_call
 
 
 def store(wide: Tensor, weight: Tensor) -> None:
     """Rounds new values in ``wide``, and gives them to the float16 ``weight`` too."""
     for source, target in slices(wide, weight):
-        source.copy_(target.copy_(source))
+        source.copy_(write_rounded(target, source))
 
 
 def keep_weights_wide(graph: Graph, weights: Dict[str, Tensor]) -> Dict[str, Tensor]:

@@ -86,7 +86,7 @@ ARGUMENT_OF = {
     "patterns": {"TiedGather": True},
     "sync_pattern": poptorch.SyncPattern.SinglePipeline,
     "trace_model": False,
-    **dict.fromkeys(["log_dir", "name", "path"], "text"),
+    **dict.fromkeys(["log_dir", "name"], "text"),
     **dict.fromkeys(["enabled", "log_cycle_count", "value"], True),
 }
 

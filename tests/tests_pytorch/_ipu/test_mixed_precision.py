@@ -79,13 +79,6 @@ def test_gradients_beyond_float16_need_no_setting(factor, scaling, expected, who
     assert -model.layer.weight.item() == pytest.approx(expected, abs=0.1 if scaling == "auto" else 0.001)
 
 
-def test_an_overflow_in_poparts_update_is_an_error_and_the_module_stays_finite():
-    model = Line(1.0, 0.01)
-    with pytest.raises(FloatingPointError, match="`layer.weight` infinite or NaN.*whole_step=True"):
-        ipu_trainer(precision="16-mixed").fit(model, DataLoader(torch.tensor([[1.0], [60_000], [1], [1]])))
-    assert model.layer.weight.isfinite().all()
-
-
 class Averaging(torch.optim.Optimizer):
     """Its state starts from the weights, and lies in a list and in the group too."""
 

@@ -20,7 +20,9 @@ from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
 
-SAMPLES_OF_EACH, ENTRIES_IN_A_SAMPLE = 2, 30
+SAMPLES_OF_EACH = 2
+ENTRIES_IN_A_SAMPLE = {"32-true": 30, "16-mixed": 10, "16-true": 10}
+LARGEST = {"32-true": torch.inf, "16-mixed": 65504, "16-true": 65504}
 NO_FUNCTIONS_OF_VALUES = ("empty", "jiterator", "resize", "as_strided.partial_views")
 
 
@@ -76,12 +78,22 @@ def trained(make_trainer, entry, sample, shapes):
     return model.state_dict()
 
 
-def cases(entry):
+def with_float16_values(item):
+    if isinstance(item, torch.Tensor) and item.dtype == torch.float and item.layout == torch.strided:
+        return item.detach().half().float().requires_grad_(item.requires_grad)
+    return item
+
+
+def cases(entry, precision):
     """Samples with finite results on the CPU, spread over all that the entry has."""
     torch.manual_seed(0)
     samples = list(islice(entry.sample_inputs("cpu", torch.float, requires_grad=entry.supports_autograd), 200))
     random.Random(0).shuffle(samples)
     for sample in samples[: 4 * SAMPLES_OF_EACH]:
+        if precision != "32-true":
+            sample.input, sample.args, sample.kwargs = tree_map(
+                with_float16_values, (sample.input, sample.args, sample.kwargs)
+            )
         try:
             with Kinds() as kinds:
                 results = tensors_in(entry.op(*tree_map(copied, (sample.input, *sample.args)), **sample.kwargs))
@@ -91,7 +103,7 @@ def cases(entry):
             expected = trained(cpu_trainer, entry, sample, shapes)
         except (RuntimeError, TypeError, ValueError):
             continue
-        if all(each.isfinite().all() for each in expected.values()):
+        if all((each.abs() < LARGEST[precision]).all() for each in expected.values()):
             yield sample, shapes, expected
 
 
@@ -99,10 +111,21 @@ def copied(item):
     return item.detach().clone() if isinstance(item, torch.Tensor) else item
 
 
-def outcome(entry, sample, shapes, expected, whole_step):
+def assert_close_in_16_bits(actual, expected):
+    """An element that is the small difference of large ones is judged by the largest of its tensor."""
+    for name, wanted in expected.items():
+        size = max(1.0, wanted.abs().max().item()) if wanted.numel() else 1.0
+        torch.testing.assert_close(actual[name].float(), wanted, atol=2e-2 * size, rtol=0)
+
+
+def outcome(entry, sample, shapes, expected, precision, whole_step):
+    make_trainer = lambda: ipu_trainer(strategy=IPUStrategy(whole_step=whole_step), precision=precision)
     try:
-        actual = trained(lambda: ipu_trainer(strategy=IPUStrategy(whole_step=whole_step)), entry, sample, shapes)
-        torch.testing.assert_close(actual, expected, atol=2e-3, rtol=2e-3)
+        actual = trained(make_trainer, entry, sample, shapes)
+        if precision == "32-true":
+            torch.testing.assert_close(actual, expected, atol=2e-3, rtol=2e-3)
+        else:
+            assert_close_in_16_bits(actual, expected)
     except MisconfigurationException:
         return "refused"
     except Exception as error:
@@ -111,7 +134,8 @@ def outcome(entry, sample, shapes, expected, whole_step):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:.*(deprecated|reduction|beta|dropout|options)")
-def test_no_entry_is_wrong_and_most_are_right(request):
+@pytest.mark.parametrize("precision", ENTRIES_IN_A_SAMPLE)
+def test_no_entry_is_wrong_and_most_are_right(precision, request):
     with warnings.catch_warnings():
         from torch.testing._internal.common_methods_invocations import op_db
     vars(torch.backends)["__allow_nonbracketed_mutation_flag"] = True  # that import forbids it for good
@@ -121,15 +145,18 @@ def test_no_entry_is_wrong_and_most_are_right(request):
     names = [name for name in names if not any(part in name for part in NO_FUNCTIONS_OF_VALUES)]
     is_whole = request.config.getoption("--all-operators", False)
     outcomes = {"native": {}, "whole step": {}}
-    for name in names if is_whole else random.Random(0).sample(names, ENTRIES_IN_A_SAMPLE):
-        found = list(islice(cases(named[name]), SAMPLES_OF_EACH))
+    for name in names if is_whole else random.Random(0).sample(names, ENTRIES_IN_A_SAMPLE[precision]):
+        found = list(islice(cases(named[name], precision), SAMPLES_OF_EACH))
         for path in outcomes if found else ():
-            each = {outcome(named[name], *case, whole_step=path != "native") for case in found}
+            each = {outcome(named[name], *case, precision, whole_step=path != "native") for case in found}
             outcomes[path][name] = max(each, key=lambda text: (text.startswith("wrong"), text == "refused"))
 
     for path, results in outcomes.items():
         counts = Counter(text.partition(":")[0] for text in results.values())
-        print(f"\n{path}: {dict(counts)}, refused:", *(name for name in results if results[name] == "refused"))
+        print(
+            f"\n{precision}, {path}: {dict(counts)}, refused:",
+            *(name for name in results if results[name] == "refused"),
+        )
     wrong = [f"{name}, {path}: {text}" for path in outcomes for name, text in outcomes[path].items() if "wrong" in text]
     assert not wrong, "\n".join(wrong)
     for results in outcomes.values():

@@ -6,6 +6,7 @@ from typing import Any, List, Optional
 from torch import nn
 
 from ...utilities.exceptions import MisconfigurationException
+from ...utilities.rank_zero import rank_zero_warn
 from .imports import import_poptorch, largest_ipu_group
 from .options import Geometry
 from .private import forward_pre_hooks
@@ -81,10 +82,22 @@ def check_ipus(blocks: Blocks, options: Any, needs_hardware: bool) -> None:
     need = f"{replicas} replicas of {per_replica} IPUs each need {used} IPUs"
     if options.exists("use_model") and options.use_model:
         return
+    if reserved % replicas:
+        lower = 1 << replicas.bit_length() - 1
+        raise MisconfigurationException(
+            f"IPUs are reserved in powers of two, and {replicas} replicas cannot share {reserved}. Use"
+            f" `devices={lower}` or `devices={2 * lower}`. With `devices=1`, {replicas} times the"
+            " `accumulate_grad_batches` gives the same updates."
+        )
     if reserved != used and not options.auto_round_num_ipus:
         raise MisconfigurationException(
             f"{need}, and IPUs are reserved in powers of two. Use {reserved // 2} or {reserved}, or set"
             " `autoRoundNumIPUs(True)` in the options."
+        )
+    if reserved != used and not needs_hardware:
+        rank_zero_warn(
+            f"{need}. PopTorch compiles ahead of time for exactly so many, but a run reserves {reserved}, and so will"
+            f" not find these programs in the cache. Spread the model over {reserved // replicas} IPUs."
         )
     if needs_hardware and not import_poptorch().ipuHardwareIsAvailable(reserved):
         most = largest_ipu_group() or 1

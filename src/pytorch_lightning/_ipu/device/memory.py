@@ -88,6 +88,8 @@ def bound(schedule: Schedule, code: Code, recipe: Optional[Recipe], options: Any
         under_way = 2 * (len(by_ipu) - 1 - position) + 1 if is_pipeline else 1
         recomputes_all = bool(options._Popart.options.get("autoRecomputation")) and not is_pipeline
         found[ipu]["activations"] += largest if recomputes_all else max(each * under_way + once, largest)
+    if code.is_whole_step:  # its gradients and state are buffers, which no tensor location moves
+        return {ipu: {column: sizes[column] for column in _COLUMNS} for ipu, sizes in sorted(found.items())}
     return {ipu: _as_placed(sizes, options) for ipu, sizes in sorted(found.items())}
 
 
@@ -116,13 +118,13 @@ def table(found: Bound) -> str:
     return "\n".join(f"  {ipu:>3}" + "".join(f"{cell:>13}" for cell in cells) for ipu, *cells in rows)
 
 
-def _remedies(sizes: Dict[str, int], total: int, has_half: bool) -> str:
+def _remedies(sizes: Dict[str, int], total: int, has_half: bool, is_whole_step: bool) -> str:
     remedies = [f"split the layers over {-(-2 * total // CHIP)} or so IPUs with `lightning_ipu.nn.pipeline`"]
     if not has_half:
         remedies.append("use float16, with `precision='16-true'`")
     if sizes["activations"] > CHIP / 10:
         remedies.append("use a smaller batch with more accumulation")
-    if sizes["optimizer"] > CHIP / 10:
+    if sizes["optimizer"] > CHIP / 10 and not is_whole_step:
         remedies.append("keep the optimizer's state off the chip, with `Options.TensorLocations.setOptimizerLocation`")
     return "; ".join(remedies)
 
@@ -139,7 +141,8 @@ def report(schedule: Schedule, code: Code, program: Program, is_first: bool, ste
     if totals[fullest] > CHIP:
         weights = [each for stage in schedule.stages for term in stage.terms for each in term.operands]
         has_half = any(each.op == "weight" and each.dtype == torch.half for each in weights)
+        remedies = _remedies(found[fullest], sum(totals.values()), has_half, code.is_whole_step)
         rank_zero_warn(
             f"`{step_name}` will not fit: IPU {fullest} needs at least {totals[fullest] / 1e6:,.0f} MB, without code"
-            f" and exchange, and has 900. What helps: {_remedies(found[fullest], sum(totals.values()), has_half)}."
+            f" and exchange, and has 900. What helps: {remedies}."
         )

@@ -56,6 +56,10 @@ def _gelu(tensor: Tensor, approximate: str = "none") -> Tensor:
 
 @rewrite("hardtanh")
 def _hardtanh(tensor: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
+    if tensor.is_floating_point() and not (isinstance(low, Tensor) or isinstance(high, Tensor)):
+        ends = [torch.tensor(each, dtype=tensor.dtype).item() for each in (low, high)]
+        if all(map(math.isfinite, ends)):
+            return emit("hardtanh", [tensor, *ends], tensor.shape, tensor.dtype)
     return torch.where(tensor <= low, low, torch.where(tensor >= high, high, tensor)).to(tensor.dtype)
 
 

@@ -83,6 +83,7 @@ CORE: Dict[str, Callable[..., Any]] = {
     "div": operator.truediv,
     "div_integers": lambda first, second: torch.div(first, second, rounding_mode="trunc"),
     "gelu": lambda tensor: F.gelu(tensor, approximate="tanh"),  # PopTorch has no other
+    "hardtanh": F.hardtanh,
     "cast": lambda tensor, dtype: tensor.to(dtype),
     "detach": lambda tensor: tensor.detach(),
     "copy": _copy,

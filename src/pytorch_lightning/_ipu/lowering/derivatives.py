@@ -121,6 +121,7 @@ _RULES: Dict[str, Rule] = {
     "cumsum": lambda g, y, at, x, dim: g.flip(dim).cumsum(dim).flip(dim),
     "div": lambda g, y, at, a, b: -g * y / b if at else g / b,
     "flip": lambda g, y, at, x, dims: g.flip(dims),
+    "hardtanh": lambda g, y, at, x, low, high: torch.where((y > low) & (y < high), g, 0),
     "index_select": lambda g, y, at, x, dim, index: torch.zeros_like(x).index_add(dim, index, g),
     "log": lambda g, y, at, x: g / x,
     "log1p": lambda g, y, at, x: g / (x + 1),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..base.calls import substitute
+from ..base.imports import import_poptorch
 from .core import CORE
 from .lower import Lowered
 from .stages import Schedule
@@ -33,11 +34,15 @@ class Interpreter:
         self._tensors: Dict[Term, Any] = {}
         self._copied: Dict[str, Tensor] = {}
         self._needs_copy: Set[str] = set()
+        self._needs_keeping: Set[str] = set()
 
     def run(self, schedule: Schedule, is_active: Callable[[int], Any]) -> None:
         """``is_active`` gives a condition that holds for a variant's own micro-batches, or ``None`` if all are."""
         # A store must not reach the readers of the old value, and PopTorch would place a bare buffer on IPU 0.
-        self._needs_copy = schedule.passed_on | {name for stores in schedule.stores.values() for name, _ in stores}
+        stored = {name for stores in schedule.stores.values() for name, _ in stores}
+        self._needs_copy = schedule.passed_on | stored
+        # A pipeline would take the copy again for the backward pass, after later micro-batches have stored theirs.
+        self._needs_keeping = stored if schedule.recomputes else set()
         latest: Dict[str, Tensor] = {}
         waiting = Counter(name for stores in schedule.stores.values() for name, _ in stores)
         for block, terms in schedule.stages:
@@ -65,7 +70,10 @@ class Interpreter:
         if name not in self._needs_copy:
             return self._weights[name]
         if name not in self._copied:
-            self._copied[name] = CORE["copy"](self._weights[name])
+            copy = CORE["copy"](self._weights[name])
+            self._copied[name] = (
+                import_poptorch().recomputationCheckpoint(copy) if name in self._needs_keeping else copy
+            )
         return self._copied[name]
 
     def tensor(self, term: Term) -> Tensor:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .builder import REWRITES, emit, rewrite
+from .pointwise import widened
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -23,18 +24,16 @@ def _nll_loss(
     dim, is_counted = min(1, scores.dim() - 1), target != ignored
     labels = torch.where(is_counted, target.long(), 0)
     losses = -scores.gather(dim, labels.unsqueeze(dim) if labels.dim() < scores.dim() else labels).reshape(target.shape)
-    shares = (
-        is_counted.to(scores.dtype)
-        if weight is None
-        else weight.take(labels.reshape(-1)).reshape(labels.shape) * is_counted
-    )
+    losses = losses if reduction == _NONE else widened(losses)
+    shares = is_counted if weight is None else weight.take(labels.reshape(-1)).reshape(labels.shape) * is_counted
+    shares = shares.to(losses.dtype)
     losses, total = torch.where(is_counted, losses if weight is None else losses * shares, 0), shares.sum()
     if reduction != _MEAN:
-        return reduced(losses, reduction), total
+        return reduced(losses, reduction).to(scores.dtype), total.to(scores.dtype)
     # With no target at all, torch gives NaN and the gradient zero.
-    return losses.sum() / torch.where(total == 0, 1, total) + torch.where(total == 0, torch.nan, 0).to(
-        total.dtype
-    ), total
+    divisor = torch.maximum(total, torch.ones_like(total)) if weight is None else torch.where(total == 0, 1, total)
+    mean = losses.sum() / divisor + torch.zeros_like(total) / total
+    return mean.to(scores.dtype), total.to(scores.dtype)
 
 
 @rewrite("binary_cross_entropy")

@@ -15,7 +15,7 @@ from ..tape.derivatives import Derivative, SumOfReplicas
 from ..tape.graph import Call, Kind, Node, Operand, Value, ancestors
 from . import derivatives, layers, numbers, pointwise, rewrites  # noqa: F401
 from .builder import Builder, emit
-from .terms import Term, Unsupported, needed_for
+from .terms import Term, Terms, Unsupported, needed_for
 
 _MOST_LINES = 20
 
@@ -285,11 +285,28 @@ class _Lowering:
             self._builder.term(pointwise.cast(each, node.casts.get(index, each.dtype)))
             for index, each in enumerate(operands)
         ]
+        if node.name == "serializedMatMul":
+            given = [_apart_from_update(terms, each) for each in given]
         called = terms.make("poptorch", [partial(_call_poptorch, node), given], (), torch.float)
         return [
             terms.make("item", [called, position], value.form.shape, value.form.dtype)
             for position, value in zip(node.picks, node.results)
         ]
+
+
+def _apart_from_update(terms: Terms, operand: Term) -> Term:
+    """PopART would slice the update of a weight, and its state, if only views and casts lay in between.
+
+    Two slices that are joined again stop it, and copy nothing.
+    """
+    source = operand
+    while source.op in ("cast", "permute", "reshape"):
+        source = source.operands[0]
+    if source.op != "weight" or not source.has_gradient or operand.size < 2:
+        return operand
+    dim = operand.shape.index(max(operand.shape))
+    halves = range(operand.shape[dim] // 2), range(operand.shape[dim] // 2, operand.shape[dim])
+    return terms.cat([terms.slice(operand, dim, half) for half in halves], dim)
 
 
 def _call_poptorch(node: Call, operands: List[Tensor]) -> List[Tensor]:

@@ -68,6 +68,11 @@ def real(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_floating_point() else cast(tensor, torch.float)
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """For a sum of many elements. PopART keeps that, and the count of a mean, in the operand's type."""
+    return cast(tensor, torch.float) if tensor.dtype == torch.half else tensor
+
+
 def copy_of(tensor: Tensor) -> Tensor:
     return tensor.clone() if is_constant(tensor) else current().tensor(current().term(tensor))
 
@@ -123,6 +128,8 @@ def _unary(name: str, tensor: Tensor, decimals: int = 0) -> Tensor:
         if name == "sign":
             return cast(cast(wide > 0, wide.dtype) - cast(wide < 0, wide.dtype), tensor.dtype)
         return cast(wide.clamp(min=0) if name == "relu" else emit(name, [wide], wide.shape, wide.dtype), tensor.dtype)
+    if tensor.dtype == torch.half and current().term(tensor).is_folded:  # by the CPU, which lacks float16 kernels
+        return cast(_unary(name, widened(tensor)), torch.half)
     return emit(name, [real(tensor)], tensor.shape, real(tensor).dtype)
 
 
@@ -235,7 +242,7 @@ def where(condition: Tensor, first: Any = None, second: Any = None) -> Any:
     wide = torch.int if dtype in _NARROW else dtype
     operands = cast(condition, torch.bool), as_tensor(first, wide), as_tensor(second, wide)
     shape = broadcast(*operands)
-    return cast(emit("where", [each.expand(shape) for each in operands], shape, wide), dtype)
+    return cast(emit("where", operands, shape, wide), dtype)
 
 
 @rewrite("masked_fill")

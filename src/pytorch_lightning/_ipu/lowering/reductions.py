@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .builder import REWRITES, emit, has_gradient, rewrite
-from .pointwise import cast, copy_of, real
+from .pointwise import cast, copy_of, real, widened
 
 
 def axis(tensor: Tensor, dim: int) -> int:
@@ -50,7 +50,8 @@ def _sum(tensor: Tensor, dim: Any = None, keepdim: bool = False, dtype: Optional
 
 @rewrite("mean")
 def _mean(tensor: Tensor, dim: Any = None, keepdim: bool = False, dtype: Optional[torch.dtype] = None) -> Tensor:
-    return _reduce("mean", cast(tensor, dtype or tensor.dtype), dim, keepdim)
+    dtype = dtype or tensor.dtype
+    return cast(_reduce("mean", widened(cast(tensor, dtype)), dim, keepdim), dtype)
 
 
 def _extreme(name: str, tensor: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
@@ -62,8 +63,8 @@ def _extreme(name: str, tensor: Tensor, dim: Any = None, keepdim: bool = False) 
     if has_gradient(tensor):
         is_best = (tensor == best) & ~best.isinf()
         dims = _axes(tensor, dim)
-        share = torch.where(is_best, tensor, 0).sum(dims, True) / is_best.sum(dims, True).clamp(min=1).to(tensor.dtype)
-        best = best + (share - share.detach())
+        nothing = torch.where(is_best, tensor - tensor.detach(), 0).sum(dims, True)
+        best = best + cast(widened(nothing) / is_best.sum(dims, True).clamp(min=1), tensor.dtype)
     return _squeezed(best, tensor, dim, keepdim)
 
 
@@ -177,14 +178,14 @@ def _variance(tensor: Tensor, *args: Any, correction: Any = None, keepdim: bool 
     dim, wide = args[0] if args else None, cast(tensor, torch.float)
     deviations = wide - _mean(wide, dim, True)
     freedom = max(_count(tensor, dim) - (1 if correction is None else correction), 0)
-    return cast(_sum(deviations * deviations, dim, keepdim) / freedom, tensor.dtype)
+    return _sum(deviations * deviations, dim, keepdim) / freedom
 
 
 def _spread(takes_root: bool, with_mean: bool, tensor: Tensor, *args: Any, **settings: Any) -> Any:
     spread = _variance(tensor, *args, **settings)
     if spread is NotImplemented:
         return spread
-    spread = _root(spread) if takes_root else spread
+    spread = cast(_root(spread) if takes_root else spread, tensor.dtype)
     return (spread, _mean(tensor, args[0] if args else None, settings.get("keepdim", False))) if with_mean else spread
 
 
@@ -219,15 +220,17 @@ def _norm(tensor: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False
 def _logsumexp(tensor: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     shift = _extreme("amax", real(tensor).detach(), dim, True)
     shift = torch.where(shift.isinf(), 0, shift)
-    return _squeezed(_sum((tensor - shift).exp(), dim, True).log() + shift, tensor, dim, keepdim)
+    logarithm = cast(_sum(widened((tensor - shift).exp()), dim, True).log(), shift.dtype)
+    return _squeezed(logarithm + shift, tensor, dim, keepdim)
 
 
 @rewrite("cumsum")
 def _cumsum(tensor: Tensor, dim: int, dtype: Optional[torch.dtype] = None) -> Tensor:
-    """PopART multiplies by a triangle, which only floats can."""
+    """PopART multiplies by a triangle, which is float32."""
     tensor = _summable(tensor, dtype)
     if tensor.is_floating_point() and tensor.dim():
-        return emit("cumsum", [tensor, axis(tensor, dim)], tensor.shape, tensor.dtype)
+        wide = widened(tensor)
+        return cast(emit("cumsum", [wide, axis(tensor, dim)], wide.shape, wide.dtype), tensor.dtype)
     return cast(_scan(torch.add, tensor, dim), dtype or tensor.dtype)
 
 

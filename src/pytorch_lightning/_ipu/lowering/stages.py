@@ -29,6 +29,7 @@ class Schedule:
 
     def __init__(self, variants: List[Lowered], is_pipelined: bool, may_add_stages: bool) -> None:
         self._is_pipelined, self._may_add_stages = is_pipelined, may_add_stages
+        self.recomputes = is_pipelined and any(variant.loss is not None for variant in variants)
         self._homes: Dict[str, Hashable] = {}
         self.passed_on: Set[str] = set()  #: the weights that later stages get as activations
         self.followed: Set[str] = set()  #: those for which a stage was added

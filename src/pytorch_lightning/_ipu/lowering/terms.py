@@ -13,6 +13,7 @@ from ..tape.graph import Place
 _ORDER = count()
 #: No gradient passes through these. Their operands are detached, so that PopART never looks for one.
 _WITHOUT_GRADIENT = {"argmax", "argmin", "ceil", "floor", "fmod", "rand", "round", "sign", "top_indices"}
+_NEVER_FOLDED = {"dropout", "input", "poptorch", "rand", "weight"}
 
 
 class Unsupported(Exception):
@@ -35,6 +36,8 @@ class Term:
         self.place, self.line, self.order = place, line, next(_ORDER)
         self.operands: List[Term] = find(self.args, Term)
         self.has_gradient: bool = op != "detach" and any(operand.has_gradient for operand in self.operands)
+        #: Whether PopTorch works it out while it compiles.
+        self.is_folded: bool = op not in _NEVER_FOLDED and all(operand.is_folded for operand in self.operands)
 
     @property
     def size(self) -> int:

@@ -1,6 +1,7 @@
 """Packs training steps whose update PopART makes. Each iteration of the program takes the steps of one update."""
 
 import math
+from functools import partial
 from typing import Any, Dict, List, Optional, Sequence
 
 from torch import Tensor
@@ -9,8 +10,9 @@ from ..base.interrupts import uninterrupted
 from ..base.options import Geometry
 from ..device.cache import Needs
 from ..device.code import Slot
-from ..tape.graph import Kind
+from ..tape.graph import Kind, Value
 from ..tape.step import Step
+from ..update import loss_scale
 from ..update.kinds import NotNative
 from ..update.native import NativeUpdate
 from ..update.twin import awaiting_undampened_update
@@ -26,6 +28,8 @@ class NativePacking:
         """``keeps_buffers`` is off if the replicas would each change their own."""
         self._caller, self._backlog, self._cache, self._weights = caller, caller.backlog, caller.cache, caller.weights
         self.update, self.keeps_buffers = update, keeps_buffers
+        self.gives_infinities = False  #: whether a call has just shown that the device's overflows do not saturate
+        update.use_accumulation(self.geometry.accumulation)
 
     @property
     def geometry(self) -> Geometry:
@@ -117,12 +121,25 @@ class NativePacking:
             self._backlog.expect(len(steps))
             caller.call(program, active, self.update)
         self._backlog.advance_to(done)
-        self._check_for_overflow(steps[-1])
+        self._after_call(steps[-1], geometry.device_iterations)
 
-    def _check_for_overflow(self, step: Step) -> None:
-        loss = None if step.plan.loss is None else step.known.get(step.plan.loss)
-        if self._weights.may_overflow and loss is not None and not math.isfinite(loss):
+    def _after_call(self, step: Step, updates: int) -> None:
+        if not self._weights.may_overflow:
+            return
+        loss = 0.0 if step.plan.loss is None else float(step.known.get(step.plan.loss, 0.0))
+        if not math.isfinite(loss):
             self._weights.pull()  # it refuses weights that an overflow has ruined
+        self.update.follow_gradients(updates, loss, partial(self._measure_scale, step))
+
+    def _measure_scale(self, step: Step) -> Optional[float]:
+        weights = self._weights
+
+        def leaf(value: Value) -> Any:
+            return weights.mirrors[value.node.name] if value.node.kind is Kind.WEIGHT else step.leaf(value)
+
+        weights.pull()
+        with self._caller.calling():
+            return None if step.plan.loss is None else loss_scale.measure(leaf, [step.plan.loss])
 
     def _run_on_host(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -209,5 +226,5 @@ class NativePacking:
             backlog.advance_to(0)
             return False
         backlog.advance_to(len(backlog.steps))
-        self._check_for_overflow(backlog.steps[-1])
+        self._after_call(backlog.steps[-1], self.geometry.device_iterations)
         return True

@@ -386,11 +386,19 @@ def _sparse_product(sparse: Tensor, dense: Tensor) -> Tensor:
     return sparse.to_dense() @ dense
 
 
+@_rule("nll_loss")
+def _picking_loss(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """Under "16-true" their sum is float32, like any other."""
+    if recorder.precision != "16-true" or kwargs.get("reduction") != "sum":
+        return recorder.record(func, name, args, kwargs)
+    return recorder.call(torch.sum, recorder.record(func, name, args, {**kwargs, "reduction": "none"}))
+
+
 @_rule("cross_entropy")
 def _cross_entropy(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     """With label smoothing, torch counts the targets in a way that looks like a data-dependent shape."""
     if not kwargs.get("label_smoothing") or func is not F.cross_entropy:
-        return recorder.record(func, name, args, kwargs)
+        return _picking_loss(recorder, func, name, args, kwargs)
     given = bound(func, args, kwargs)
     scores, target, weight, smoothing = given["input"], given["target"], given["weight"], given["label_smoothing"]
     dim, reduction = min(1, scores.dim() - 1), given["reduction"]

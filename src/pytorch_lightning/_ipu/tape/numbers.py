@@ -26,6 +26,8 @@ _WITH_SETTINGS = {
     "leaky_relu", "margin_ranking_loss", "smooth_l1_loss", "softplus", "triplet_margin_loss",
 }  # fmt: skip
 HAVE_NUMBERS = _ELEMENTWISE | _WITH_SETTINGS
+#: In a `forward` that uses one of these names, a factor is most likely that of an attention or a GELU.
+_NAMES_OF_FIXED_FACTORS = {"scale", "scaling", "sqrt"}
 
 
 class Number:
@@ -58,11 +60,14 @@ def marked(name: str, args: Arguments, kwargs: Keywords) -> Tuple[Arguments, Key
 def constant(name: str, number: Any, in_optimizer: bool) -> Optional[Any]:
     """A factor or summand that is not written out in the calling code may well be a schedule.
 
-    It is an input from the start, which saves a compile. Any other number is a constant until it changes.
+    It is an input from the start, which saves a compile. Any other number is a constant until it changes. That
+    includes a layer's own factors, since an input is float32 and would widen the activations that it meets.
     """
     if in_optimizer and type(number) is float and (name in _ARITHMETIC or name.startswith(("addc", "lerp"))):
         return None
     frame = users_frame()
     is_literal = frame is None or any(type(each) in (int, float) and each == number for each in frame.f_code.co_consts)
+    if frame is not None and frame.f_code.co_name == "forward":
+        is_literal |= not _NAMES_OF_FIXED_FACTORS.isdisjoint(frame.f_code.co_names)
     is_wide = type(number) is int and abs(number) >= 2**31
     return number if is_literal or is_wide or name not in _ARITHMETIC else None

@@ -25,8 +25,12 @@ _LOSSES = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_en
 # These take operands of several types as they are.
 _MIX_TYPES = {
     "__add__", "__mul__", "__radd__", "__rmul__", "__rsub__", "__sub__", "__truediv__", "add", "batch_norm", "copy_",
-    "div", "mul", "sub", "to",
+    "div", "mul", "sub", "to", "add_", "addcdiv_", "addcmul_", "div_", "mul_", "sub_",
 }  # fmt: skip
+#: Under "16-true", the sum over one image is beyond float16 already.
+_SUMS = {"nansum", "sum"}
+#: They take one element of each row, so their sum is widened, and the scores of a large vocabulary are not.
+_PICKING_LOSSES = {"cross_entropy", "nll_loss"}
 
 
 def is_autocast_off() -> bool:
@@ -47,7 +51,7 @@ def casts_for(name: str, operands: List[Value], precision: str, autocasts: bool)
     is_loss = name in _LOSSES or (name.endswith("_loss") and name != "identity_loss")
     if name in IN_FLOAT16 and (applies or (is_mixed and precision == "16-true")):
         dtype = torch.half
-    elif (is_loss or name in _IN_FLOAT32) and precision == "16-mixed":
+    elif (is_loss or name in _IN_FLOAT32) and precision == "16-mixed" or (name in _SUMS or (is_loss and name not in _PICKING_LOSSES)) and precision == "16-true":
         dtype = torch.float
     elif not is_mixed or name in _MIX_TYPES or precision == "32-true":
         return {}

@@ -63,6 +63,7 @@ class PopARTUpdate:
 
     def use_options(self, options: Any) -> None:
         self._cache.use_options(options)
+        self._settings.use_accumulation(options.Training.gradient_accumulation)
 
     # One step
 

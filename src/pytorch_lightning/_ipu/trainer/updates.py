@@ -153,6 +153,9 @@ class Updates:
     def follow_weights(self) -> None:
         """Takes over what hooks have changed. The steps that wait for the device still get the old values."""
         queue, weights = self._queue, self._weights
+        if self._native_packing.gives_infinities and self._current is self._popart:
+            self.keep_gradients_if_possible("an overflow is infinite on this device, and PopART cannot skip an update")
+            self._native_packing.gives_infinities = False
         self._current.before_step()
         edited = queue.find_edits()
         if edited is None:
@@ -227,7 +230,7 @@ class Updates:
         tracker, undivided = self._recorder.tracker, self._popart.undivided
         self._recorder.autograd.check_way_back(request.seeds)
         roots = [tracker.value(undivided[root]) if root in undivided else root for root in request.seeds]
-        self._native_packing.update.adopt_scale(loss_scale.measure(tracker.step, roots))
+        self._native_packing.update.adopt_scale(loss_scale.measure(tracker.step.leaf, roots) or 1.0)
 
     def _clip(self, stock: Callable, optimizer: Any, norm: float) -> None:
         self._do(lambda update: update.clip(stock, optimizer, norm))

@@ -27,6 +27,7 @@ from ..update.host_state import HostState
 from ..update.kinds import NotNative
 from ..update.loss_scale import LossScale
 from ..update.optimizers import OptimizerSteps
+from ..update.unscaling import Unscaling
 from .update_protocol import DroppedGradients
 
 if TYPE_CHECKING:
@@ -90,6 +91,8 @@ class WholeStepUpdate:
         with self._recorder.paused():
             for step, passes in earlier.items():
                 parts = self._recorder.autograd.run_for_finished(passes, self._scale_for(step))
+                unscaling = Unscaling(self._recorder.tracker.graph, self._scale.limit)
+                parts = {name: unscaling(part) for name, part in parts.items()}
                 self._packing.rewrite(step, self._gradients.add_to_finished(step, parts))
 
     # One step
@@ -135,7 +138,11 @@ class WholeStepUpdate:
         lost = {name for name in self._dropped.consumed if not self._gradients.has(name)}
         if lost and request.inputs is None:
             self._dropped.refuse_adding(lost & reached_by_gradient(list(request.seeds)))
-        self._recorder.autograd.run(request, self._scale_for(self._recorder.tracker.step), self._gradients.add)
+        tracker = self._recorder.tracker
+        unscaling = Unscaling(tracker.graph, self._scale.limit)
+        self._recorder.autograd.run(
+            request, self._scale_for(tracker.step), lambda weight, part: self._gradients.add(weight, unscaling(part))
+        )
         self._gradients.after_backward()
 
     # The optimizer

@@ -68,7 +68,7 @@ class Gradients:
     def _buffer(self, name: str) -> Tensor:
         weights = self._weights
         weight, buffer = weights.tensors[name], weights.tensors.get(buffer_name(name))
-        if buffer is None or (buffer.shape, buffer.dtype) != (weight.shape, weight.dtype):
+        if buffer is None or buffer.shape != weight.shape:
             buffer = _zeros(weight)
             weights.add(buffer_name(name), buffer)
         return buffer
@@ -166,7 +166,7 @@ class Gradients:
         weight = self._lent[name] = self._weights.tensors[name]
         if name in self._stored:
             with torch.inference_mode(False):
-                set_own_gradient(weight, self._buffer(name).clone())
+                set_own_gradient(weight, self._buffer(name).to(weight.dtype, copy=True))
             self._stored.discard(name)
 
     def lend_all(self) -> None:
@@ -185,5 +185,6 @@ class Gradients:
 
 
 def _zeros(like: Tensor) -> Tensor:
+    """A float16 weight's gradient is float32 too, as in PopART's accumulators."""
     with plain_torch(), torch.inference_mode(False):
-        return torch.zeros(like.shape, dtype=like.dtype)
+        return torch.zeros(like.shape, dtype=torch.float)

@@ -33,11 +33,13 @@ class NativeUpdate:
     ) -> None:
         """With several processes, ``agree`` gives the first one's number."""
         self._owner, self._weights, self.scale, self._agree = owner, weights, scale, agree or int
+        self._is_alone = agree is None
         self.clip_norm, self._watch = clip_norm, HyperparameterWatch()
         self._recipe: Optional[Recipe] = None
         self._held_groups: Optional[List[Dict[str, Any]]] = None
         self._trained: FrozenSet[str] = frozenset()
         self._reached: FrozenSet[str] = frozenset()
+        self._accumulates = False
         self.is_unsent = False  #: whether the device has other settings
 
     @property
@@ -51,8 +53,10 @@ class NativeUpdate:
     @property
     def recipe(self) -> Recipe:
         if self._recipe is None:
-            scaling = self.scale.setting or (self.scale.value if self.takes_measured_scale else None)
-            self._recipe = make_recipe(self.optimizer, self._weights.tensors, self._reached, scaling, self.clip_norm)
+            scaling = self.scale.setting or ((self.scale.value or 1.0) if self.takes_measured_scale else None)
+            self._recipe = make_recipe(
+                self.optimizer, self._weights.tensors, self._reached, scaling, self.clip_norm, self._accumulates
+            )
             self._trained = frozenset(self._recipe.trained)
         return self._recipe
 
@@ -62,10 +66,20 @@ class NativeUpdate:
 
     @property
     def takes_measured_scale(self) -> bool:
-        return self.scale.setting is None and getattr(self.optimizer, "loss_scaling", 1.0) == 1
+        return self.scale.is_needed and self.scale.setting is None and getattr(self.optimizer, "loss_scaling", 1.0) == 1
+
+    def follow_gradients(self, updates: int, loss: float, measure: Callable[[], Optional[float]]) -> None:
+        """After a call. Each process has its own loss, so several go by the number of updates alone."""
+        scale = self.scale
+        if scale.value is not None and scale.is_due(updates, loss * self._is_alone) and self.takes_measured_scale:
+            self.adopt_scale(scale.after(measure() or scale.value))
 
     def adopt_scale(self, scale: float) -> None:
         self.scale.value, self._recipe = 2.0 ** self._agree(int(math.log2(scale))), None
+
+    def use_accumulation(self, steps: int) -> None:
+        if self._accumulates != (steps > 1):
+            self._accumulates, self._recipe = steps > 1, None
 
     def follow_optimizer(self) -> None:
         if self._watch.has_changed(self.optimizer, self.groups):

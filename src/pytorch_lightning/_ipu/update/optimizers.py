@@ -51,7 +51,10 @@ class OptimizerSteps:
                         yield f"_state.{number}." + f"{name}/{key}".replace(".", "/"), weight, state, key
 
     def _keep_on_device(self, name: str, tensor: Tensor) -> None:
+        """The state is float32, as PopART's is: the square of a small gradient is zero in float16."""
         with plain_torch():
+            if tensor.dtype == torch.half:
+                tensor.data = tensor.data.float()
             if name in self._weights.tensors:
                 self._settle()
             self._weights.add(name, tensor)
@@ -87,12 +90,14 @@ class OptimizerSteps:
         ]
         for name, state, key, value in moved:
             own = weights.tensors.get(name)
-            if own is None or (own.shape, own.dtype) != value.form[:2]:
+            if own is None or own.shape != value.form.shape:
                 with plain_torch():
-                    own = torch.zeros(value.form.shape, dtype=value.form.dtype)
+                    own = torch.zeros(value.form.shape, dtype=torch.float)
                 self._keep_on_device(name, own)
                 self.creates_state = True
-            tracker.assign(own, value)
+            with self._recorder.resumed(), torch.no_grad():
+                wide = tracker.stand_in(value).float()
+            tracker.assign(own, tracker.value(wide))
             state[key] = own
 
     def _start_momentum(self, optimizer: Any) -> None:

@@ -87,6 +87,17 @@ class StateTranslator:
                 f" `{entry}`. Resume from a whole checkpoint of this optimizer, or load only the weights."
             )
 
+    def require_known_names(self, variables: Mapping[str, Tensor]) -> None:
+        """State that no weight's name finds would be missing from checkpoints."""
+        known = {key for key, *_ in self._entries(variables)}
+        for key in sorted(
+            key for key in variables if key.partition("___")[0] in _SLOTS[self._kind] and key not in known
+        ):
+            raise MisconfigurationException(
+                f"PopART keeps the optimizer state `{key}`, which belongs to no weight as a whole, so a checkpoint"
+                " could not hold it. Use `IPUStrategy(whole_step=True)`, and please send us this message."
+            )
+
     def take_old_state(self, variables: Mapping[str, Tensor], updates: int) -> None:
         prefix = next((each for each in _OLD_PREFIXES if any(self._entries(variables, each))), None)
         if prefix is not None:

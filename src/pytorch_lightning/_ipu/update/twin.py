@@ -1,8 +1,10 @@
 """Builds the ``poptorch.optim`` optimizer that a program is compiled with, and keeps its hyper-parameters current."""
 
 import math
-from typing import Any, Callable, Container, Dict, List, NamedTuple, Optional, Tuple, Union
+from dataclasses import dataclass, field
+from typing import Any, Callable, Container, Dict, List, Optional, Tuple, Union
 
+import torch
 from torch import Tensor, nn
 
 from ...utilities.exceptions import MisconfigurationException
@@ -10,14 +12,16 @@ from ..base.imports import import_poptorch
 from . import kinds
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True)
+class Recipe:
     """All about an optimizer that is fixed when a program is compiled."""
 
     kind: str
     groups: Tuple[Tuple[int, Tuple[str, ...]], ...]  #: each host group's index and the weights that it trains
     switches: Tuple[Tuple[bool, bool, bool], ...]  #: for each of those: momentum, Nesterov, centred
     attributes: Dict[str, Any]
-    loss_scaling: float
+    loss_scaling: float = field(compare=False)  #: it reaches a compiled program through `setOptimizer`
+    is_scaled: bool
     adapts_loss_scaling: bool
     clip_norm: Optional[float]  #: as torch would apply it
 
@@ -45,6 +49,7 @@ def make_recipe(
     reached: Container[str],
     loss_scaling: Union[float, str, None],
     clip_norm: Optional[float],
+    accumulates: bool,
 ) -> Recipe:
     """Those that a backward pass has ``reached`` are trained, even if they have been frozen since."""
     kind = kinds.kind_of(optimizer)
@@ -77,12 +82,29 @@ def make_recipe(
         attributes["max_grad_norm"] = own_norm
     used = [optimizer.param_groups[index] for index, _ in groups]
     switches = tuple((bool(g.get("momentum")), bool(g.get("nesterov")), bool(g.get("centered"))) for g in used)
-    return Recipe(kind, tuple(groups), switches, attributes, scaling, loss_scaling == "auto", clip_norm)
+    if not accumulates and any(weights[name].dtype == torch.half for _, trained in groups for name in trained):
+        _widen_gradients(kind, attributes)
+    is_scaled = loss_scaling is not None or scaling != 1
+    return Recipe(kind, tuple(groups), switches, attributes, scaling, is_scaled, loss_scaling == "auto", clip_norm)
+
+
+def _widen_gradients(kind: str, attributes: Dict[str, Any]) -> None:
+    """Without an accumulator, PopART unscales and clips a gradient in the weight's type.
+
+    It casts the gradient to float32 first if it is told of float16 accumulators, of which there are none.
+    """
+    if kind != "SGD":
+        attributes["accum_type"] = torch.half
+    elif "max_grad_norm" in attributes:
+        raise kinds.NotNative(
+            "it would take the norm of SGD's gradients in float16, where a norm ends at 256",
+            "Use AdamW, `precision='16-mixed'`, or `accumulate_grad_batches=2` or more",
+        )
 
 
 class Twin:
     def __init__(self, host: Any, recipe: Recipe, parameters: Dict[str, nn.Parameter]) -> None:
-        self.host, self.recipe = host, recipe
+        self.host, self.recipe, self.loss_scaling = host, recipe, recipe.loss_scaling
         self._is_host_torchs = not hasattr(host, "variable_attrs")
         groups = [
             {**self._settings(host.param_groups[index]), "params": [parameters[n] for n in names]}
@@ -94,7 +116,7 @@ class Twin:
         if not any(momentum for momentum, _, _ in recipe.switches):  # a constant 0 spares the device a velocity
             for settings in (defaults, *groups):
                 settings.pop("momentum", None)
-        if recipe.loss_scaling != 1 or recipe.adapts_loss_scaling:
+        if recipe.is_scaled:
             defaults["loss_scaling"] = recipe.loss_scaling
         self.optimizer = getattr(import_poptorch().optim, recipe.kind)(groups, **defaults, **recipe.attributes)
 
@@ -110,6 +132,11 @@ class Twin:
         """The weights whose velocity torch leaves alone. The device has one for all, if any group needs it."""
         pairs = zip(self.recipe.groups, self.recipe.switches) if self._is_host_torchs else ()
         return [name for (_, names), (momentum, _, _) in pairs if not momentum for name in names]
+
+    def rescale(self, loss_scaling: float) -> None:
+        """SGD's velocity on the device is scaled too, so the state has to be sent again."""
+        if loss_scaling != self.loss_scaling:
+            self.loss_scaling = self.optimizer.loss_scaling = loss_scaling
 
     def follow(self, groups: List[Dict[str, Any]], undampened: List[int]) -> None:
         for (index, _), group in zip(self.recipe.groups, self.optimizer.param_groups):
