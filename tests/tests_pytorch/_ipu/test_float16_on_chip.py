@@ -129,6 +129,7 @@ def dice(scores, mask):
 LARGE_LOSSES = {
     "cross entropy": lambda scores, mask: F.cross_entropy(scores, mask.long()),
     "summed": lambda scores, mask: F.cross_entropy(scores, mask.long(), reduction="sum") / mask.numel(),
+    "soft": lambda scores, mask: F.cross_entropy(scores, torch.stack([mask, 1 - mask], 1)),
     "mse": lambda scores, mask: F.mse_loss(scores[:, 0], mask),
     "binary": lambda scores, mask: F.binary_cross_entropy_with_logits(scores[:, 0], mask),
     "dice": dice,
@@ -136,7 +137,7 @@ LARGE_LOSSES = {
     "pool": lambda scores, mask: F.adaptive_avg_pool2d(scores + 1, 1).square().mean(),
     "logsumexp": lambda scores, mask: scores.flatten().logsumexp(0),
     "std": lambda scores, mask: (scores * 1000).std() / 1000,
-    "norm": lambda scores, mask: F.instance_norm(scores)[:, 0].mul(mask).mean(),
+    "norm": lambda scores, mask: F.instance_norm(scores)[:, 0].mul(mask).sum() / mask.numel(),
 }
 
 

@@ -23,6 +23,7 @@ pytestmark = RunIf(ipu=True)
 SAMPLES_OF_EACH = 2
 ENTRIES_IN_A_SAMPLE = {"32-true": 30, "16-mixed": 10, "16-true": 10}
 LARGEST = {"32-true": torch.inf, "16-mixed": 65504, "16-true": 65504}
+TORCH_REFUSES_FLOAT16 = ("Low precision dtypes not supported", "types other than float and", "either float or double")
 NO_FUNCTIONS_OF_VALUES = ("empty", "jiterator", "resize", "as_strided.partial_views")
 
 
@@ -129,6 +130,8 @@ def outcome(entry, sample, shapes, expected, precision, whole_step):
     except MisconfigurationException:
         return "refused"
     except Exception as error:
+        if any(words in str(error) for words in TORCH_REFUSES_FLOAT16):
+            return "refused"
         return f"wrong: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
     return "right"
 

@@ -1,5 +1,6 @@
 """The programs of one stage: finds the one for a call, or compiles it."""
 
+import os
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -7,10 +8,11 @@ from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tu
 
 from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import WarningCache, rank_zero_info, rank_zero_warn
-from ..base import errors, placement, trees
+from ..base import errors, placement, trees, tuning
 from ..base.imports import import_poptorch
 from ..base.interrupts import announcing
 from ..base.options import Geometry, confine_to_this_process
+from ..lowering.fingerprint import fingerprint
 from ..lowering.stages import Schedule
 from ..tape.graph import Kind, Node
 from ..update import native
@@ -71,6 +73,8 @@ class _Adjustments(NamedTuple):
     device_iterations: int
     numbers_stages: bool = False  #: since the IPUs' own numbers are out of order
     keeps_buffers_apart: bool = False
+    is_whole_step: bool = False
+    cache_folder: Optional[str] = None
 
 
 class ProgramCache:
@@ -129,10 +133,10 @@ class ProgramCache:
         return program
 
     def find(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
-        """The one with the fewest variants: each costs the device a whole step."""
+        """The one with the fewest variants, since each costs the device a whole step, and then with fused norms."""
         plans = dict.fromkeys(slot.plan for slot in slots)
         found = [program for program in self.programs if self._serves(program, plans, needs)]
-        return min(found, key=lambda program: len(program.code.variants), default=None)
+        return min(found, key=lambda each: (len(each.code.variants), each.code.masks_norms), default=None)
 
     def _serves(self, program: Program, plans: Any, needs: Optional[Needs]) -> bool:
         code = program.code
@@ -225,6 +229,7 @@ class ProgramCache:
             new.twin is not None
             and (old.geometry, old.recipe, len(variants)) == (new.geometry, new.recipe, len(new.code.variants))
             and all(any(each.is_like(variant) for each in new.code.variants) for variant in variants)
+            and not (new.code.masks_norms and any(each.statistics for each in old.code.lowered))
         )
 
     def _reason(self, code: Code, needs: Optional[Needs], shapes: List[Dict[str, Any]]) -> str:
@@ -275,7 +280,19 @@ class ProgramCache:
             max(geometry.device_iterations, stages if fills_pipeline and self.settings.has_own_iterations else 1),
             is_ours and placement.revisits_an_ipu(schedule.ipus),
             bool(schedule.stores),  # each replica has its own statistics, as with PopART's batch norm
+            code.is_whole_step,
+            self._cache_folder(code, geometry),
         )
+
+    def _cache_folder(self, code: Code, geometry: Geometry) -> Optional[str]:
+        """PopART would take a program with other constants for the same, so each gets a folder of its own."""
+        folder, popart, recipe = self.settings.cache_folder, self.settings.options._Popart.options, self._recipe
+        if folder is None and popart.get("enableEngineCaching"):
+            folder = popart.get("cachePath", "session_cache")
+        if folder is None:
+            return None
+        update = None if recipe is None else (recipe.attributes, native.loss_factor(recipe, self.settings.options))
+        return os.path.join(folder, fingerprint(code.lowered, geometry, update))
 
     def _shell(self, adjustments: _Adjustments, code: Optional[Code] = None) -> Shell:
         recipe, prepared, self._prepared = self._recipe, self._prepared, None
@@ -300,8 +317,9 @@ class ProgramCache:
         options.outputMode(poptorch.OutputMode.All)
         options.appendToLocationExcludes(errors.OWN_FOLDER)
         options.deviceIterations(adjustments.device_iterations)
-        if settings.cache_folder is not None:
-            options.enableExecutableCaching(str(settings.cache_folder))
+        tuning.tune(options, recipe is not None, adjustments.is_whole_step)
+        if adjustments.cache_folder is not None:
+            options.enableExecutableCaching(adjustments.cache_folder)
         if settings.compiles_only and options.connection_type != poptorch.ConnectionType.Never:
             options.useOfflineIpuTarget()
         if adjustments.numbers_stages:

@@ -19,6 +19,8 @@ from ..tape.plan import Plan
 from ..tape.subclasses import as_plain
 from ..update.native import mark_loss
 
+_BEYOND_FLOAT16 = 1e9
+
 
 class Slot(Protocol):
     """One micro-batch of a call."""
@@ -112,6 +114,9 @@ class Code:
             if value is node.operands[index] and (is_whole_step or node in own_nodes[variant])
         ]
         self._served: Dict[Plan, Optional[int]] = {}
+        native = [term for each in self.lowered if each.loss is not None for term in each.terms()]
+        self._tries_overflow = any(term.dtype == torch.half for term in native)
+        self.saturates: Optional[bool] = None  #: what has come of that overflow, once the program has run
 
     def changed_constant(self) -> Any:
         """A leaf that is compiled in, and has changed since."""
@@ -199,11 +204,15 @@ class Code:
             rivals = [
                 interpreter.tensor(term) for stage in schedule.stages for term in stage.terms if term.op == "ctc_loss"
             ]
+            if self._tries_overflow:
+                outputs.append((total.detach() + _BEYOND_FLOAT16).half())
             outputs.append(mark_loss(total if loss_factor == 1 else total * loss_factor, rivals))
         return tuple(outputs or [number(-1, 0) + 0])  # PopTorch builds no program without an output
 
     def hand_out(self, outputs: Sequence[Tensor], slots: Sequence[Optional[Slot]]) -> None:
         """Gives each slot the values that it does not know yet."""
+        if self._tries_overflow and self.saturates is None:
+            self.saturates = bool(outputs[len(self._outputs)].float().isfinite().all())
         rows: Dict[int, Sequence[Tensor]] = {}
         for row, slot in enumerate(slots):
             variant = None if slot is None else self.variant_of(slot.plan)

@@ -4,8 +4,10 @@ Any hand-over may be cut short by an exception, so each does its work first and 
 call will change is noted before the call, and follows from ``training_calls``, which moves with the call itself.
 """
 
+import os
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 import torch
 from torch import Tensor
@@ -20,6 +22,26 @@ from .program import Program
 from .randomness import RandomStream
 from .weights import Weights
 
+_WAITS = "POPTORCH_WAIT_FOR_IPU"
+
+
+def _have_own_ipus(*programs: Program) -> bool:
+    """Only the user can tell that IPUs are spare: an executor whose attach has failed cannot try again."""
+    options = [program.executor.options for program in programs]
+    return len({each.ipu_id for each in options if each.exists("ipu_id")}) == len(programs)
+
+
+@contextmanager
+def _waiting_for_ipus() -> Iterator[None]:
+    """Another job may have taken them since we let go."""
+    is_unset = _WAITS not in os.environ
+    try:
+        os.environ.setdefault(_WAITS, "1")
+        yield
+    finally:
+        if is_unset:
+            os.environ.pop(_WAITS, None)
+
 
 class Device:
     """Call ``compile``, ``run`` and ``retire`` with signals held: PopTorch's own Python cannot be repeated."""
@@ -29,6 +51,8 @@ class Device:
         self._weights, self._random, self._is_shared = weights, random, is_shared
         self._programs: List[Program] = []  # all that may hold IPUs
         self._attached: Optional[Program] = None
+        self._resting: Optional[Program] = None  # the one before, if it has IPUs of its own and so stays attached
+        self._is_resting_behind = False  # whether the weights have changed since its last call
         self._training: Optional[Program] = None  # has newer optimizer state than the host optimizer, if any has
         self._state_watch: Optional[StateWatch] = None
         self._undampened: List[int] = []
@@ -68,12 +92,11 @@ class Device:
         executor, twin = program.executor, program.twin
         self._take_back()
         if program is not self._attached:
-            self.vacate()
-            executor.attachToDevice()
-            self._attached = program
+            self._switch_to(program)
         elif not self._weights.edited.isdisjoint(program.weight_names):
             self._journal = None
             executor.copyWeightsToDevice()
+        self._is_resting_behind |= program.trains or bool(self._weights.edited)
         self._weights.edited = set()
         if twin is not None and update is not None:
             self._update_optimizer(program, twin, update)
@@ -94,6 +117,25 @@ class Device:
 
         self._after_call(program, journal, entry)
         return outputs
+
+    def _switch_to(self, program: Program) -> None:
+        former = self._attached
+        if former is None or self._is_shared or not _have_own_ipus(former, program):
+            former = None
+            self.vacate()
+        self._weights.pull()
+        resting, self._resting, self._journal = self._resting, None, None
+        if resting is program:
+            has_own_buffers = program.changed_weights and not program.trains
+            if self._is_resting_behind or self._weights.edited or has_own_buffers:
+                program.executor.copyWeightsToDevice()
+        else:
+            for each in self._programs:
+                if each is not former and each.executor.isAttachedToDevice():
+                    each.executor.detachFromDevice()
+            with _waiting_for_ipus() if former is None else nullcontext():
+                program.executor.attachToDevice()
+        self._attached, self._resting, self._is_resting_behind = program, former, False
 
     def _after_call(self, program: Program, journal: Optional[Journal], entry: Optional[Entry]) -> None:
         if journal is not None and entry is not None and journal.add(entry):
@@ -142,10 +184,18 @@ class Device:
 
     def vacate(self) -> None:
         self._weights.pull()
-        self._attached = self._journal = None
+        self._attached = self._resting = self._journal = None
         for program in self._programs:
             if program.executor.isAttachedToDevice():
                 program.executor.detachFromDevice()
+
+    @uninterrupted
+    def take_back_overflow(self) -> bool:
+        """After the first call of a fit, when the host still has all from before. Tells whether there was one."""
+        is_ruined = not self._is_shared and self._weights.take_back_if_ruined()
+        if is_ruined:
+            self._abandon_training()
+        return is_ruined
 
     def retire(self, program: Program) -> None:
         self._weights.pull()
@@ -155,6 +205,7 @@ class Device:
 
     def _destroy(self, program: Program) -> None:
         self._attached = None if program is self._attached else self._attached
+        self._resting = None if program is self._resting else self._resting
         program.executor.destroy()
         self._programs = [each for each in self._programs if each is not program]
 
@@ -170,7 +221,8 @@ class Device:
     # The optimizer
 
     def _update_optimizer(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
-        if program is not self._training or self._state_watch is None or self._state_watch.was_edited():
+        is_rescaled = twin.loss_scaling != update.recipe.loss_scaling
+        if program is not self._training or is_rescaled or self._state_watch is None or self._state_watch.was_edited():
             self._hand_over_training(program, twin, update)
         elif self._undampened and self.training_calls > self._calls_before_training:
             self._undampened, update.is_unsent = [], True
@@ -185,11 +237,12 @@ class Device:
     def _translator(self, program: Program, twin: Twin) -> StateTranslator:
         if twin.recipe.attributes.get("use_combined_accum"):  # its state has the weights in it
             self._weights.pull()
-        return StateTranslator(twin.host, twin.recipe.kind, program.tensors, twin.recipe.loss_scaling)
+        return StateTranslator(twin.host, twin.recipe.kind, program.tensors, twin.loss_scaling)
 
     def _hand_over_training(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
         self._journal = None
         self._end_training()
+        twin.rescale(update.recipe.loss_scaling)
         self._undampened = awaiting_undampened_update(twin.host, twin.recipe)
         self._send_hyperparameters(program, twin, update)
         variables = self._variables or {}
@@ -214,6 +267,7 @@ class Device:
             self._random.fetch_device_state(program.executor)
             self._variables = {name: value.clone() for name, value in variables.items() if "___" not in name}
             translator = self._translator(program, twin)
+            translator.require_known_names(variables)
             state = translator.to_host(variables, lambda weight: steps_before.get(weight, 0) + updates)
         for name in twin.without_momentum():
             state.get(program.tensors[name], {}).pop("momentum_buffer", None)
@@ -221,7 +275,7 @@ class Device:
 
     def _end_training(self) -> None:
         """Leaves the newest state with the host optimizer."""
-        if self._state_watch is not None:
+        if self._state_watch is not None and not self._weights.is_behind:  # or it belongs to weights that are lost
             self._state_watch.pull()
         self._abandon_training()
 

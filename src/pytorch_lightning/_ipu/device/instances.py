@@ -1,5 +1,6 @@
 """Under PopRun, PopART makes every device program wait for all instances, whatever the options say."""
 
+import inspect
 import os
 from functools import lru_cache, partial
 from importlib import import_module
@@ -32,7 +33,7 @@ class LoneExecutor:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(object.__getattribute__(self, "_executor"), name)
-        return partial(_alone, found) if callable(found) and name != "model" else found
+        return partial(_alone, found) if inspect.ismethod(found) else found
 
     def __call__(self, *inputs: Any) -> Any:
         return _alone(self._executor, *inputs)

@@ -1,17 +1,22 @@
 """A step's code, compiled."""
 
+import os
 import threading
+from tempfile import TemporaryDirectory
 from typing import Any, Callable, List, Optional, Tuple
 
 import torch
 from torch import Tensor, nn
 
+from ..base import tuning
 from ..base.imports import import_poptorch
 from ..base.modes import with_torch_functions
 from ..base.options import Geometry
 from ..lowering.stages import Schedule
 from ..update.twin import Recipe, Twin
 from .code import Code
+from .factories import sparing_other_threads
+from .instances import LoneExecutor, is_under_poprun, started_popdist
 from .weights import Weights
 
 _COMPILING = threading.RLock()  # a process has one PopTorch tracer, and one current block
@@ -43,16 +48,30 @@ class Shell:
             # An inference program can change only buffers.
             parameters = weights.build_root(root, trained, used, as_buffers=code is not None and code.is_whole_step)
             self.twin = None if recipe is None else Twin(optimizer, recipe, parameters)
+        self.folder = _keep_large_weights_apart(root, options)
         if self.twin is None:
             self.executor = poptorch.inferenceModel(root, options)
         else:
             self.executor = poptorch.trainingModel(root, options, self.twin.optimizer)
+        if is_under_poprun():
+            started_popdist()
+            self.executor = LoneExecutor(self.executor) if options.Distributed.numProcesses == 1 else self.executor
+
+
+def _keep_large_weights_apart(root: nn.Module, options: Any) -> Optional[TemporaryDirectory]:
+    """Returns the folder of their file, which lasts as long as it is referred to."""
+    size = sum(each.numel() * each.element_size() for each in (*root.parameters(), *root.buffers()))
+    if size <= tuning.MOST_WEIGHT_BYTES or "saveInitializersToFile" in options._Popart.options:
+        return None
+    folder = TemporaryDirectory(prefix="ipu-weights-")
+    options._Popart.set("saveInitializersToFile", os.path.join(folder.name, "weights.onnx"))
+    return folder
 
 
 class Program:
     def __init__(self, shell: Shell, code: Code, schedule: Schedule, loss_factor: float) -> None:
         self.executor, self.twin, self.tensors = shell.executor, shell.twin, shell.tensors
-        self.recipe, self._generation = shell.recipe, shell.generation
+        self.recipe, self._generation, self._folder = shell.recipe, shell.generation, shell.folder
         self.code, self.geometry, self.weight_names = code, Geometry.of(shell.executor.options), code.weight_names
         trained = code.trained.intersection(() if shell.recipe is None else shell.recipe.trained)
         self.changed_weights = trained.union(*(variant.writes for variant in code.variants))
@@ -62,7 +81,8 @@ class Program:
 
     def compile(self, inputs: List[Tensor]) -> None:
         is_native = self.twin is not None
-        with _COMPILING, with_torch_functions(), torch.inference_mode(False), torch.set_grad_enabled(is_native):
+        gradients = torch.enable_grad() if is_native else torch.no_grad()
+        with _COMPILING, sparing_other_threads(), with_torch_functions(), torch.inference_mode(False), gradients:
             self.executor.compile(*inputs)
 
     def is_outdated(self, weights: Weights) -> bool:

@@ -323,6 +323,22 @@ class Weights:
         self.write({name: self.mirrors[name] for name in self.changed_on_device})
         self._fetch, self.step_on_host = None, self.step_on_device
 
+    @in_plain_torch
+    @uninterrupted
+    def take_back_if_ruined(self) -> bool:
+        """If the device's weights are not finite, the module's take their place. Tells whether they have."""
+        if self._fetch is None:
+            return False
+        self._fetch()
+        changed = self.changed_on_device & self.tensors.keys()
+        if all(_is_finite(self.mirrors[name]) for name in changed):
+            return False
+        with without_subclasses(), torch.inference_mode(False), torch.no_grad():
+            for name in changed:
+                self.mirrors[name].copy_(self.tensors[name].data)
+        self.edited, self._fetch = self.edited | changed, None
+        return True
+
     def _require_finite(self) -> None:
         """The module keeps the last weights that were."""
         trained = [name for name in self.changed_on_device if isinstance(self.tensors.get(name), nn.Parameter)]
@@ -333,8 +349,8 @@ class Weights:
                     self._unwatch()
                     raise FloatingPointError(
                         f"Training in float16 has made `{name}` infinite or NaN. The module keeps the weights that it"
-                        " last got from the IPU. Go on from a checkpoint, with `IPUStrategy(whole_step=True)` and"
-                        " '16-mixed', which skips such updates, or with a lower `IPUPrecision(loss_scaling=...)`."
+                        " last got from the IPU. Look for NaN in the data. Go on from a checkpoint, with"
+                        " `IPUStrategy(whole_step=True)`, which skips such updates, or with `precision='32-true'`."
                     )
 
     def release(self) -> None:

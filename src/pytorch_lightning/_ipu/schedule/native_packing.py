@@ -6,6 +6,7 @@ from typing import Any, Dict, List, Optional, Sequence
 
 from torch import Tensor
 
+from ...utilities.rank_zero import rank_zero_info
 from ..base.interrupts import uninterrupted
 from ..base.options import Geometry
 from ..device.cache import Needs
@@ -29,6 +30,7 @@ class NativePacking:
         self._caller, self._backlog, self._cache, self._weights = caller, caller.backlog, caller.cache, caller.weights
         self.update, self.keeps_buffers = update, keeps_buffers
         self.gives_infinities = False  #: whether a call has just shown that the device's overflows do not saturate
+        self._is_first_call = True
         update.use_accumulation(self.geometry.accumulation)
 
     @property
@@ -45,9 +47,8 @@ class NativePacking:
         self._cache.prepare()
 
     def expect_batches(self, count: float, geometry: Geometry) -> None:
-        """If the epoch's last update will have spare slots, the first program is made to take that too."""
-        spare = -count % geometry.per_update if count < math.inf else 0
-        self._cache.expects_spare_slots = spare >= geometry.input_groups
+        """If no update of the epoch is full, no program needs fused norms. Else only the last one does without."""
+        self._cache.expects_spare_slots = count <= geometry.per_update - geometry.input_groups
 
     # Calls
 
@@ -126,6 +127,12 @@ class NativePacking:
     def _after_call(self, step: Step, updates: int) -> None:
         if not self._weights.may_overflow:
             return
+        if self._is_first_call:
+            self._is_first_call = False
+            self.gives_infinities = self._cache.programs[0].code.saturates is False
+            if self.gives_infinities and self._caller.device.take_back_overflow():
+                rank_zero_info(f"IPU: the first {updates} update(s) are skipped, since their gradients overflow")
+                return
         loss = 0.0 if step.plan.loss is None else float(step.known.get(step.plan.loss, 0.0))
         if not math.isfinite(loss):
             self._weights.pull()  # it refuses weights that an overflow has ruined

@@ -388,10 +388,12 @@ def _sparse_product(sparse: Tensor, dense: Tensor) -> Tensor:
 
 @_rule("nll_loss")
 def _picking_loss(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    """Under "16-true" their sum is float32, like any other."""
-    if recorder.precision != "16-true" or kwargs.get("reduction") != "sum":
+    """Under "16-true" their sum is float32, like any other. With class probabilities, torch's mean is a sum too."""
+    reduction = kwargs.get("reduction") if recorder.precision == "16-true" else None
+    is_old_way = kwargs.get("reduce") is not None or kwargs.get("size_average") is not None
+    if is_old_way or not (reduction == "sum" or (reduction == "mean" and args[1].is_floating_point())):
         return recorder.record(func, name, args, kwargs)
-    return recorder.call(torch.sum, recorder.record(func, name, args, {**kwargs, "reduction": "none"}))
+    return recorder.call(getattr(torch, reduction), recorder.record(func, name, args, {**kwargs, "reduction": "none"}))
 
 
 @_rule("cross_entropy")

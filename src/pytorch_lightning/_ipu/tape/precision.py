@@ -27,6 +27,12 @@ _MIX_TYPES = {
     "__add__", "__mul__", "__radd__", "__rmul__", "__rsub__", "__sub__", "__truediv__", "add", "batch_norm", "copy_",
     "div", "mul", "sub", "to", "add_", "addcdiv_", "addcmul_", "div_", "mul_", "sub_",
 }  # fmt: skip
+#: torch has no float16 form of these, nor of most of `linalg`, where it would be far too coarse.
+_NEED_FLOAT32 = {
+    "cholesky", "cholesky_inverse", "cholesky_solve", "det", "inverse", "logdet", "matrix_exp", "qr", "slogdet",
+    "triangular_solve",
+}  # fmt: skip
+_LINALG_IN_FLOAT16 = {"linalg_cross", "linalg_diagonal", "linalg_vecdot", "linalg_vector_norm", *IN_FLOAT16}
 #: Under "16-true", the sum over one image is beyond float16 already.
 _SUMS = {"nansum", "sum"}
 #: They take one element of each row, so their sum is widened, and the scores of a large vocabulary are not.
@@ -39,6 +45,15 @@ def is_autocast_off() -> bool:
     return torch.autocast_decrement_nesting() > 0
 
 
+def _is_widened(name: str, precision: str) -> bool:
+    is_loss = name in _LOSSES or (name.endswith("_loss") and name != "identity_loss")
+    if name in _NEED_FLOAT32 or (name.startswith("linalg_") and name not in _LINALG_IN_FLOAT16):
+        return precision != "32-true"
+    if precision == "16-true":
+        return name in _SUMS or (is_loss and name not in _PICKING_LOSSES)
+    return precision == "16-mixed" and (is_loss or name in _IN_FLOAT32)
+
+
 def casts_for(name: str, operands: List[Value], precision: str, autocasts: bool) -> Dict[int, torch.dtype]:
     """For each operand that has to be cast, the type."""
     floats = {
@@ -48,10 +63,9 @@ def casts_for(name: str, operands: List[Value], precision: str, autocasts: bool)
     }
     is_mixed = len(set(floats.values())) > 1
     applies = precision == "16-mixed" and autocasts
-    is_loss = name in _LOSSES or (name.endswith("_loss") and name != "identity_loss")
     if name in IN_FLOAT16 and (applies or (is_mixed and precision == "16-true")):
         dtype = torch.half
-    elif (is_loss or name in _IN_FLOAT32) and precision == "16-mixed" or (name in _SUMS or (is_loss and name not in _PICKING_LOSSES)) and precision == "16-true":
+    elif _is_widened(name, precision):
         dtype = torch.float
     elif not is_mixed or name in _MIX_TYPES or precision == "32-true":
         return {}

@@ -1,6 +1,7 @@
 """The factor that keeps float16 gradients from underflowing."""
 
 import math
+from functools import partial
 from typing import Any, Callable, Dict, List, Optional, Sequence, Union
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import rank_zero_info
+from ..base.calls import substitute
 from ..base.modes import in_plain_torch
 from ..tape.graph import Call, Value, ancestors
 from ..tape.step import HAVE_NO_CPU_FORM
@@ -18,6 +20,7 @@ _LARGEST_GRADIENT = 32.0
 # A tiny gradient may be the start of a warm-up. So a scale beyond the first number lifts it only to the second.
 _USUAL_SCALE, _LARGEST_TINY_GRADIENT = 4096.0, 0.125
 _LIMIT = 2.0**40
+_WIDER = {torch.half: torch.float}
 # A float16 loss is one number, whose gradient is the scale itself. That does not grow, and so needs less room.
 _SHARE_OF_A_SCALAR = 1 / 128
 _CALM_UPDATES, _MOST_OVERFLOWS = 2000, 50
@@ -37,10 +40,14 @@ def measure(leaf: Callable[[Value], Any], roots: Sequence[Value]) -> Optional[fl
     tensors: Dict[Value, Any] = {}
     largest: List[float] = []
 
+    def note(share: float, gradient: Optional[Tensor]) -> None:
+        if gradient is not None:
+            largest.append(share * float(gradient.to_dense().norm(math.inf)))
+
     def watched(tensor: Tensor, share: float = 1.0) -> Tensor:
         if tensor.requires_grad:
             tensor = tensor.clone()
-            tensor.register_hook(lambda gradient: largest.append(share * float(gradient.to_dense().norm(math.inf))))
+            tensor.register_hook(partial(note, share))
         return tensor
 
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]), Widening():
@@ -49,7 +56,9 @@ def measure(leaf: Callable[[Value], Any], roots: Sequence[Value]) -> Optional[fl
                 operands = [tensors[value] for value in node.operands]
                 for index, dtype in node.casts.items():
                     operands[index] = watched(operands[index]) if dtype == torch.half else operands[index]
-                results = node.in_float32().run(operands)
+                wide = node.in_float32()
+                wide.arguments = substitute(wide.arguments, torch.dtype, lambda each: _WIDER.get(each, each))
+                results = wide.run(operands)
             else:
                 results = [leaf(node.results[0])]
             for value, result in zip(node.results, results):
