@@ -14,7 +14,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests_pytorch.helpers.ipu import Regressor, compiles, cpu_trainer, ipu_trainer, loader, samples, with_step
+from tests_pytorch.helpers.ipu import Hooks, Regressor, compiles, cpu_trainer, ipu_trainer, loader, samples, with_step
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
@@ -208,3 +208,32 @@ def test_forms_that_differ_in_float16(function, whole_step):
     cpu_trainer().fit(expected, loader(8))
     ipu_trainer(precision="16-true", strategy=IPUStrategy(whole_step=whole_step)).fit(actual, loader(8))
     torch.testing.assert_close(actual.float().state_dict(), expected.state_dict(), rtol=0, atol=4e-3)
+
+
+def with_rounded_gradients(module, optimizer):
+    for weight in module.parameters():
+        weight.grad = weight.grad.to(weight.dtype)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        sgd(0.05, momentum=0.9, dampening=0.5),
+        lambda each: torch.optim.Adam(each, 0.01, weight_decay=0.1, amsgrad=True),
+        lambda each: torch.optim.AdamW(each, 0.01, foreach=True),
+        lambda each: torch.optim.Adagrad(each, 0.01),
+        lambda each: torch.optim.NAdam(each, 0.01),
+        lambda each: torch.optim.Adamax(each, 0.01),
+    ],
+)
+def test_optimizers_have_float32_state_for_float16_weights(optimizer, tmp_path):
+    def run(make_trainer, **flags):
+        hooks = Hooks(on_before_optimizer_step=with_rounded_gradients)
+        flags.update(accumulate_grad_batches=2, gradient_clip_val=1.0, callbacks=hooks)
+        first, second = make_trainer(**flags), make_trainer(max_epochs=2, **flags)
+        first.fit(Regressor(optimizer), loader())
+        first.save_checkpoint(tmp_path / "first.ckpt")
+        second.fit(Regressor(optimizer), loader(), ckpt_path=tmp_path / "first.ckpt")
+        return second.lightning_module.float().state_dict(), second.optimizers[0].state_dict()["state"]
+
+    torch.testing.assert_close(run(ipu_trainer, precision="16-true"), run(cpu_trainer), atol=4e-3, rtol=0)

@@ -159,6 +159,7 @@ def test_compiling_ahead_of_time_touches_no_device(poptorch, caplog):
     assert compiles(trainer) == ["train", "validate", "test"]
     assert "compiled `validation_step` in" in caplog.text
     options = strategy.poptorch_models[RunningStage.TESTING].options.toDict()
-    assert (options["cachePath"], options["connection_type"]) == ("cache", poptorch.ConnectionType.Never)
+    assert options["cachePath"].startswith("cache/")
+    assert options["connection_type"] == poptorch.ConnectionType.Never
     assert (trainer.global_step, model.training) == (0, True)
     assert_same_weights(model, Validated(), atol=0)

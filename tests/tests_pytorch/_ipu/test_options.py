@@ -64,7 +64,7 @@ def test_contradictions_are_refused(poptorch):
         r"=4` contradicts `deviceIterations\(2\)", {"training_opts": options(poptorch, d=2), "device_iterations": 4}
     )
     refused("only training accumulates", {"inference_opts": options(poptorch, g=2)})
-    refused("Use 2 or 4", {"training_opts": options(poptorch, r=3)})
+    refused("3 replicas cannot share 4", {"training_opts": options(poptorch, r=3)})
     refused("need 128 IPUs, but this machine offers", {}, devices=128)
     with pytest.raises(TypeError, match="must be a `poptorch.Options`, not dict"):
         IPUStrategy(training_opts={})

@@ -8,13 +8,28 @@ import torch
 from pytorch_lightning._ipu.tape.widening import Widening
 
 
+class _PopartOptions:
+    def __init__(self):
+        self.options = {}
+
+    def set(self, key, value):
+        self.options[key] = value
+
+    def setPatterns(self, patterns):
+        self.set("patterns", patterns)
+
+    def setEngineOptions(self, settings):
+        self.set("engineOptions", settings)
+
+
 class _Options:
     def __init__(self):
         self.replication_factor = self.device_iterations = self.input_group_size = 1
         self.auto_round_num_ipus, self.connection_type, self.anchored_tensors = False, 0, {}
         self.Distributed = SimpleNamespace(numProcesses=1, processId=0)
         self.Training = _TrainingOptions()
-        self.TensorLocations, self._Popart = SimpleNamespace(exists=self.exists), SimpleNamespace(options={})
+        self.TensorLocations, self._Popart = SimpleNamespace(exists=self.exists), _PopartOptions()
+        self.available_memory_proportion = {}
         self.broadcast_buffers, self.settings = True, {}
 
     def replicationFactor(self, value):
@@ -36,7 +51,7 @@ class _Options:
         return copy.deepcopy(self)
 
     def __getattr__(self, name):
-        if name not in ("autoRoundNumIPUs", "outputMode", "appendToLocationExcludes"):
+        if name not in ("autoRoundNumIPUs", "outputMode", "appendToLocationExcludes", "setAvailableMemoryProportion"):
             raise AttributeError(name)
         return lambda value: self.settings.update({name: value})
 

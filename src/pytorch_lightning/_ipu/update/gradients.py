@@ -13,6 +13,7 @@ from ..tape.graph import NUMBER, Kind, Node, Value
 from ..tape.recorder import Recorder
 from ..tape.step import Step
 from .attribute import own_gradient, set_own_gradient
+from .unscaling import as_float32
 
 
 class WeightStore(Protocol):
@@ -146,7 +147,7 @@ class Gradients:
         for name, gradient in self._current.items():
             value, buffer = tracker.value(gradient), self._buffer(name)
             if value is not tracker.stored_value(buffer):
-                tracker.assign(buffer, value)
+                tracker.assign(buffer, as_float32(tracker.graph, value))
         self._stored.update(self._current)
         accumulation = Accumulation(self._sums or {}, not self._is_used)
         self.begin(self._share)

@@ -62,7 +62,7 @@ class NativeUpdate:
 
     @property
     def trained(self) -> FrozenSet[str]:
-        return self.recipe and self._trained
+        return self._trained if self.recipe else frozenset()
 
     @property
     def takes_measured_scale(self) -> bool:

@@ -15,6 +15,7 @@ from ..tape.recorder import Recorder
 from ..tape.stand_ins import StandIn
 from .gradients import Gradients, WeightStore
 from .host_state import with_inner
+from .unscaling import as_float32
 
 _FLOATS = (torch.float, torch.half)
 
@@ -95,9 +96,7 @@ class OptimizerSteps:
                     own = torch.zeros(value.form.shape, dtype=torch.float)
                 self._keep_on_device(name, own)
                 self.creates_state = True
-            with self._recorder.resumed(), torch.no_grad():
-                wide = tracker.stand_in(value).float()
-            tracker.assign(own, tracker.value(wide))
+            tracker.assign(own, as_float32(tracker.graph, value))
             state[key] = own
 
     def _start_momentum(self, optimizer: Any) -> None:

@@ -30,18 +30,29 @@ def _call(func: Any, arguments: List[Any], form: Form) -> Value:
     return Call(func, (tuple(marked), {}), operands, [form], operands[0].node.place).results[0]
 
 
+def as_float32(graph: Graph, value: Value) -> Value:
+    if value.form.dtype == torch.float:
+        return value
+    return graph.once((as_float32, value), lambda: _unscaled(value, 1.0, 1.0).node).results[0]
+
+
+def _unscaled(gradient: Value, scale: Any, verdict: Any) -> Value:
+    form = Form.of(torch.empty(gradient.form.shape, device="meta"), 0, gradient.form.requires_grad)
+    return _call(in_float32, [gradient, scale, verdict], form)
+
+
 class Unscaling:
     """Serves one backward pass. Each gradient is float32, where no scale is needed to keep it from vanishing."""
 
     def __init__(self, graph: Graph, limit: Optional[float]) -> None:
-        """Without a ``limit``, nothing is float16."""
+        """Without a ``limit``, nothing is watched."""
         self._graph, self._limit = graph, limit
         self._seen: Set[Node] = set()
         self._verdict: Optional[Value] = None  # on all that has been seen
 
     def __call__(self, gradient: Value) -> Value:
         if self._limit is None:
-            return gradient
+            return as_float32(self._graph, gradient)
         node = self._graph.once((Unscaling, gradient, self._verdict, self._limit), self._node_for, gradient)
         last = node.operands[-1]
         self._verdict = last if getattr(last.node, "func", None) is fits else None
@@ -52,8 +63,7 @@ class Unscaling:
         verdict, watched = self._verdict or 1.0, self._float16_on_the_way(scaled)
         if watched:
             verdict = _call(fits, [self._limit, verdict, *watched], NUMBER)
-        form = Form.of(torch.empty(scaled.form.shape, device="meta"), 0, gradient.form.requires_grad)
-        return _call(in_float32, [scaled, scale, verdict], form).node
+        return _unscaled(scaled, scale, verdict).node
 
     def _float16_on_the_way(self, gradient: Value) -> List[Value]:
         nodes = ancestors([gradient], lambda value: value.node in self._seen)
