@@ -121,6 +121,7 @@ def test_a_very_long_data_set_is_not_read_ahead(kind):
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
 
 
+@pytest.mark.emulator  # PopTorch has one dispatcher for the process, and has been seen to crash on this
 def test_trainers_in_two_threads_equal_the_cpu():
     expected, plain_init, interval = Validated(adam), DataLoader.__init__, sys.getswitchinterval()
     models = [copy.deepcopy(expected) for _ in range(4)]

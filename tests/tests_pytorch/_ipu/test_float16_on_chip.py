@@ -78,7 +78,6 @@ def test_one_overflow_does_not_end_a_run(position, precision, whole_step):
     assert all(each.isfinite().all() for state in trainer.optimizers[0].state.values() for each in state.values())
 
 
-@pytest.mark.emulator
 def test_ruined_weights_never_reach_a_checkpoint(tmp_path):
     inputs, targets = samples().tensors
     targets[13] = math.nan

@@ -25,8 +25,10 @@ _LOSSES = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_en
 # These take operands of several types as they are.
 _MIX_TYPES = {
     "__add__", "__mul__", "__radd__", "__rmul__", "__rsub__", "__sub__", "__truediv__", "add", "batch_norm", "copy_",
-    "div", "mul", "sub", "to", "add_", "addcdiv_", "addcmul_", "div_", "mul_", "sub_",
+    "div", "mul", "sub", "to",
 }  # fmt: skip
+#: An optimizer changes float16 weights and float32 state with these. They compute in the wider type.
+_UPDATES = {"add_", "addcdiv_", "addcmul_", "div_", "mul_", "sub_"}
 #: torch has no float16 form of these, nor of most of `linalg`, where it would be far too coarse.
 _NEED_FLOAT32 = {
     "cholesky", "cholesky_inverse", "cholesky_solve", "det", "inverse", "logdet", "matrix_exp", "qr", "slogdet",
@@ -69,6 +71,8 @@ def casts_for(name: str, operands: List[Value], precision: str, autocasts: bool)
         dtype = torch.float
     elif not is_mixed or name in _MIX_TYPES or precision == "32-true":
         return {}
+    elif name in _UPDATES:
+        return {index: torch.float for index, own in floats.items() if index and own != torch.float}
     elif name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or name.startswith("__i"):
         dtype = floats.get(0, torch.float)  # what is changed in place keeps its type
     else:

@@ -1,5 +1,6 @@
 """What PopART needs of the strategy: its cache, PopRun, the IPUs that it reserves, and graphs that cost little."""
 
+import importlib
 import math
 import os
 import threading
@@ -30,6 +31,11 @@ from tests_pytorch.helpers.ipu import (
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
+
+
+@pytest.fixture
+def poptorch():
+    return importlib.import_module("poptorch")
 
 
 def cached_by(way, folder, poptorch, monkeypatch):
