@@ -113,10 +113,9 @@ def test_the_native_scale_follows_the_gradients_with_no_compile(growth, optimize
 
 def test_the_native_scale_is_checked_although_the_loss_tells_nothing(monkeypatch):
     monkeypatch.setattr(loss_scale, "_FIRST_CHECK", 8)
-    data = [torch.full((2, 1), 1e-3)] * 4 + [torch.full((2, 1), 1.0)] * 8 + [torch.full((2, 1), 8.0)] * 4
+    data = [torch.full((2, 1), size) for size in [1e-3] * 4 + [100.0] * 8 + [16_000.0] * 4]
     model = Scalar(lambda product, _: product.float().sum() / 1000 + 1e5, sgd(1.0))
     trainer = ipu_trainer(precision="16-mixed")
-    data = [batch * size for batch, size in zip(data, [1] * 4 + [100] * 8 + [2000] * 4)]
     assert trained_weight(trainer, model, data) == pytest.approx(-sum(map(torch.sum, data)).item() / 1000, rel=5e-3)
 
 
