@@ -21,7 +21,8 @@ def size_of(graph: Graph) -> ProgramSize:
     """A folded constant is dense, even if it was expanded from one number."""
     nodes = graph.unfolded()
     varying = {*graph.inputs, *graph.weights.values(), *(value for node in nodes for value in node.results)}
-    constants = {value for node in nodes if not node.is_random for value in node.operands if value not in varying}
+    varying.update(value for node in nodes if node.is_random for value in node.writes)  # such as dropout's mask
+    constants = {value for node in nodes for value in node.operands if value not in varying}
     counted = [node for node in nodes if node.name not in _PASS_THEIR_OPERAND_ON]
     casts = [node for node in counted if node.name == "_to_copy" and node.reads[0].dtype == torch.half]
     widened = [value for node in casts for value in node.results if value.dtype == torch.float]
