@@ -386,11 +386,21 @@ def _sparse_product(sparse: Tensor, dense: Tensor) -> Tensor:
     return sparse.to_dense() @ dense
 
 
+@_rule("nll_loss")
+def _picking_loss(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """Under "16-true" their sum is float32, like any other. With class probabilities, torch's mean is a sum too."""
+    reduction = kwargs.get("reduction") if recorder.precision == "16-true" else None
+    is_old_way = kwargs.get("reduce") is not None or kwargs.get("size_average") is not None
+    if is_old_way or not (reduction == "sum" or (reduction == "mean" and args[1].is_floating_point())):
+        return recorder.record(func, name, args, kwargs)
+    return recorder.call(getattr(torch, reduction), recorder.record(func, name, args, {**kwargs, "reduction": "none"}))
+
+
 @_rule("cross_entropy")
 def _cross_entropy(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     """With label smoothing, torch counts the targets in a way that looks like a data-dependent shape."""
     if not kwargs.get("label_smoothing") or func is not F.cross_entropy:
-        return recorder.record(func, name, args, kwargs)
+        return _picking_loss(recorder, func, name, args, kwargs)
     given = bound(func, args, kwargs)
     scores, target, weight, smoothing = given["input"], given["target"], given["weight"], given["label_smoothing"]
     dim, reduction = min(1, scores.dim() - 1), given["reduction"]

@@ -13,6 +13,7 @@ from ..tape.graph import NUMBER, Kind, Node, Value
 from ..tape.recorder import Recorder
 from ..tape.step import Step
 from .attribute import own_gradient, set_own_gradient
+from .unscaling import as_float32
 
 
 class WeightStore(Protocol):
@@ -68,7 +69,7 @@ class Gradients:
     def _buffer(self, name: str) -> Tensor:
         weights = self._weights
         weight, buffer = weights.tensors[name], weights.tensors.get(buffer_name(name))
-        if buffer is None or (buffer.shape, buffer.dtype) != (weight.shape, weight.dtype):
+        if buffer is None or buffer.shape != weight.shape:
             buffer = _zeros(weight)
             weights.add(buffer_name(name), buffer)
         return buffer
@@ -146,7 +147,7 @@ class Gradients:
         for name, gradient in self._current.items():
             value, buffer = tracker.value(gradient), self._buffer(name)
             if value is not tracker.stored_value(buffer):
-                tracker.assign(buffer, value)
+                tracker.assign(buffer, as_float32(tracker.graph, value))
         self._stored.update(self._current)
         accumulation = Accumulation(self._sums or {}, not self._is_used)
         self.begin(self._share)
@@ -173,7 +174,7 @@ class Gradients:
         weight = self._lent[name] = self._weights.tensors[name]
         if name in self._stored:
             with torch.inference_mode(False):
-                set_own_gradient(weight, self._buffer(name).clone())
+                set_own_gradient(weight, self._buffer(name).to(weight.dtype, copy=True))
             self._stored.discard(name)
 
     def lend_all(self) -> None:
@@ -192,5 +193,6 @@ class Gradients:
 
 
 def _zeros(like: Tensor) -> Tensor:
+    """A float16 weight's gradient is float32 too, as in PopART's accumulators."""
     with plain_torch(), torch.inference_mode(False):
-        return torch.zeros(like.shape, dtype=like.dtype)
+        return torch.zeros(like.shape, dtype=torch.float)
