@@ -121,13 +121,14 @@ def test_the_native_scale_is_checked_although_the_loss_tells_nothing(monkeypatch
 
 def dice(scores, mask):
     chances = scores[:, 1].sigmoid()
-    return 1 - 2 * (chances * mask).sum() / (chances + mask).sum()
+    return 1 - 2 * (chances * mask).sum() / (chances.sum() + mask.sum())
 
 
 LARGE_LOSSES = {
     "cross entropy": lambda scores, mask: F.cross_entropy(scores, mask.long()),
     "summed": lambda scores, mask: F.cross_entropy(scores, mask.long(), reduction="sum") / mask.numel(),
     "soft": lambda scores, mask: F.cross_entropy(scores, torch.stack([mask, 1 - mask], 1)),
+    "of the batch": lambda scores, mask: scores.mean() * mask.mean() * mask.norm() / 512,
     "mse": lambda scores, mask: F.mse_loss(scores[:, 0], mask),
     "binary": lambda scores, mask: F.binary_cross_entropy_with_logits(scores[:, 0], mask),
     "dice": dice,

@@ -39,7 +39,7 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
             source = self.feed if isinstance(self.feed, DataLoader) else self.feed.source
             source.worker_init_fn = self.worker_init_fn  # Lightning sets ours, to seed the workers
             if "grouping" not in vars(self):  # it keeps persistent workers
-                vars(self)["grouping"] = GroupingLoader(self.feed) if can_group(self.feed) else None
+                self.__dict__.update(grouping=GroupingLoader(self.feed) if can_group(self.feed) else None)
             batches = iter(vars(self)["grouping"] or self.feed)
             is_batched_here = type(batches) is private.InProcessIterator and source.batch_sampler is not None
             if is_batched_here and is_table(source.dataset, source.collate_fn):

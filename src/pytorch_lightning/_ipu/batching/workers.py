@@ -181,7 +181,7 @@ class GroupingLoader:
     def __init__(self, loader: DataLoader) -> None:
         self._tasks = _Tasks(loader)
         shared = ("generator", "multiprocessing_context", "num_workers", "persistent_workers", "prefetch_factor")
-        self._groups = DataLoader(
+        self._groups: DataLoader = DataLoader(
             _GroupMaker(loader),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._tasks,

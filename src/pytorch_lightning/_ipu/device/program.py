@@ -3,7 +3,7 @@
 import os
 import threading
 from tempfile import TemporaryDirectory
-from typing import Any, Callable, List, Optional, Tuple
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +70,8 @@ def _keep_large_weights_apart(root: nn.Module, options: Any) -> Optional[Tempora
 
 class Program:
     def __init__(self, shell: Shell, code: Code, schedule: Schedule, loss_factor: float) -> None:
-        self.executor, self.twin, self.tensors = shell.executor, shell.twin, shell.tensors
+        self.executor, self.twin = shell.executor, shell.twin
+        self.tensors: Dict[str, Tensor] = dict(shell.tensors)
         self.recipe, self._generation, self._folder = shell.recipe, shell.generation, shell.folder
         self.code, self.geometry, self.weight_names = code, Geometry.of(shell.executor.options), code.weight_names
         trained = code.trained.intersection(() if shell.recipe is None else shell.recipe.trained)

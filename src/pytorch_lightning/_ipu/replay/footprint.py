@@ -159,7 +159,7 @@ class Footprint:
             raise Unproven("it uses a result of another call, a view of a weight or a special kind of tensor")
 
     def _admit_instance(self, item: Any) -> None:
-        kind = type(item)
+        kind: Any = type(item)
         if not knowledge.can_be_guarded(kind):
             raise Unproven(f"it uses a `{kind.__module__}.{kind.__name__}`".replace("builtins.", ""))
         if not is_written_in_c(kind):

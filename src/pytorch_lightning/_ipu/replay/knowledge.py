@@ -1,6 +1,6 @@
 """What a proof knows about the types and functions that are written in C. Whatever is not listed here ends it."""
 
-import _abc
+import _abc  # type: ignore[import-not-found]
 import builtins
 import collections
 import contextvars
@@ -35,7 +35,7 @@ ATOMS = {
 #: A subclass comes before its base.
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, tuple, frozenset)
 #: The descriptors that read a field of a C structure.
-FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(collections.namedtuple("Pair", "a").a))
+FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(collections.namedtuple("Pair", "a"))["a"]))
 C_FUNCTIONS = (
     types.BuiltinFunctionType, types.ClassMethodDescriptorType, types.MethodDescriptorType, types.MethodWrapperType,
     types.WrapperDescriptorType,

@@ -160,7 +160,7 @@ class Proof:
     def _on_call(self, frame: FrameType, instruction: Instruction) -> None:
         callee, args, keywords = _call_on_stack(frame, instruction)
         if type(callee) is MethodType:
-            callee, args = callee.__func__, [callee.__self__, *args]
+            args, callee = [callee.__self__, *args], callee.__func__
         self.index.on_call(frame, instruction, callee, args, keywords)
         if type(callee) is FunctionType:
             return
@@ -200,7 +200,8 @@ def _call_on_stack(frame: FrameType, instruction: Instruction) -> Tuple[Any, Lis
         keywords = items.pop() if name == "CALL_FUNCTION_KW" else instruction.keywords
         callee, *args = items[1:] if items[0] is MISSING else items
         return callee, args, keywords
-    callee, spread, named = [*peek(frame, 2 + (count & 1)), {}][:3]
+    items = [*peek(frame, 2 + (count & 1)), {}]
+    callee, spread, named = items[:3]
     if type(spread) in (list, tuple, torch.Size) and type(named) is dict:
         return callee, [*spread, *named.values()], tuple(named)
     function = callee.__func__ if type(callee) is MethodType else callee

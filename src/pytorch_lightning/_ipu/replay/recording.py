@@ -196,7 +196,7 @@ class Recording:
         ResultPattern(result, collect, older, foreign, tracker.value)
         entries = tracker.log.entries[self._lengths[0] :]
         work = HostWork(entries, arguments, list(returned.values()), step.known)
-        slot_of = lambda item: places.get(id(item), work.slot_of(item))
+        slot_of: Callable = lambda item: places.get(id(item), work.slot_of(item))
         pattern = ResultPattern(result, slot_of, older, foreign, tracker.value)
         change = self._change(work, list(returned.values()))
         if not is_proven:

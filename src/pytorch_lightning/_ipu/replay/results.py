@@ -55,7 +55,7 @@ class ResultPattern:
         return maker
 
     def _new_maker(self, item: Any) -> _Maker:
-        kind = type(item)
+        kind: Any = type(item)
         if kind is StandIn:
             return self._stand_in_maker(item)
         if isinstance(item, (list, tuple)) and not kind.__dictoffset__:

@@ -54,8 +54,8 @@ class Signature:
         self.shared: List[Any] = []  #: the objects that count by their identity
         self.key = self._describe(arguments, 0)
 
-    def _describe(self, item: Any, depth: int) -> Hashable:
-        kind = type(item)
+    def _describe(self, item: Any, depth: int) -> Any:
+        kind: Any = type(item)
         if kind in ATOMS:
             return kind, repr(item) if kind in _WITH_SIGNED_ZERO else item
         if issubclass(kind, tuple) and not kind.__dictoffset__:

@@ -4,6 +4,7 @@ from typing import Dict, List
 
 import torch
 
+from ..base.calls import Arguments, Keywords
 from .graph import Kind, Value
 
 IN_FLOAT16 = {
@@ -54,6 +55,12 @@ def _is_widened(name: str, precision: str) -> bool:
     if precision == "16-true":
         return name in _SUMS or (is_loss and name not in _PICKING_LOSSES)
     return precision == "16-mixed" and (is_loss or name in _IN_FLOAT32)
+
+
+def for_host(name: str, args: Arguments, kwargs: Keywords, precision: str) -> Keywords:
+    """The keywords of a call on the host's tensors. A sum over the batch is float32 there too."""
+    is_sum = name in _SUMS and precision == "16-true" and args and args[0].dtype == torch.half
+    return {"dtype": torch.float, **kwargs} if is_sum else kwargs
 
 
 def casts_for(name: str, operands: List[Value], precision: str, autocasts: bool) -> Dict[int, torch.dtype]:

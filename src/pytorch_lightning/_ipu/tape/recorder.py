@@ -181,6 +181,7 @@ class Recorder:
                 tracker.expose(args[0])
         if log.is_in_call or name in _SWITCHES:
             return func(*args, **kwargs)
+        kwargs = precision.for_host(name, args, kwargs, self.precision)
         may_offload = name in OFFLOADABLE and tracker.graph.offloads
         first = tracker.inputs.offloaded(args[0]) if may_offload and args else None
         result, call = log.call(func, args, kwargs)

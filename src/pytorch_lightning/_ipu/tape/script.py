@@ -51,7 +51,7 @@ class SlotTable:
         self._places[id(tensor)] = self.new()
         return self._places[id(tensor)]
 
-    def filled_with(self, arguments: Sequence[Tensor]) -> Slots:
+    def filled_with(self, arguments: Sequence[Any]) -> Slots:
         return [*arguments, *self.initial[self._count :]]
 
 

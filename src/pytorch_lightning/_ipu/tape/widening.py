@@ -10,11 +10,13 @@ from ..base.calls import Arguments, Keywords, map_tensors, tensors_in, written_b
 from ..base.private import DispatchMode, schema_of
 
 _SLOW = {"addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "mm", "mkldnn_rnn_layer"}
+#: torch 2.0 keeps their sum or their count in float16.
+_INEXACT = {"linalg_vector_norm", "mean", "norm"}
 
 
 @lru_cache(maxsize=None)
 def _is_slow(op: Any) -> bool:
-    return schema_of(op).name[len("aten::") :] in _SLOW
+    return schema_of(op).name[len("aten::") :] in _SLOW | _INEXACT
 
 
 def run_operator(op: Any, args: Arguments, kwargs: Keywords) -> Any:

@@ -161,7 +161,8 @@ class Metrics:
         if may_be_loss and not isinstance(metric, BaseAggregator):
             self._catch_up(metric)
             return self.at_once(method, *args, **kwargs)
-        parts, results = list(metric.modules()), []
+        parts = list(metric.modules())
+        results: List[Value] = []
         result = None if example is None else _promised_result(tape, step, metric, example, results)
         shapes = [value.form.shape for value in find(arguments, Value)]
         folds = name != "reset" and self.at_once(can_fold, metric, shapes)
