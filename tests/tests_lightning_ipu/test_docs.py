@@ -1,14 +1,17 @@
 """Runs the manual's code and the examples."""
 
+import gc
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
+from pytorch_lightning._ipu.base import patching
 
-from tests_pytorch.helpers.ipu import Validated, loader
+from tests_pytorch.helpers.ipu import Hooks, Validated, ipu_trainer, loader
 
 pytestmark = pytest.mark.emulator
 CHECKOUT = Path(__file__).parents[2]
@@ -66,3 +69,18 @@ def test_the_gan_example_improves(accelerator, tmp_path):
     output = output_of("gan.py", "--max-steps", "20", "--accelerator", accelerator, cwd=tmp_path)
     before, after = re.search(r"([\d.]+) -> ([\d.]+)", output).groups()
     assert float(after) < float(before)
+
+
+def test_the_table_of_patches_has_all_that_a_fit_wraps():
+    found = set()
+
+    def note(*_):
+        owners = {id(each): each for each in gc.get_objects() if issubclass(type(each), (type, ModuleType))}
+        names = {key: "poptorch" if each is sys.modules["poptorch"] else each.__name__ for key, each in owners.items()}
+        found.update(f"{names[owner]}.{name}" for owner, name in patching._WRAPPED)
+
+    ipu_trainer(callbacks=Hooks(on_train_end=note)).fit(Validated(), loader(4))
+    table = PAGES["architecture.md"].read_text(encoding="utf-8").partition("## Patches")[2]
+    listed = {name for row in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall("`(.*?)`", row)}
+    # Once `torch.compile` has been imported, torch 2.0 gives each optimizer a copy of `zero_grad`.
+    assert {name for name in found if name in listed or not name.endswith(".zero_grad")} == listed

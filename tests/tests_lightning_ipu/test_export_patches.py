@@ -12,7 +12,7 @@ from tests_lightning_ipu.interpreters import CHECKOUT, TRAIN, Environment, commi
 
 PACKAGE = "src/lightning/pytorch"
 CONNECTOR = f"{PACKAGE}/trainer/connectors/accelerator_connector.py"
-FOLDERS = ["base", "batching", "tape", "lowering", "update", "device", "schedule", "trainer"]
+FOLDERS = ["base", "batching", "tape", "replay", "lowering", "update", "device", "schedule", "trainer"]
 #: What a clone has and a release lacks, cut down to what the export and our tests need.
 BESIDE_THE_PACKAGE = {
     ".gitignore": "__pycache__/\ndata/\n",
@@ -122,7 +122,7 @@ def series(upstream, tmp_path_factory):
 def test_the_clone_is_untouched_and_ruff_is_content(series):
     assert not series.clone_changed
     assert series.done.stdout.splitlines() == list(map(str, series.patches))
-    assert [patch.name[:5] for patch in series.patches] == [f"{number:04}-" for number in range(1, 15)]
+    assert [patch.name[:5] for patch in series.patches] == [f"{number:04}-" for number in range(1, 17)]
     assert "object to" not in series.done.stderr
 
 

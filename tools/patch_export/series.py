@@ -115,8 +115,9 @@ SERIES = [
     _folder(
         "tape",
         "record a step's work with the weights",
-        "The step's Python runs on the host for every batch. Its calls on the weights give stand-ins and form a graph.",
+        "The step's Python runs on the host. Its calls on the weights give stand-ins and form a graph.",
     ),
+    _folder("replay", "skip Python that is proven to do the same again", "A pod outruns the Python of a large model."),
     _folder(
         "lowering",
         "lower the graph to a core of operators",
@@ -131,7 +132,7 @@ SERIES = [
         " accelerator, the strategy and the precision plugin together, since none of them works without the others.",
         'Added an experimental `IPUStrategy`, which `Trainer(accelerator="ipu")` selects',
         "_ipu/trainer/",
-        r"accelerators/|plugins/|deprecated_api/|test_ipu_wiring|test_layout",
+        r"accelerators/|plugins/|deprecated_api/|strategies/test_ipu|test_layout",
         [
             *_export("accelerators", "accelerators.ipu", "IPUAccelerator"),
             *_export("strategies", "strategies.ipu", "IPUStrategy"),

@@ -7,8 +7,6 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins import IPUPrecision
 from torch import nn
@@ -21,11 +19,11 @@ from tests_pytorch.helpers.ipu import (
     adam,
     assert_same_weights,
     cpu_trainer,
+    drawn,
     fit_both,
     ipu_trainer,
     loader,
     samples,
-    seeded,
 )
 from tests_pytorch.helpers.runif import RunIf
 
@@ -54,16 +52,16 @@ def saving(make_trainer, folder, **kwargs):
     return make_trainer(callbacks=checkpoint, enable_checkpointing=True, **kwargs)
 
 
-@seeded(10)
-@given(
-    b=st.integers(1, 3),
-    d=st.integers(1, 3),
-    g=st.integers(1, 3),
-    r=st.sampled_from([1, 2, 4]),
-    steps=st.integers(1, 2),
-    extra=st.integers(0, 50),
-    name=st.sampled_from(sorted(OPTIMIZERS)),
-    stop=st.integers(0, 1),
+@drawn(
+    10,
+    b=range(1, 4),
+    d=range(1, 4),
+    g=range(1, 4),
+    r=[1, 2, 4],
+    steps=range(1, 3),
+    extra=range(0, 51),
+    name=sorted(OPTIMIZERS),
+    stop=range(0, 2),
 )
 def test_any_resumed_run_equals_the_cpu(tmp_path_factory, b, d, g, r, steps, extra, name, stop):
     per_step, folder = b * d * g * r, tmp_path_factory.mktemp("run")

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.strategies import IPUStrategy
@@ -15,10 +13,10 @@ from tests_pytorch.helpers.ipu import (
     assert_same_weights,
     compiles,
     cpu_trainer,
+    drawn,
     fit_both,
     ipu_trainer,
     loader,
-    seeded,
 )
 from tests_pytorch.helpers.runif import RunIf
 
@@ -71,14 +69,14 @@ for _stage in ("train", "validation"):
         setattr(Diary, f"on_{_stage}_{_hook}", _noting(f"on_{_stage}_{_hook}"))
 
 
-@seeded(12)
-@given(
-    replicas=st.sampled_from([1, 2]),
-    accumulation=st.integers(2, 3),
-    full_batches=st.integers(4, 17),
-    last=st.integers(0, 2),
-    interval=st.sampled_from([1.0, 4]),
-    mode=st.sampled_from([{}, {"static_graph": True}, {"whole_step": True}]),
+@drawn(
+    12,
+    replicas=[1, 2],
+    accumulation=range(2, 4),
+    full_batches=range(4, 18),
+    last=range(0, 3),
+    interval=[1.0, 4],
+    mode=[{}, {"static_graph": True}, {"whole_step": True}],
 )
 def test_logs_and_weights_are_the_cpus_where_no_hook_listens(
     replicas, accumulation, full_batches, last, interval, mode
@@ -98,14 +96,14 @@ def test_logs_and_weights_are_the_cpus_where_no_hook_listens(
     assert ipu.fit_loop.epoch_loop.batch_progress == cpu.fit_loop.epoch_loop.batch_progress
 
 
-@seeded(16)
-@given(
-    replicas=st.sampled_from([1, 2, 4]),
-    accumulation=st.integers(1, 3),
-    full_batches=st.integers(1, 13),
-    last=st.integers(0, 2),
-    interval=st.sampled_from([1.0, 1, 2, 3, 5]),
-    whole_step=st.booleans(),
+@drawn(
+    16,
+    replicas=[1, 2, 4],
+    accumulation=range(1, 4),
+    full_batches=range(1, 14),
+    last=range(0, 3),
+    interval=[1.0, 1, 2, 3, 5],
+    whole_step=[False, True],
 )
 def test_every_hook_log_and_weight_is_the_cpus(replicas, accumulation, full_batches, last, interval, whole_step):
     flags = {"max_epochs": 2, "val_check_interval": min(interval, full_batches), "log_every_n_steps": 1}

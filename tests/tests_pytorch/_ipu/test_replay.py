@@ -114,9 +114,9 @@ def test_a_pure_step_runs_only_a_few_times(model, flags, recorded):
     assert compiles(ipu) == ["train"]
 
 
-@pytest.mark.parametrize("ipu", [{}, {"device_iterations": 2}, {"strategy": IPUStrategy(whole_step=True)}], ids=str)
-def test_both_updates_take_repeated_steps(ipu, recorded):
-    flags = {"gradient_clip_val": 0.5, "max_epochs": 2}
+@pytest.mark.parametrize("arguments", [{}, {"device_iterations": 2}, {"whole_step": True}], ids=str)
+def test_both_updates_take_repeated_steps(arguments, recorded):
+    flags, ipu = {"gradient_clip_val": 0.5, "max_epochs": 2}, {"strategy": IPUStrategy(**arguments)}
     fit_with_replicas(lambda: Regressor(adam), 2, 2, many, ipu=ipu, **flags)
     assert recorded["linear"] <= 2 * 5
 

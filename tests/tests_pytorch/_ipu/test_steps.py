@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from pytorch_lightning.strategies import IPUStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
@@ -27,12 +25,12 @@ from tests_pytorch.helpers.ipu import (
     assert_same_weights,
     compiles,
     cpu_trainer,
+    drawn,
     fit_both,
     fit_with_replicas,
     ipu_trainer,
     loader,
     samples,
-    seeded,
     sgd,
     with_step,
 )
@@ -329,10 +327,10 @@ IDIOMS = {
 }
 
 
-@seeded(20)
-@given(
-    names=st.lists(st.sampled_from(sorted(IDIOMS)), min_size=1, max_size=4),
-    geometry=st.sampled_from([(1, 1, 1), (1, 1, 1), (1, 2, 1), (2, 1, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2)]),
+@drawn(
+    20,
+    names=[random.Random(seed).choices(sorted(IDIOMS), k=1 + seed % 4) for seed in range(100)],
+    geometry=[(1, 1, 1), (1, 1, 1), (1, 2, 1), (2, 1, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2)],
 )
 def test_any_mix_of_idioms_equals_the_cpu(names, geometry):
     def step(self, batch, batch_idx):

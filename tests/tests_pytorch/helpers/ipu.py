@@ -2,13 +2,13 @@
 
 import copy
 import gc
+import random
 import warnings
 from contextlib import contextmanager
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, Phase, settings
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.strategies import IPUStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -25,10 +25,11 @@ QUIET = {
 }
 
 
-def seeded(examples):
-    """Settings for a property whose examples are whole fits, and too slow to shrink."""
-    checks = {"suppress_health_check": list(HealthCheck), "deadline": None}
-    return settings(max_examples=examples, derandomize=True, database=None, phases=[Phase.generate], **checks)
+def drawn(count, **choices):
+    """Runs a test for so many seeded draws, each with one of the choices for every argument."""
+    generator = random.Random(0)
+    examples = [[generator.choice(each) for each in choices.values()] for _ in range(count)]
+    return pytest.mark.parametrize(list(choices), examples)
 
 
 def samples(count=32, seed=1):

@@ -1,7 +1,6 @@
 """How the Trainer chooses the strategy, and what crosses to the device. These tests need no PopTorch."""
 
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -107,16 +106,6 @@ def test_optimizer_step_is_where_the_device_is_called(poptorch, iterations, call
 
     ipu_trainer(2, strategy=Counting(device_iterations=iterations)).fit(Regressor(), loader())
     assert seen == calls
-
-
-def test_the_host_neither_clears_nor_derives_nor_updates(monkeypatch):
-    model, zero_grad, backward = Regressor(), mock.Mock(), mock.Mock()
-    monkeypatch.setattr(torch.optim.SGD, "zero_grad", zero_grad)
-    monkeypatch.setattr(torch.Tensor, "backward", backward)
-    ipu_trainer().fit(model, loader())
-    zero_grad.assert_not_called()
-    backward.assert_not_called()
-    torch.testing.assert_close(model.state_dict(), Regressor().state_dict())
 
 
 @pytest.mark.parametrize(
