@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from .._ipu.base import cluster, options, placement
+from .._ipu.base import cluster, options, options_file, placement
 from .._ipu.base.errors import refusal
 from .._ipu.base.imports import import_poptorch
 from .._ipu.base.interrupts import finish
@@ -47,9 +47,16 @@ class IPUStrategy(ParallelStrategy):
         device_iterations: How many updates the device makes in one step, all at one learning rate.
         autoreport: Write the reports that PopVision reads.
         autoreport_dir: Where to write them.
-        training_opts: Options for training. They take the place of ``devices``.
-        inference_opts: Options for validation, testing and prediction. By default, those for training without
+        training_opts: Options for training, or the path of an options file. They take the place of ``devices``.
+        inference_opts: The same for validation, testing and prediction. By default, those for training without
             accumulation.
+        ipus_per_replica: Over how many IPUs the model is spread, unless it has blocks of its own. ``"auto"`` is one if
+            that fits, and otherwise the fewest that do.
+        offload_optimizer_state: Keep the optimizer's state off the chip. By default, only where that saves IPUs.
+        shard_optimizer_state: Have each replica keep only its share of the optimizer's state.
+        memory_proportion: The share of a chip that a product may take for its temporaries. The default is 0.2.
+        half_partials: Add up the parts of products in float16. This changes the results.
+        stochastic_rounding: Round to float16 at random in training. This changes the results.
         executable_cache_dir: A folder in which compiled programs are kept between runs.
         compile_only: Make ``fit``, ``validate``, ``test`` and ``predict`` compile their steps and return. This needs no
             IPU, and fills the cache for a later run.
@@ -76,6 +83,12 @@ class IPUStrategy(ParallelStrategy):
         training_opts: Optional[Any] = None,
         inference_opts: Optional[Any] = None,
         *,
+        ipus_per_replica: Union[int, str] = "auto",
+        offload_optimizer_state: Optional[bool] = None,
+        shard_optimizer_state: Optional[bool] = None,
+        memory_proportion: Optional[float] = None,
+        half_partials: Optional[bool] = None,
+        stochastic_rounding: Optional[bool] = None,
         executable_cache_dir: Union[str, os.PathLike, None] = None,
         compile_only: bool = False,
         max_compiles: int = 8,
@@ -84,9 +97,14 @@ class IPUStrategy(ParallelStrategy):
         timeout: timedelta = timedelta(minutes=30),
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
-        self.given_options = options.GivenOptions(training_opts, inference_opts)
+        self.given_options = options.GivenOptions(*map(options_file.loaded, (training_opts, inference_opts)))
         options.check_arguments(self.given_options, device_iterations=device_iterations, max_compiles=max_compiles)
-        self.device_iterations = device_iterations
+        options.check_ipus_per_replica(ipus_per_replica)
+        chip = options.ChipSettings(
+            offload_optimizer_state, shard_optimizer_state, memory_proportion, half_partials, stochastic_rounding
+        )
+        chip.check()
+        self.device_iterations, self.ipus_per_replica = device_iterations, ipus_per_replica
         self.autoreport, self.autoreport_dir = autoreport, autoreport_dir
         self.executable_cache_dir = executable_cache_dir
         self.compile_only = compile_only or options.is_offline(self.given_options)
@@ -99,7 +117,7 @@ class IPUStrategy(ParallelStrategy):
         #: The stage, the reason and the duration of every compile.
         self.compilations: List[Compilation] = []
         self._timeout = timeout
-        self._options = options.OptionsCache(self.given_options)
+        self._options = options.OptionsCache(self.given_options, chip)
         self._processes = Processes()
         self._extra_state: Dict[str, Any] = {}
         self._run: Optional[Run] = None
@@ -124,7 +142,7 @@ class IPUStrategy(ParallelStrategy):
         flags = options.Flags(
             self.device_iterations,
             1 if trainer is None else trainer.accumulate_grad_batches,
-            replicas=replicas.count(self.devices_flag, self.parallel_devices, blocks),
+            replicas=replicas.count(self.devices_flag, self.parallel_devices, blocks, self.ipus_per_replica),
             rank=self.global_rank,
             processes=self.world_size,
             pipeline_stages=placement.count_stages(blocks),

@@ -2,8 +2,11 @@
 
 from typing import Any, Dict, NamedTuple, Optional, Tuple
 
+import torch
+
 from ...utilities.exceptions import MisconfigurationException
 from .imports import import_poptorch
+from .tuning import MOST_IPUS, for_each_ipu
 
 _MOST_MICRO_BATCHES = 10**7
 
@@ -40,6 +43,58 @@ class Geometry(NamedTuple):
 class GivenOptions(NamedTuple):
     training: Optional[Any]
     inference: Optional[Any]
+
+
+class ChipSettings(NamedTuple):
+    """The strategy's plain arguments for options. ``None`` leaves one to the options, or else to us."""
+
+    offload_optimizer_state: Optional[bool] = None
+    shard_optimizer_state: Optional[bool] = None
+    memory_proportion: Optional[float] = None
+    half_partials: Optional[bool] = None
+    stochastic_rounding: Optional[bool] = None
+
+    def check(self) -> None:
+        for name, value in self._asdict().items():
+            if name != "memory_proportion" and not (value is None or isinstance(value, bool)):
+                raise ValueError(f"`IPUStrategy({name}={value!r})` is not valid. Use True, False or None.")
+        share = self.memory_proportion
+        if share is not None and not (type(share) in (int, float) and 0 < share <= 1):
+            raise ValueError(f"`IPUStrategy(memory_proportion={share!r})` is not valid. Use a share above 0, up to 1.")
+
+    def applied_to(self, given: Any, training: bool) -> Any:
+        """Returns ``given`` itself if nothing is set, or else a copy in which these settings win."""
+        if self == ChipSettings():
+            return given
+        options = given.clone()
+        if training:
+            locate_optimizer_state(options, self.offload_optimizer_state, self.shard_optimizer_state)
+        if self.memory_proportion is not None:
+            options.setAvailableMemoryProportion(for_each_ipu(float(self.memory_proportion)))
+        if self.half_partials is not None:
+            options.Precision.setPartialsType(torch.half if self.half_partials else torch.float)
+        if self.stochastic_rounding is not None and training:
+            options.Precision.enableStochasticRounding(self.stochastic_rounding)
+        return options
+
+
+def optimizer_location(options: Any) -> Dict[str, int]:
+    locations = options.TensorLocations
+    return dict(locations.location_optimizer) if locations.exists("location_optimizer") else {}
+
+
+def locate_optimizer_state(
+    options: Any, is_offloaded: Optional[bool] = None, is_sharded: Optional[bool] = None
+) -> None:
+    """Changes only what is given. A lone replica has nobody to share with."""
+    location = import_poptorch().TensorLocationSettings()
+    location.createOrSet(**optimizer_location(options))
+    if is_offloaded is not None:
+        location.useOnChipStorage(not is_offloaded)
+    if is_sharded is not None and options.replication_factor > 1:
+        location.useReplicatedTensorSharding(is_sharded)
+    if location.toDict():
+        options.TensorLocations.setOptimizerLocation(location)
 
 
 class Flags(NamedTuple):
@@ -138,9 +193,19 @@ def check_arguments(given: GivenOptions, **counts: Any) -> None:
         if options is None:
             continue
         if not isinstance(options, import_poptorch().Options):
-            raise TypeError(f"`IPUStrategy({name}=...)` must be a `poptorch.Options`, not {type(options).__name__}.")
+            raise TypeError(
+                f"`IPUStrategy({name}=...)` must be a `poptorch.Options` or the path of an options file, not"
+                f" {type(options).__name__}."
+            )
         if min(Geometry.of(options)) < 1:
             raise ValueError(f"`{name}` asks for {Geometry.of(options)} micro-batches. Each factor must be positive.")
+
+
+def check_ipus_per_replica(ipus: Any) -> None:
+    if ipus != "auto" and (type(ipus) is not int or not 1 <= ipus <= MOST_IPUS):
+        raise ValueError(
+            f"`IPUStrategy(ipus_per_replica={ipus!r})` is not valid. Use 'auto', or an integer from 1 to {MOST_IPUS}."
+        )
 
 
 def confine_to_this_process(options: Any) -> None:
@@ -164,8 +229,8 @@ def is_offline(given: GivenOptions) -> bool:
 class OptionsCache:
     """Gives out the same object for as long as the flags stay the same."""
 
-    def __init__(self, given: GivenOptions) -> None:
-        self._given = given
+    def __init__(self, given: GivenOptions, chip: ChipSettings) -> None:
+        self._given, self._chip = given, chip
         self._defaults: Dict[Tuple[bool, int], Any] = {}
         self._built: Dict[Tuple[bool, Flags], Any] = {}
 
@@ -174,7 +239,7 @@ class OptionsCache:
             # Kept, since the user may have changed it through the strategy's attribute before the flags were known.
             default = self._defaults.setdefault((training, flags.replicas), _new_options(flags))
             build = _training_options if training else _inference_options
-            options = build(self._given, flags, default)
+            options = self._chip.applied_to(build(self._given, flags, default), training)
             _check_size(Geometry.of(options))
             self._built[training, flags] = options
         return self._built[training, flags]

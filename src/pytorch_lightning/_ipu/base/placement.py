@@ -53,6 +53,11 @@ def is_pipelined(options: Any) -> bool:
     return _execution_mode(options) == _PIPELINED
 
 
+def lists_stages(options: Any) -> bool:
+    """Tells whether the execution strategy names its blocks, so that no other can take its place."""
+    return bool(options._execution_strategy._block_map)
+
+
 def is_known_and_resident(blocks: Blocks, options: Any) -> bool:
     """Whether the blocks tell their IPUs, and no phased execution swaps the weights in and out."""
     return None not in blocks and _execution_mode(options) != _PHASED

@@ -4,7 +4,7 @@ import os
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import WarningCache, rank_zero_info, rank_zero_warn
@@ -13,7 +13,6 @@ from ..base.imports import import_poptorch
 from ..base.interrupts import announcing
 from ..base.options import Geometry, confine_to_this_process
 from ..lowering.fingerprint import fingerprint
-from ..lowering.stages import Schedule
 from ..tape.graph import Kind, Node
 from ..update import native
 from ..update.native import NativeUpdate
@@ -21,6 +20,7 @@ from ..update.twin import Recipe
 from . import memory, shared_executor
 from .code import Code, Slot, variants_for
 from .device import Device
+from .layout import Execution, Layout, Planner
 from .lockstep import Lockstep
 from .program import Program, Shell
 from .weights import Weights
@@ -49,8 +49,8 @@ class StageSettings:
     stage: Any
     step_name: str
     options: Any
-    has_own_options: bool  #: whether the options are ours to adapt
-    has_own_iterations: bool  #: whether at least their device iterations are
+    ipus_per_replica: Union[int, str]
+    has_own_iterations: bool  #: whether the options' device iterations are ours to adapt
     cache_folder: Any
     compiles_only: bool
     max_compiles: int
@@ -71,7 +71,7 @@ class _Adjustments(NamedTuple):
     """To the stage's options."""
 
     device_iterations: int
-    numbers_stages: bool = False  #: since the IPUs' own numbers are out of order
+    execution: Execution = Execution()
     keeps_buffers_apart: bool = False
     is_whole_step: bool = False
     cache_folder: Optional[str] = None
@@ -97,6 +97,7 @@ class ProgramCache:
         # A period, and for each set of input shapes that it has compiled for, the shapes of that batch.
         self._input_shapes: Tuple[Hashable, Dict[Any, Any]] = None, {}
         self._has_advised = False
+        self._remarks: Tuple[str, ...] = ()  # on the latest layout
         self._prepared: Optional[Tuple[Any, Shell]] = None
 
     def prepare(self) -> None:
@@ -161,8 +162,8 @@ class ProgramCache:
         if not is_guess:
             self._count(reason)
             self._advise_on_shapes(slots)
-        schedule = self._schedule(code, geometry)
-        shell = self._shell(self._adjustments(code, schedule, geometry), code)
+        layout = self._layout(code, geometry)
+        shell, schedule = self._shell(self._adjustments(code, layout, geometry), code), layout.schedule
         factor = 1.0 if recipe is None else native.loss_factor(recipe, settings.options)
         program = Program(shell, code, schedule, factor)
         self._weights.require_own_memory(program.changed_weights)
@@ -257,28 +258,24 @@ class ProgramCache:
             return f"a call now takes {needs.geometry} micro-batches"
         return "the batches of one call take different paths" if len(code.variants) > 1 else "it keeps other results"
 
-    def _schedule(self, code: Code, geometry: Geometry) -> Schedule:
-        uses_blocks = any(node.place.blocks for node in code.nodes)
-        is_pipelined = uses_blocks and placement.is_pipelined(self.settings.options)
-        schedule = Schedule(code.lowered, is_pipelined, may_add_stages=True)
-        least = 2 * placement.count_stages(schedule.ipus) - 1
-        if not schedule.followed or (
-            self.settings.has_own_options and (self._update is None or geometry.accumulation >= least)
-        ):
-            return schedule
-        rank_zero_info(
-            f"IPU: `{min(schedule.followed)}` is used on two IPUs, so the pipeline passes a copy of it on with every"
-            " micro-batch. A last stage on its own IPU takes less memory. That needs the strategy's own options and"
-            f" `accumulate_grad_batches={least}` or more."
-        )
-        return Schedule(code.lowered, is_pipelined, may_add_stages=False)
+    def _layout(self, code: Code, geometry: Geometry) -> Layout:
+        settings = self.settings
+        planner = Planner(code, self._recipe, settings.options, geometry, settings.has_own_iterations)
+        layout = planner.layout(settings.ipus_per_replica, needs_hardware=not settings.compiles_only)
+        for remark in layout.remarks:
+            if remark not in self._remarks:
+                rank_zero_info(f"IPU: for `{settings.step_name}`, {remark}")
+        self._remarks = layout.remarks
+        return layout
 
-    def _adjustments(self, code: Code, schedule: Schedule, geometry: Geometry) -> _Adjustments:
-        is_ours, stages = self.settings.has_own_options, placement.count_stages(schedule.ipus)
-        fills_pipeline = stages > 1 and self._update is None and placement.is_pipelined(self.settings.options)
+    def _adjustments(self, code: Code, layout: Layout, geometry: Geometry) -> _Adjustments:
+        schedule, settings = layout.schedule, self.settings
+        stages = placement.count_stages(schedule.ipus)
+        may_fill = stages > 1 and self._update is None and settings.has_own_iterations
+        fills_pipeline = may_fill and placement.is_pipelined(layout.execution.apply(settings.options.clone()))
         return _Adjustments(
-            max(geometry.device_iterations, stages if fills_pipeline and self.settings.has_own_iterations else 1),
-            is_ours and placement.revisits_an_ipu(schedule.ipus),
+            max(geometry.device_iterations, stages if fills_pipeline else 1),
+            layout.execution,
             bool(schedule.stores),  # each replica has its own statistics, as with PopART's batch norm
             code.is_whole_step,
             self._cache_folder(code, geometry),
@@ -322,8 +319,7 @@ class ProgramCache:
             options.enableExecutableCaching(adjustments.cache_folder)
         if settings.compiles_only and options.connection_type != poptorch.ConnectionType.Never:
             options.useOfflineIpuTarget()
-        if adjustments.numbers_stages:
-            options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+        adjustments.execution.apply(options)
         if adjustments.keeps_buffers_apart:
             options.broadcastBuffers(False)
         if recipe is None:

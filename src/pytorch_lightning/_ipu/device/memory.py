@@ -1,7 +1,8 @@
 """A lower bound of the memory that a program takes on each IPU. It leaves out code, exchange and temporaries."""
 
 from collections import Counter, defaultdict
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+from itertools import groupby
+from typing import Any, Collection, Dict, Iterator, List, Optional, Tuple
 
 import torch
 
@@ -17,18 +18,18 @@ CHIP = 900 * 10**6  #: bytes of a Mk2
 _COLUMNS = ("weights", "gradients", "optimizer", "activations")
 _PRODUCTS = {"convolution", "matmul"}
 _KEEP_THEIR_RESULT = {"softmax", "log_softmax"}
-_SHARE_MEMORY = {"detach", "expand", "permute", "reshape", "same"}
+SHARE_MEMORY = {"detach", "expand", "permute", "reshape", "same"}
 _LOCATIONS = dict(zip(_COLUMNS, ("weight", "accumulator", "optimizer", "activation")))
 
 Bound = Dict[int, Dict[str, int]]  #: bytes, by IPU and column
 
 
-def _bytes(term: Term, dtype: Optional[torch.dtype] = None) -> int:
+def bytes_of(term: Term, dtype: Optional[torch.dtype] = None) -> int:
     return term.size * min(torch.empty(0, dtype=dtype or term.dtype).element_size(), 4)
 
 
 def _source(term: Term) -> Term:
-    while term.op in _SHARE_MEMORY:
+    while term.op in SHARE_MEMORY:
         term = term.operands[0]
     return term
 
@@ -54,61 +55,83 @@ def _state_types(recipe: Recipe, name: str) -> List[torch.dtype]:
     return [each or torch.float for each in (first, second, second)[:count]]
 
 
-def _activations(terms: List[Term], recomputes: bool) -> Tuple[int, int]:
+def is_checkpoint(term: Term) -> bool:
+    return term.op == "poptorch" and "recomputation" in term.args[0].args[0].name
+
+
+def _activations(terms: List[Term], recomputes: bool, ours: Collection[Term] = ()) -> Tuple[int, int]:
     """The bytes that each micro-batch under way keeps, and those that only one needs at a time."""
     stretches: List[Dict[Term, int]] = [{}]
     checkpoints: Dict[Term, int] = {}
     for term in terms:
-        stretches[-1].update({each: _bytes(each) for each in _kept_by(term)})
-        if term.op == "poptorch" and "recomputation" in term.args[0].args[0].name:
-            checkpoints.update({_source(each): _bytes(_source(each)) for each in term.operands})
+        stretches[-1].update({each: bytes_of(each) for each in _kept_by(term)})
+        if term in ours or is_checkpoint(term):
+            kept = map(_source, [term] if term in ours else term.operands)
+            checkpoints.update({each: bytes_of(each) for each in kept})
             stretches.append({})
     if not recomputes:
         return sum({each: size for stretch in stretches for each, size in stretch.items()}.values()), 0
     return sum(checkpoints.values()), max(sum(stretch.values()) for stretch in stretches)
 
 
+def _largest_product(terms: List[Term]) -> int:
+    return max((bytes_of(term) for term in terms if term.op in _PRODUCTS), default=0)
+
+
+def kept_bytes(terms: List[Term], trains: bool) -> int:
+    """Returns the bytes of activations that these terms need at once, for one micro-batch."""
+    return max(_activations(terms, recomputes=False)[0] if trains else 0, _largest_product(terms))
+
+
 def bound(schedule: Schedule, code: Code, recipe: Optional[Recipe], options: Any) -> Bound:
     found: Bound = defaultdict(Counter)
-    by_ipu: List[Tuple[int, List[Term]]] = []
-    for block, terms in schedule.stages:
-        ipu = 0 if block is None else block.ipu or 0
-        by_ipu[-1][1].extend(terms) if by_ipu and by_ipu[-1][0] == ipu else by_ipu.append((ipu, list(terms)))
+    runs = groupby(schedule.stages, lambda stage: stage.ipu)
+    by_ipu = [(ipu, [term for stage in stages for term in stage.terms]) for ipu, stages in runs]
     is_pipeline = len(by_ipu) > 1 and placement.is_pipelined(options)
+    recomputes = is_pipeline or (recipe is not None and bool(options._Popart.options.get("autoRecomputation")))
     homes: Dict[str, int] = {}
+    passing: Dict[int, int] = Counter()  # what an IPU needs only while one of its stages runs
     for position, (ipu, terms) in enumerate(by_ipu):
-        for weight in (each for term in terms for each in term.operands if each.op == "weight"):
-            (name,) = weight.args
-            if name not in homes:
-                homes[name] = ipu
-                _add_weight(found[ipu], name, weight, recipe)
-        products = [] if code.is_whole_step else [term for term in terms if term.op in _PRODUCTS]
-        largest = max(map(_bytes, products), default=0)
-        each, once = _activations(terms, is_pipeline) if recipe is not None or code.is_whole_step else (0, 0)
-        under_way = 2 * (len(by_ipu) - 1 - position) + 1 if is_pipeline else 1
-        recomputes_all = bool(options._Popart.options.get("autoRecomputation")) and not is_pipeline
-        found[ipu]["activations"] += largest if recomputes_all else max(each * under_way + once, largest)
-    if code.is_whole_step:  # its gradients and state are buffers, which no tensor location moves
-        return {ipu: {column: sizes[column] for column in _COLUMNS} for ipu, sizes in sorted(found.items())}
-    return {ipu: _as_placed(sizes, options) for ipu, sizes in sorted(found.items())}
+        under_way = 2 * (len(by_ipu) - 1 - position) + 1 if is_pipeline and recipe is not None else 1
+        for weight in dict.fromkeys(each for term in terms for each in term.operands if each.op == "weight"):
+            if weight.args[0] not in homes:
+                homes[weight.args[0]] = ipu
+                add_weight(found[ipu], weight, recipe)
+            elif homes[weight.args[0]] != ipu:  # a copy comes with each micro-batch, and its gradient goes back
+                found[ipu]["activations"] += bytes_of(weight) * (under_way + weight.has_gradient)
+        largest = 0 if code.is_whole_step else _largest_product(terms)
+        trains = recipe is not None or code.is_whole_step
+        each, once = _activations(terms, recomputes, schedule.checkpoints) if trains else (0, 0)
+        if recomputes and not (is_pipeline or each):  # PopART chooses the checkpoints
+            once = 0
+        found[ipu]["activations"] += each * under_way
+        passing[ipu] = max(passing[ipu], once, largest - each * under_way)
+    for ipu, size in passing.items():
+        found[ipu]["activations"] += size
+    shares = shares_on_chip(options, code.is_whole_step)
+    return {ipu: {column: int(found[ipu][column] * shares[column]) for column in _COLUMNS} for ipu in sorted(found)}
 
 
-def _add_weight(sizes: Dict[str, int], name: str, weight: Term, recipe: Optional[Recipe]) -> None:
-    sizes[{"_gradients": "gradients", "_state": "optimizer"}.get(name.split(".")[0], "weights")] += _bytes(weight)
+def add_weight(sizes: Dict[str, int], weight: Term, recipe: Optional[Recipe]) -> None:
+    """Counts it in ``sizes``, with what PopART's update keeps for it."""
+    (name,) = weight.args
+    sizes[{"_gradients": "gradients", "_state": "optimizer"}.get(name.split(".")[0], "weights")] += bytes_of(weight)
     if recipe is not None and weight.has_gradient:
-        sizes["gradients"] += min(_bytes(weight), _bytes(weight, recipe.attributes.get("accum_type")))
-        sizes["optimizer"] += sum(_bytes(weight, dtype) for dtype in _state_types(recipe, name))
+        sizes["gradients"] += min(bytes_of(weight), bytes_of(weight, recipe.attributes.get("accum_type")))
+        sizes["optimizer"] += sum(bytes_of(weight, dtype) for dtype in _state_types(recipe, name))
 
 
-def _as_placed(sizes: Dict[str, int], options: Any) -> Dict[str, int]:
+def shares_on_chip(options: Any, is_whole_step: bool) -> Dict[str, float]:
     """The options may keep a kind of tensor off the chip, or share it out among the replicas."""
-    placed = {}
+    if is_whole_step:  # its gradients and state are buffers, which no tensor location moves
+        return dict.fromkeys(_COLUMNS, 1.0)
+    shares = {}
     for column, kind in _LOCATIONS.items():
         key = f"location_{kind}"
         settings = getattr(options.TensorLocations, key) if options.TensorLocations.exists(key) else {}
         sharers = options.replication_factor if settings.get("useReplicatedTensorSharding") else 1
-        placed[column] = sizes[column] // sharers if settings.get("onChip", 1) else 0
-    return placed
+        shares[column] = 1 / sharers if settings.get("onChip", 1) else 0.0
+    return shares
 
 
 def table(found: Bound) -> str:
@@ -119,13 +142,13 @@ def table(found: Bound) -> str:
 
 
 def _remedies(sizes: Dict[str, int], total: int, has_half: bool, is_whole_step: bool) -> str:
-    remedies = [f"split the layers over {-(-2 * total // CHIP)} or so IPUs with `lightning_ipu.nn.pipeline`"]
+    remedies = [f"give each replica {-(-2 * total // CHIP)} or so IPUs, with `IPUStrategy(ipus_per_replica=...)`"]
     if not has_half:
         remedies.append("use float16, with `precision='16-true'`")
     if sizes["activations"] > CHIP / 10:
         remedies.append("use a smaller batch with more accumulation")
     if sizes["optimizer"] > CHIP / 10 and not is_whole_step:
-        remedies.append("keep the optimizer's state off the chip, with `Options.TensorLocations.setOptimizerLocation`")
+        remedies.append("keep the optimizer's state off the chip, with `IPUStrategy(offload_optimizer_state=True)`")
     return "; ".join(remedies)
 
 

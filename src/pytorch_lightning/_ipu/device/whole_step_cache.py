@@ -4,13 +4,13 @@ from typing import Any, Collection, List, Optional, Sequence, Tuple
 
 from ..base import placement
 from ..base.options import Geometry
-from ..lowering.stages import Schedule
 from ..tape.graph import Kind, Value, ancestors
 from ..tape.plan import Plan
 from ..update.kinds import NotNative
 from .cache import Needs, ProgramCache, StageSettings
 from .code import Code, Slot, Variant, variants_for
 from .device import Device
+from .layout import Layout
 from .program import Program
 from .weights import Weights
 
@@ -76,11 +76,11 @@ class WholeStepCache(ProgramCache):
         lasting = [variant for variant in old.code.variants if variant.writes not in self._passing]
         return all(any(each.is_like(variant) for each in new.code.variants) for variant in lasting)
 
-    def _schedule(self, code: Code, geometry: Geometry) -> Schedule:
-        blocks = [block.ipu for node in code.nodes for block in node.place.blocks]
-        if None in blocks or placement.count_stages(blocks) > 1:
-            raise refusal_for("a model on several IPUs", self._obstacle)
-        return Schedule(code.lowered, is_pipelined=False, may_add_stages=False)
+    def _layout(self, code: Code, geometry: Geometry) -> Layout:
+        blocks = [block.ipu for place in {node.place for node in code.nodes} for block in place.blocks]
+        if None in blocks or (blocks and placement.lists_stages(self.settings.options)):
+            raise refusal_for("stages that the options list", self._obstacle)
+        return super()._layout(code, geometry)
 
 
 def _first_input(variant: Variant) -> Optional[Value]:

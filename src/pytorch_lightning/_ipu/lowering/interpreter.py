@@ -35,6 +35,7 @@ class Interpreter:
         self._copied: Dict[str, Tensor] = {}
         self._needs_copy: Set[str] = set()
         self._needs_keeping: Set[str] = set()
+        self._frozen: Set[str] = set()
 
     def run(self, schedule: Schedule, is_active: Callable[[int], Any]) -> None:
         """``is_active`` gives a condition that holds for a variant's own micro-batches, or ``None`` if all are."""
@@ -43,6 +44,7 @@ class Interpreter:
         self._needs_copy = schedule.passed_on | stored
         # A pipeline would take the copy again for the backward pass, after later micro-batches have stored theirs.
         self._needs_keeping = stored if schedule.recomputes else set()
+        self._frozen = schedule.frozen
         latest: Dict[str, Tensor] = {}
         waiting = Counter(name for stores in schedule.stores.values() for name, _ in stores)
         for block, terms in schedule.stages:
@@ -50,6 +52,8 @@ class Interpreter:
                 block.begin()
             for term in terms:
                 self._tensors[term] = self._computed(term, is_active)
+                if term in schedule.checkpoints:
+                    self._tensors[term] = import_poptorch().recomputationCheckpoint(self._tensors[term])
                 for name, variant in schedule.stores.get(term, ()):
                     new, condition = self._tensors[term], is_active(variant)
                     new = new.detach() if term.has_gradient else new
@@ -68,7 +72,7 @@ class Interpreter:
 
     def _weight(self, name: str) -> Tensor:
         if name not in self._needs_copy:
-            return self._weights[name]
+            return self._weights[name].detach() if name in self._frozen else self._weights[name]
         if name not in self._copied:
             copy = CORE["copy"](self._weights[name])
             self._copied[name] = (

@@ -162,6 +162,7 @@ class _Lowering:
                 self._values[node.results[0]] = self._leaf(node, node.results[0])
                 continue
             terms.place, terms.line, self._builder.spells_out = node.place, node.line, node in self._derived
+            terms.call = node
             try:
                 with self._builder.building():
                     results = self._call(node)

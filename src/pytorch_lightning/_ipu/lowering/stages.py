@@ -1,8 +1,9 @@
 """Orders terms by their blocks, and keeps each weight on one IPU: a pipeline can copy activations but no weights."""
 
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
-from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, Dict, Hashable, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from ...utilities.exceptions import MisconfigurationException
 from ..base.errors import refusal
@@ -16,6 +17,10 @@ class Stage(NamedTuple):
     block: Optional[Block]  #: ``None`` before the first
     terms: List[Term]
 
+    @property
+    def ipu(self) -> int:
+        return 0 if self.block is None else self.block.ipu or 0
+
 
 class Store(NamedTuple):
     """A weight's new value, in one variant of the step."""
@@ -24,35 +29,65 @@ class Store(NamedTuple):
     variant: int
 
 
+@dataclass
 class Schedule:
     """The variants of a step go through the stages side by side."""
 
-    def __init__(self, variants: List[Lowered], is_pipelined: bool, may_add_stages: bool) -> None:
-        self._is_pipelined, self._may_add_stages = is_pipelined, may_add_stages
-        self.recomputes = is_pipelined and any(variant.loss is not None for variant in variants)
-        self._homes: Dict[str, Hashable] = {}
-        self.passed_on: Set[str] = set()  #: the weights that later stages get as activations
-        self.followed: Set[str] = set()  #: those for which a stage was added
-        self.stores: Dict[Term, List[Store]] = {}
-        self.stages: List[Stage] = []
-        for count, variant in enumerate(variants):
-            for name, term in variant.stores.items():
-                self.stores.setdefault(term, []).append(Store(name, count))
-        for stages in zip_longest(*map(self._stages_of, variants)):
-            present = [stage for stage in stages if stage is not None]
-            if len({stage.block and stage.block.identity for stage in present}) > 1:
-                raise MisconfigurationException(
-                    "The micro-batches of one update go through different blocks, but they share one pipeline. Begin"
-                    " the same blocks for every batch."
-                )
-            terms = dict.fromkeys(term for stage in present for term in stage.terms)
-            self.stages.append(Stage(present[0].block, list(terms)))
+    stages: List[Stage] = field(default_factory=list)
+    stores: Dict[Term, List[Store]] = field(default_factory=dict)
+    recomputes: bool = False
+    passed_on: Set[str] = field(default_factory=set)  #: the weights that later stages get as activations
+    followed: Set[str] = field(default_factory=set)  #: those for which a stage was added
+    frozen: Set[str] = field(default_factory=set)  #: those to detach in their stage, or PopTorch would on IPU 0
+    checkpoints: Set[Term] = field(default_factory=set)  #: what to keep, besides the step's own checkpoints
 
     @property
     def ipus(self) -> List[Optional[int]]:
         return [stage.block.ipu for stage in self.stages if stage.block is not None]
 
-    def _stages_of(self, variant: Lowered) -> List[Stage]:
+    def uses(self) -> Iterator[Tuple[int, Term]]:
+        """Yields the number of the stage and the weight, for each use of one."""
+        for number, stage in enumerate(self.stages):
+            yield from ((number, each) for term in stage.terms for each in term.operands if each.op == "weight")
+
+    def homes(self) -> Dict[str, int]:
+        """Returns the IPU of each weight, which is the first that uses it."""
+        homes: Dict[str, int] = {}
+        for number, weight in self.uses():
+            homes.setdefault(weight.args[0], self.stages[number].ipu)
+        return homes
+
+
+def stage_on(ipu: int) -> Stage:
+    return Stage(Block(("home", ipu), ipu, partial(import_poptorch().Block.start, ipu_id=ipu)), [])
+
+
+def by_blocks(variants: List[Lowered], is_pipelined: bool, may_add_stages: bool) -> Schedule:
+    """Returns the stages that the step has begun itself."""
+    schedule = Schedule(recomputes=is_pipelined and any(variant.loss is not None for variant in variants))
+    for count, variant in enumerate(variants):
+        for name, term in variant.stores.items():
+            schedule.stores.setdefault(term, []).append(Store(name, count))
+    for stages in zip_longest(*map(_Blocks(schedule, is_pipelined, may_add_stages).stages_of, variants)):
+        present = [stage for stage in stages if stage is not None]
+        if len({stage.block and stage.block.identity for stage in present}) > 1:
+            raise MisconfigurationException(
+                "The micro-batches of one update go through different blocks, but they share one pipeline. Begin"
+                " the same blocks for every batch."
+            )
+        terms = dict.fromkeys(term for stage in present for term in stage.terms)
+        schedule.stages.append(Stage(present[0].block, list(terms)))
+    return schedule
+
+
+class _Blocks:
+    """Follows each variant through its blocks, and notes in the schedule what becomes of the weights."""
+
+    def __init__(self, schedule: Schedule, is_pipelined: bool, may_add_stages: bool) -> None:
+        self._schedule, self._is_pipelined, self._may_add_stages = schedule, is_pipelined, may_add_stages
+        self._homes: Dict[str, Hashable] = {}
+
+    def stages_of(self, variant: Lowered) -> List[Stage]:
         placed: List[Tuple[Any, Term]] = [
             (term.place.blocks, term) for term in variant.terms() if term.place is not None
         ]
@@ -64,7 +99,7 @@ class Schedule:
                 if weight.op == "weight":
                     self._note_use(weight, stages)
             stages[-1].terms.append(term)
-            for name, _ in self.stores.get(term, ()):
+            for name, _ in self._schedule.stores.get(term, ()):
                 if self._homes.setdefault(name, self._where(stages)) != self._where(stages):
                     raise refusal(
                         f"The step changes `{name}` on another IPU than the one that first uses it, and a pipeline"
@@ -83,10 +118,10 @@ class Schedule:
     def _note_use(self, weight: Term, stages: List[Stage]) -> None:
         (name,) = weight.args
         home = self._homes.setdefault(name, self._where(stages))
-        if home == self._where(stages) or name in self.passed_on:
+        if home == self._where(stages) or name in self._schedule.passed_on:
             return
         if weight.has_gradient and self._may_add_stages and isinstance(home, int):
-            stages.append(Stage(Block(("home", home), home, partial(import_poptorch().Block.start, ipu_id=home)), []))
-            self.followed.add(name)
+            stages.append(stage_on(home))
+            self._schedule.followed.add(name)
         else:
-            self.passed_on.add(name)
+            self._schedule.passed_on.add(name)

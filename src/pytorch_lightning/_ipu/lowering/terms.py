@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..base.calls import find
 from ..base.errors import Line
-from ..tape.graph import Place
+from ..tape.graph import Node, Place
 
 _ORDER = count()
 #: No gradient passes through these. Their operands are detached, so that PopART never looks for one.
@@ -34,6 +34,7 @@ class Term:
     ) -> None:
         self.op, self.args, self.shape, self.dtype = op, tuple(args), tuple(shape), dtype
         self.place, self.line, self.order = place, line, next(_ORDER)
+        self.call: Optional[Node] = None  #: of the graph, for which it was first made
         self.operands: List[Term] = find(self.args, Term)
         self.has_gradient: bool = op != "detach" and any(operand.has_gradient for operand in self.operands)
         #: Whether PopTorch works it out while it compiles.
@@ -68,6 +69,7 @@ class Terms:
     def __init__(self) -> None:
         self.place = Place()
         self.line: Optional[Line] = None
+        self.call: Optional[Node] = None
         self._made: Dict[Hashable, Term] = {}
 
     def make(self, op: str, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Term:
@@ -76,6 +78,7 @@ class Terms:
         key = op, _hashable(args), tuple(shape), dtype, self.place
         if key not in self._made or op in ("dropout", "rand", "poptorch"):
             self._made[key] = Term(op, args, shape, dtype, self.place, self.line)
+            self._made[key].call = self.call
         return self._made[key]
 
     def detach(self, term: Term) -> Term:

@@ -1,6 +1,6 @@
 """How many replicas ``Trainer(devices=...)`` means, and the start-up line that says so."""
 
-from typing import Any, List, Optional
+from typing import Any, List, Optional, Union
 
 from ...accelerators.ipu import IPUAccelerator, wants_all_ipus
 from ...utilities.rank_zero import rank_zero_info
@@ -9,10 +9,13 @@ from ..base.options import GivenOptions
 from ..base.placement import Blocks
 
 
-def count(devices: Any, parallel_devices: Optional[List[Any]], blocks: Blocks) -> int:
+def count(
+    devices: Any, parallel_devices: Optional[List[Any]], blocks: Blocks, ipus_per_replica: Union[int, str]
+) -> int:
     if not wants_all_ipus(devices):
         return len(parallel_devices or [0])
-    last_ipu = max((ipu for ipu in blocks if ipu is not None), default=0)
+    undeclared = ipus_per_replica - 1 if isinstance(ipus_per_replica, int) else 0
+    last_ipu = max((ipu for ipu in blocks if ipu is not None), default=undeclared)
     reserved_for_each = 1 << last_ipu.bit_length()  # IPUs come in powers of two
     return max(IPUAccelerator.parse_devices(devices) // reserved_for_each, 1)
 

@@ -86,7 +86,7 @@ class Stages:
 
     def _queue(self, stage: RunningStage, caller: Caller, packing: GuessingPacking) -> StepQueue:
         reader = Forecaster(caller, packing, self.lookahead[stage])
-        graph, caller.cache.programs = self._retention.take(stage, caller.cache.settings.options)
+        graph, caller.cache.programs = self._retention.take(stage, caller.cache.settings)
         self.device.adopt(caller.cache.programs)
         is_manual = stage is RunningStage.TRAINING and not self._trainer.lightning_module.automatic_optimization
         word = Word(HOOKS[stage]) if self._strategy.static_graph and not is_manual else None
@@ -103,7 +103,7 @@ class Stages:
             is_shared = self.lockstep is not None and stage is RunningStage.TRAINING
             programs = [program for program in cache.programs if program.can_serve_later_runs and not is_shared]
             self.device.hand_over(programs)
-            self._retention.keep(stage, cache.settings.options, queue.recorder.tracker.graph, programs)
+            self._retention.keep(stage, cache.settings, queue.recorder.tracker.graph, programs)
 
     def _settings(self, stage: RunningStage, trains: bool) -> StageSettings:
         strategy, given = self._strategy, self._strategy.given_options
@@ -111,7 +111,7 @@ class Stages:
             stage,
             HOOKS[stage],
             strategy.options_for(stage if trains else RunningStage.VALIDATING),
-            has_own_options=given.training is None and (trains or given.inference is None),
+            strategy.ipus_per_replica,
             has_own_iterations=given.inference is None,
             cache_folder=strategy.executable_cache_dir,
             compiles_only=strategy.compile_only,

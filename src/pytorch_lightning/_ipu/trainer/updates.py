@@ -108,8 +108,8 @@ class Updates:
         trainer = self._trainer
         if trainer.world_size > 1:
             return refusal_for("several processes", obstacle)
-        if placement.count_stages(placement.declared_blocks(trainer.lightning_module)) > 1:
-            return refusal_for("a model on several IPUs", obstacle)
+        if placement.lists_stages(self._queue.caller.cache.settings.options):
+            return refusal_for("stages that the options list", obstacle)
         if not self._is_automatic and self._native_packing.geometry.accumulation > 1:
             return refusal_for("`gradientAccumulation` in manual optimization", obstacle)
         if not self._is_automatic and self._popart.earlier:

@@ -1,0 +1,226 @@
+"""Chooses how a program lies on its IPUs: which they are, what each gets, and whether they form a pipeline."""
+
+import math
+from collections import defaultdict
+from typing import Any, Iterator, List, NamedTuple, Optional, Tuple, Union
+
+from ..base import placement
+from ..base.imports import import_poptorch, largest_ipu_group
+from ..base.options import Geometry, locate_optimizer_state, optimizer_location
+from ..base.tuning import MOST_IPUS
+from ..lowering.flow import Flow, by_flow, terms_of
+from ..lowering.layer_groups import Layer, name_of
+from ..lowering.stages import Schedule, by_blocks
+from ..update.twin import Recipe
+from . import memory
+from .code import Code
+from .partition import Partition
+
+#: The share of a chip that a bound may fill when we place the model. The rest is for code, exchange and temporaries.
+USABLE = 2 / 3
+_RECOMPUTE_ALL = 4  # of PopART's enumeration
+
+
+class Execution(NamedTuple):
+    """What a layout changes in the options."""
+
+    kind: Optional[str] = None  #: PopTorch's execution strategy, unless that of the options stays
+    recomputes: bool = False  #: a pipeline does so without being asked
+    offloads_state: bool = False
+    rounds_ipus: bool = False
+
+    def apply(self, options: Any) -> Any:
+        poptorch = import_poptorch()
+        if self.kind is not None:  # an IPU may have several stages, so its number cannot be the stage's
+            options.setExecutionStrategy(getattr(poptorch, self.kind)(poptorch.AutoStage.AutoIncrement))
+        if self.recomputes and "autoRecomputation" not in options._Popart.options:
+            options._Popart.set("autoRecomputation", _RECOMPUTE_ALL)
+        if self.offloads_state:
+            locate_optimizer_state(options, is_offloaded=True)
+        if self.rounds_ipus:
+            options.autoRoundNumIPUs(True)
+        return options
+
+
+_PIPELINED, _SHARDED = "PipelinedExecution", "ShardedExecution"
+
+
+class Layout(NamedTuple):
+    schedule: Schedule
+    execution: Execution = Execution()
+    remarks: Tuple[str, ...] = ()  #: what the user is told of it
+
+
+class _Candidate(NamedTuple):
+    layout: Layout
+    peak: int  #: the bound of its fullest IPU
+    layers: List[Layer]
+
+
+class Planner:
+    """Finds the layout of one program."""
+
+    def __init__(
+        self, code: Code, recipe: Optional[Recipe], options: Any, geometry: Geometry, may_add_iterations: bool
+    ) -> None:
+        self._code, self._recipe, self._options = code, recipe, options
+        self._geometry, self._may_add_iterations = geometry, may_add_iterations
+
+    def layout(self, ipus: Union[int, str], needs_hardware: bool) -> Layout:
+        """``ipus`` is the strategy's ``ipus_per_replica``."""
+        blocks = [block.ipu for place in {node.place for node in self._code.nodes} for block in place.blocks]
+        if blocks:
+            return self._as_declared(blocks)
+        alone = Layout(by_blocks(self._code.lowered, is_pipelined=False, may_add_stages=False))
+        if ipus == 1 or not placement.is_known_and_resident([], self._options):
+            return alone
+        if isinstance(ipus, int):
+            return self._as_placed([ipus], math.inf) or alone
+        if self._peak(alone) <= memory.CHIP or self._options.exists("ipu_id"):  # that device has its size already
+            return alone
+        available = (largest_ipu_group() if needs_hardware else MOST_IPUS) // self._geometry.replicas
+        return self._as_placed([1 << power for power in range(1, available.bit_length())], memory.CHIP) or alone
+
+    def _peak(self, layout: Layout) -> int:
+        options = layout.execution.apply(self._options.clone())
+        found = memory.bound(layout.schedule, self._code, self._recipe, options)
+        return max(sum(sizes.values()) for sizes in found.values())
+
+    def _obstacle(self, schedule: Schedule) -> Optional[str]:
+        """Returns why these stages cannot form a pipeline, as the end of a sentence."""
+        stages = placement.count_stages(schedule.ipus)
+        if stages == 1:
+            return None
+        if self._code.is_whole_step:
+            return "only PopART's own update can be pipelined"
+        buffer = _buffer_of_two_stages(schedule)
+        if buffer is not None:
+            return f"the step uses `{buffer}` in one stage and changes it in a later one"
+        if self._recipe is not None and self._geometry.accumulation < 2 * stages - 1:
+            return f"a pipeline needs `accumulate_grad_batches={2 * stages - 1}` or more"
+        if self._recipe is None and not self._may_add_iterations and self._geometry.device_iterations < stages:
+            return f"a pipeline needs `deviceIterations({stages})` or more in `inference_opts`"
+        return None
+
+    # The blocks that the user has declared
+
+    def _as_declared(self, blocks: placement.Blocks) -> Layout:
+        lowered, is_pipelined = self._code.lowered, placement.is_pipelined(self._options)
+        if self._code.is_whole_step:
+            return self._whole_step_as_declared(blocks)
+        if not is_pipelined or None in blocks or placement.lists_stages(self._options):
+            return Layout(by_blocks(lowered, is_pipelined, may_add_stages=False))
+        following = by_blocks(lowered, is_pipelined, may_add_stages=True)
+        obstacle = self._obstacle(following)
+        if obstacle is None:
+            return Layout(following, Execution(_PIPELINED if placement.revisits_an_ipu(following.ipus) else None))
+        passing = by_blocks(lowered, is_pipelined, may_add_stages=False)
+        if following.followed and self._obstacle(passing) is None:
+            remark = (
+                f"`{min(following.followed)}` is used on two IPUs, so the pipeline passes a copy of it on with every"
+                f" micro-batch. A last stage on its own IPU takes less memory, but then {obstacle}."
+            )
+            return Layout(
+                passing, Execution(_PIPELINED if placement.revisits_an_ipu(passing.ipus) else None), (remark,)
+            )
+        recomputes = following.recomputes and any(map(memory.is_checkpoint, terms_of(lowered)))
+        return Layout(following, Execution(_SHARDED, recomputes), (_sharded_since(self._obstacle(passing)),))
+
+    def _whole_step_as_declared(self, blocks: placement.Blocks) -> Layout:
+        """The blocks place the weights. The backward pass and the optimizer have none, and follow those."""
+        lowered = self._code.lowered
+        if not any(blocks):
+            return Layout(by_blocks(lowered, is_pipelined=False, may_add_stages=False))
+        terms, homes = terms_of(lowered), {}  # type: ignore[var-annotated]
+        for term in terms:
+            begun = term.place.blocks if term.place is not None else ()
+            for weight in (each for each in term.operands if each.op == "weight"):
+                homes.setdefault(weight.args[0], begun[-1].ipu if begun else 0)
+        schedule = by_flow(lowered, terms, Flow(terms, homes, is_whole_step=True))
+        obstacle = self._obstacle(schedule)
+        return Layout(schedule, Execution(_SHARDED, rounds_ipus=True), (_sharded_since(obstacle),) if obstacle else ())
+
+    # Our own placement
+
+    def _as_placed(self, counts: List[int], most_bytes: float) -> Optional[Layout]:
+        """A pipeline comes first, since it keeps all of its IPUs busy. ``None`` if the best needs too many bytes."""
+        may_pipeline = placement.is_pipelined(self._options)
+        pipeline = self._best(counts, True) if may_pipeline and not self._code.is_whole_step else None
+        obstacle = None if pipeline is None else self._obstacle(pipeline.layout.schedule)
+        chosen = pipeline
+        if pipeline is None or obstacle is not None or not _is_roomy(pipeline):
+            sharded = self._best(counts, False)
+            is_better = sharded is not None and pipeline is not None and pipeline.peak > memory.CHIP >= sharded.peak
+            if pipeline is None or obstacle is not None or is_better:
+                chosen = sharded
+        if chosen is None or chosen.peak > most_bytes:
+            return None
+        layout = chosen.layout
+        remarks = [_table(layout, chosen.layers)]
+        if chosen is not pipeline and may_pipeline and layout.schedule.ipus:
+            reason = obstacle or self._obstacle(layout.schedule) or "a pipeline would take too much memory"
+            remarks.append(_sharded_since(reason))
+        return layout._replace(remarks=tuple(remarks))
+
+    def _best(self, counts: List[int], is_pipelined: bool) -> Optional[_Candidate]:
+        """Returns the first that leaves the margin, or else the first that no later one clearly beats."""
+        best = None
+        for candidate in self._candidates(counts, is_pipelined):
+            if _is_roomy(candidate):
+                return candidate
+            if best is None or candidate.peak < 0.95 * best.peak or candidate.peak <= memory.CHIP < best.peak:
+                best = candidate
+        return best
+
+    def _candidates(self, counts: List[int], is_pipelined: bool) -> Iterator[_Candidate]:
+        code, trains = self._code, self._recipe is not None
+        terms = terms_of(code.lowered)
+        may_offload = trains and "onChip" not in optimizer_location(self._options)
+        for ipus in counts:
+            partition = Partition(terms, self._recipe, code.is_whole_step, at_least=ipus)
+            for offloads in (False, True)[: 1 + may_offload] if partition.layers else ():
+                kind = _PIPELINED if is_pipelined else _SHARDED
+                execution = Execution(kind, trains and not is_pipelined, offloads, rounds_ipus=True)
+                shares = memory.shares_on_chip(execution.apply(self._options.clone()), code.is_whole_step)
+                homes = partition.homes(ipus, USABLE * memory.CHIP, is_pipelined, shares)
+                schedule = by_flow(code.lowered, terms, Flow(terms, homes, code.is_whole_step), partition.checkpoints)
+                layout = Layout(schedule, execution)
+                yield _Candidate(layout, self._peak(layout), partition.layers)
+            if len(partition.layers) <= ipus:
+                return
+
+
+def _is_roomy(candidate: _Candidate) -> bool:
+    return candidate.peak <= USABLE * memory.CHIP
+
+
+def _buffer_of_two_stages(schedule: Schedule) -> Optional[str]:
+    """In a pipeline, the next micro-batch would use it before this one has changed it."""
+    stages, first_uses = schedule.stages, {}  # type: ignore[var-annotated]
+    for number, weight in schedule.uses():
+        first_uses.setdefault(weight.args[0], number)
+    for number, stage in enumerate(stages):
+        for name, _ in (store for term in stage.terms for store in schedule.stores.get(term, ())):
+            if any(each.ipu != stage.ipu for each in stages[first_uses.get(name, number) : number]):
+                return name
+    return None
+
+
+def _sharded_since(reason: Optional[str]) -> str:
+    return f"the IPUs of a replica take turns (sharded execution), since {reason}."
+
+
+def _table(layout: Layout, layers: List[Layer]) -> str:
+    homes, members = layout.schedule.homes(), defaultdict(list)
+    for layer in layers:
+        members[homes[layer[0]]].append(name_of(layer))
+    stages = [0, *layout.schedule.ipus]
+    order = f", in stages on IPUs {', '.join(map(str, stages))}" if layout.execution.kind == _PIPELINED else ""
+    state = ", with the optimizer's state off the chip" * layout.execution.offloads_state
+    rows = [f"\n  {ipu:>3}  {', '.join(_abridged(names))}" for ipu, names in sorted(members.items())]
+    return f"the model is placed as follows{order}{state}.\n  IPU  modules{''.join(rows)}"
+
+
+def _abridged(names: List[str]) -> List[str]:
+    names = list(dict.fromkeys(names))
+    return names if len(names) <= 4 else [names[0], names[1], "...", names[-1]]
