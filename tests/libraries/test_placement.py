@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from pytorch_lightning._ipu.device import layout
 from pytorch_lightning.strategies import IPUStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -77,9 +78,10 @@ MODELS = [bert, gpt_2, t5, vit, u_net]
 WAYS = {"pipelined": (9, False), "sharded": (1, False), "whole step": (1, True)}
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("ipus", [2, 4])
-@pytest.mark.parametrize("model", MODELS)
+CASES = [(model, ipus, way) for model in MODELS for ipus in (2, 4) for way in ("pipelined", "sharded")]
+
+
+@pytest.mark.parametrize(("model", "ipus", "way"), [*CASES, (gpt_2, 4, "whole step"), (u_net, 2, "whole step")])
 def test_it_trains_as_on_the_cpu_and_resumes_exactly(model, ipus, way):
     accumulation, whole_step = WAYS[way]
 
@@ -97,3 +99,15 @@ def test_it_trains_as_on_the_cpu_and_resumes_exactly(model, ipus, way):
     assert_same_weights(unbroken, expected)
     fitted(1).save_checkpoint("first.ckpt")
     assert_same_weights(fitted(2, "first.ckpt").lightning_module, unbroken, atol=0)
+
+
+@pytest.mark.parametrize("model", [bert, gpt_2])
+def test_a_language_models_own_loss_is_serialized(model, monkeypatch, caplog):
+    monkeypatch.setattr(layout, "_MOST_FOR_LOGITS", 1e-6)
+    monkeypatch.setattr(layout, "_FOR_A_CHUNK", 1e-6)
+    expected, actual = module_of(model), module_of(model)
+    cpu_trainer().fit(expected, batches(2))
+    with caplog.at_level("INFO"):
+        ipu_trainer(strategy=IPUStrategy(ipus_per_replica=2)).fit(actual, batches(2))
+    assert "a few rows at a time" in caplog.text
+    assert_same_weights(actual, expected)

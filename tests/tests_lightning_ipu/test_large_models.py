@@ -65,7 +65,7 @@ def test_the_serialized_pipeline_equals_plain_torch_on_the_cpu():
 def test_a_smoothed_and_capped_loss_equals_the_cpus(whole_step):
     def step(self, batch, batch_idx):
         layer, labels = self.net[2], batch[1].argmax(1).masked_fill(batch[1][:, 0] > 1, -100)
-        settings = {"chunk_size": 3, "label_smoothing": 0.1, "softcap": 0.5}
+        settings = {"chunk_size": 3, "label_smoothing": 0.1, "softcap": 0.5, "lse_square_scale": 0.1}
         return serialized_cross_entropy(self.net[0](batch[0]), layer.weight, labels, bias=layer.bias, **settings)
 
     fit_both(with_step(step), ipu={"strategy": IPUStrategy(whole_step=whole_step)})

@@ -69,7 +69,23 @@ def test_label_smoothing_and_softcap(reduction, smoothing, softcap):
     assert_like_torch(inputs, 40, reduction=reduction, label_smoothing=smoothing, softcap=softcap)
 
 
-@pytest.mark.parametrize("options", [{"label_smoothing": 1.5}, {"softcap": 0}, {"softcap": "3"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "softcap": 3.0}], ids=["alone", "with the others"])
+def test_the_z_loss_is_the_mean_squared_logsumexp_of_the_counted_rows(options):
+    def with_z_loss(hidden, weight, target, bias):
+        logits = F.linear(hidden, weight, bias)[target != -100]
+        logits = 3 * torch.tanh(logits / 3) if options else logits
+        plain = full_cross_entropy(hidden, weight, target, bias=bias, **options)
+        return plain + 0.01 * logits.logsumexp(1).square().mean()
+
+    inputs = problem((5, 9))
+    inputs["target"][0] = -100
+    actual = outcome(serialized_cross_entropy, inputs, chunk_size=20, lse_square_scale=0.01, **options)
+    torch.testing.assert_close(actual, outcome(with_z_loss, inputs))
+
+
+@pytest.mark.parametrize(
+    "options", [{"label_smoothing": 1.5}, {"softcap": 0}, {"softcap": "3"}, {"lse_square_scale": -1}], ids=str
+)
 def test_settings_out_of_range_are_named(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}` is"):
         serialized_cross_entropy(**problem(), **options)

@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     chunk_size: int
     smoothing: float
     softcap: Optional[float]
+    lse_square_scale: float
 
 
 def token_losses(
@@ -80,12 +81,13 @@ def _chunks(
 
 
 def _to_gradient(logits: Tensor, settings: Settings, *per_token: Tensor) -> None:
-    """In place: (softmax - the smoothed one-hot) * the loss's gradient * the slope of the softcap."""
-    _, smoothing, softcap = settings
+    """In place: (softmax * the z-loss's factor - the smoothed one-hot) * the loss's gradient * the softcap's slope."""
+    _, smoothing, softcap, lse_square_scale = settings
     parts = zip(*(each.chunk(1 if softcap is None else _PARTS) for each in (logits, *per_token)))
     for part, labels, peaks, totals, scale in parts:
         slope = None if softcap is None else part.div(softcap).square_().neg_().add_(1)
-        part.sub_(peaks).exp_().mul_(scale / totals).scatter_add_(1, labels, scale * (smoothing - 1))
+        factor = 1 + 2 * lse_square_scale * (peaks + totals.log())
+        part.sub_(peaks).exp_().mul_(factor * scale / totals).scatter_add_(1, labels, scale * (smoothing - 1))
         if smoothing:
             part.sub_(scale * (smoothing / part.shape[1]))
         if slope is not None:
@@ -105,6 +107,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 chosen = chosen.lerp(logits.mean(dim=1, keepdim=True), settings.smoothing)
             totals[chunk] = logits.exp_().sum(dim=1, keepdim=True)
             losses[chunk] = totals[chunk].log() - chosen
+        if settings.lse_square_scale:
+            losses += settings.lse_square_scale * (peaks + totals.log()).square()
         ctx.save_for_backward(rows, weight, bias, labels, peaks, totals)
         ctx.settings = settings
         return losses.squeeze(1)

@@ -27,6 +27,7 @@ def serialized_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     softcap: Optional[float] = None,
+    lse_square_scale: float = 0.0,
 ) -> Tensor:
     """``F.cross_entropy(F.linear(hidden, weight, bias), target)``, with the logits of one chunk of tokens at a time.
 
@@ -45,12 +46,13 @@ def serialized_cross_entropy(
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a result in the shape of `target`.
         label_smoothing: From 0 to 1, as in ``F.cross_entropy``.
         softcap: Bounds the logits: they become ``softcap * tanh(logits / softcap)``.
+        lse_square_scale: A z-loss: each counted token's loss gets this many times the square of its ``logsumexp``.
     """
     chunk_size = whole_number("chunk_size", chunk_size, minimum=1)
     if reduction not in _REDUCTIONS:
         raise ValueError(f"`reduction` is {reduction!r}, which is unknown. Choose from {list(_REDUCTIONS)}.")
     _check_tensors(hidden, weight, target, bias)
-    settings = _settings(chunk_size, label_smoothing, softcap)
+    settings = _settings(chunk_size, label_smoothing, softcap, lse_square_scale)
     rows, labels = hidden.reshape(target.numel(), hidden.shape[-1]), target.reshape(-1)
 
     poptorch = tracing_poptorch()
@@ -79,7 +81,7 @@ def _token_losses_on_ipu(
     settings: Settings,
     ignore_index: int,
 ) -> Tensor:
-    chunk_size, smoothing, softcap = settings
+    chunk_size, smoothing, softcap, lse_square_scale = settings
     factor = default_factor(weight.shape[0])
     weight = weight.to(rows.dtype)  # once, not once per chunk
     # With checkpoints on both sides, the logits between them are recomputed instead of stored.
@@ -93,17 +95,24 @@ def _token_losses_on_ipu(
         if smoothing:  # PopTorch has no form of torch's own argument
             spread = -logits.log_softmax(1).mean(1) * (labels[chunk] != ignore_index).to(logits.dtype)
             loss = loss * (1 - smoothing) + spread * smoothing
+        if lse_square_scale:
+            is_counted = (labels[chunk] != ignore_index).to(logits.dtype)
+            loss = loss + logits.logsumexp(1).square() * is_counted * lse_square_scale
         losses.append(poptorch.recomputationCheckpoint(loss))
     return torch.cat(losses)
 
 
-def _settings(chunk_size: int, smoothing: Any, softcap: Any) -> Settings:
+def _settings(chunk_size: int, smoothing: Any, softcap: Any, lse_square_scale: Any) -> Settings:
     is_number = lambda value: isinstance(value, Real) and not isinstance(value, bool)
     if not (is_number(smoothing) and 0 <= smoothing <= 1):
         raise ValueError(f"`label_smoothing` is {smoothing!r}, but it is a share. Pass a number from 0 to 1.")
     if softcap is not None and not (is_number(softcap) and 0 < softcap < math.inf):
         raise ValueError(f"`softcap` is {softcap!r}, but it is a bound. Pass a positive, finite number, or None.")
-    return Settings(chunk_size, float(smoothing), None if softcap is None else float(softcap))
+    if not (is_number(lse_square_scale) and 0 <= lse_square_scale < math.inf):
+        raise ValueError(
+            f"`lse_square_scale` is {lse_square_scale!r}, but it is a penalty's weight. Pass a finite number from 0 on."
+        )
+    return Settings(chunk_size, float(smoothing), None if softcap is None else float(softcap), float(lse_square_scale))
 
 
 def _check_tensors(hidden: Tensor, weight: Tensor, target: Tensor, bias: Optional[Tensor]) -> None:

@@ -248,11 +248,13 @@ def test_an_optimizer_step_of_ones_own(model, flags):
     fit_both(lambda: model(adam), ipu=flags)
 
 
-def test_a_pipeline_that_needs_the_whole_step_is_refused_with_a_recipe(poptorch):
-    model = Regressor(lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9))
-    poptorch.BeginBlock(model.net[2], ipu_id=1)
-    match = "would clip SGD's velocity.*several IPUs. Use AdamW, or `momentum=0`"
-    assert_refused(model, match, gradient_clip_val=1.0, accumulate_grad_batches=4)
+def test_a_pipeline_that_needs_the_whole_step_is_sharded(poptorch):
+    def model():
+        model = Regressor(lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9))
+        poptorch.BeginBlock(model.net[2], ipu_id=1)
+        return model
+
+    fit_both(model, gradient_clip_val=0.1, accumulate_grad_batches=4)
 
 
 def test_evaluation_may_derive():

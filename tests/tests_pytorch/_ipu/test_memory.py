@@ -58,5 +58,17 @@ def test_a_pipeline_with_its_state_off_the_chip(caplog, poptorch):
 
 def test_a_bound_above_the_chip_says_what_helps(caplog, monkeypatch):
     monkeypatch.setattr(memory, "CHIP", 3 * 10**6)
-    with pytest.warns(UserWarning, match="will not fit: IPU 0 needs at least 8 MB.*pipeline.*float16.*smaller batch"):
-        table(caplog, Wide(adam))
+    with pytest.warns(UserWarning, match="will not fit: IPU 0 needs at least 8 MB.*ipus_per.*float16.*smaller batch"):
+        table(caplog, Wide(adam), strategy=IPUStrategy(ipus_per_replica=1))
+
+
+def test_a_weight_that_travels_counts_with_its_gradient(caplog, poptorch):
+    model = Wide(sgd)
+    model.net[2].weight = model.net[0].weight
+    poptorch.BeginBlock(model.net[2], ipu_id=1)
+    assert table(caplog, model, accumulate_grad_batches=3)[1] == [1, 0, 0, 0, 2.2, 2.2]
+
+
+def test_a_whole_step_keeps_gradients_and_state_with_their_weights(caplog):
+    rows = table(caplog, Wide(torch.optim.Adamax), strategy=IPUStrategy(ipus_per_replica=2))
+    assert rows == [[0, 1, 1, 2, 0.2, 4.2], [1, 1, 1, 2, 0.2, 4.2]]

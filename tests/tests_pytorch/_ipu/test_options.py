@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 from pytorch_lightning.accelerators import IPUAccelerator
 from pytorch_lightning.strategies import IPUStrategy
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from tests_pytorch.helpers.ipu import (
@@ -117,14 +116,29 @@ def test_a_pipelined_model_equals_the_cpu(placed):
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
 
 
-def test_a_pipelines_minimums_are_spelled_out(placed, poptorch):
+def test_a_pipeline_below_its_minimums_is_sharded(placed, poptorch, caplog):
     model, stages = placed
-    assert_refused(model(), rf"{stages} stages.*accumulate_grad_batches={2 * stages - 1}\)", accumulate_grad_batches=2)
+    flags = {"strategy": IPUStrategy(inference_opts=poptorch.Options())}
+    with caplog.at_level("INFO"):
+        cpu, ipu = fit_both(model, val=loader, accumulate_grad_batches=2, ipu=flags)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+    assert f"`accumulate_grad_batches={2 * stages - 1}` or more" in caplog.text
+    assert f"`deviceIterations({stages})` or more" in caplog.text
+
+
+def test_listed_stages_keep_their_minimum_and_the_native_update(poptorch):
+    model, stages = Regressor(), poptorch.PipelinedExecution("first", "second")
+    poptorch.BeginBlock(model.net[0], "first", ipu_id=0)
+    poptorch.BeginBlock(model.net[2], "second", ipu_id=1)
+    listing = poptorch.Options().setExecutionStrategy(stages)
+    assert_refused(model, r"2 stages.*accumulate_grad_batches=3\)", strategy=IPUStrategy(training_opts=listing))
+    assert_refused(model, "stages that the options list", strategy=IPUStrategy(training_opts=listing, whole_step=True))
+
+
+def test_too_many_replicas_of_a_pipeline_are_refused(placed):
     most = IPUAccelerator.parse_devices(-1)
     message = f"need {2 * most} IPUs, but this machine offers {most}. Use at most {most // 2} replicas"
-    assert_refused(model(), message, loader(20 * most), devices=most, accumulate_grad_batches=5)
-    with pytest.raises(MisconfigurationException, match=rf"deviceIterations\({stages}\)"):
-        ipu_trainer(strategy=IPUStrategy(inference_opts=poptorch.Options())).validate(model(), loader())
+    assert_refused(placed[0](), message, loader(20 * most), devices=most, accumulate_grad_batches=5)
 
 
 def test_sharded_execution_has_no_minimum(placed, poptorch):

@@ -194,8 +194,8 @@ def check_arguments(given: GivenOptions, **counts: Any) -> None:
             continue
         if not isinstance(options, import_poptorch().Options):
             raise TypeError(
-                f"`IPUStrategy({name}=...)` must be a `poptorch.Options` or the path of an options file, not"
-                f" {type(options).__name__}."
+                f"`IPUStrategy({name}=...)` must be a `poptorch.Options`, not {type(options).__name__}."
+                " The path of an options file does too."
             )
         if min(Geometry.of(options)) < 1:
             raise ValueError(f"`{name}` asks for {Geometry.of(options)} micro-batches. Each factor must be positive.")

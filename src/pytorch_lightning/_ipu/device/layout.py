@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import Any, Iterator, List, NamedTuple, Optional, Tuple, Union
+from typing import Any, Iterator, List, NamedTuple, Optional, Set, Tuple, Union
 
 from ..base import placement
 from ..base.imports import import_poptorch, largest_ipu_group
@@ -10,14 +10,19 @@ from ..base.options import Geometry, locate_optimizer_state, optimizer_location
 from ..base.tuning import MOST_IPUS
 from ..lowering.flow import Flow, by_flow, terms_of
 from ..lowering.layer_groups import Layer, name_of
+from ..lowering.serializing import serialize_losses
 from ..lowering.stages import Schedule, by_blocks
+from ..lowering.terms import Term
 from ..update.twin import Recipe
 from . import memory
 from .code import Code
 from .partition import Partition
 
 #: The share of a chip that a bound may fill when we place the model. The rest is for code, exchange and temporaries.
-USABLE = 2 / 3
+#: Graphcore's own recipes, which are known to fit, have bounds of 42% to 64%.
+USABLE = 0.6
+#: Logits are serialized if they, their log-softmax and their gradient would take all that is usable.
+_MOST_FOR_LOGITS, _FOR_A_CHUNK = USABLE / 3, USABLE / 16
 _RECOMPUTE_ALL = 4  # of PopART's enumeration
 
 
@@ -65,21 +70,24 @@ class Planner:
     ) -> None:
         self._code, self._recipe, self._options = code, recipe, options
         self._geometry, self._may_add_iterations = geometry, may_add_iterations
+        self._around_chunks: Set[Term] = set()  # the checkpoints of the losses that have been serialized
 
     def layout(self, ipus: Union[int, str], needs_hardware: bool) -> Layout:
         """``ipus`` is the strategy's ``ipus_per_replica``."""
         blocks = [block.ipu for place in {node.place for node in self._code.nodes} for block in place.blocks]
         if blocks:
             return self._as_declared(blocks)
-        alone = Layout(by_blocks(self._code.lowered, is_pipelined=False, may_add_stages=False))
         if ipus == 1 or not placement.is_known_and_resident([], self._options):
-            return alone
+            return self._alone()
         if isinstance(ipus, int):
-            return self._as_placed([ipus], math.inf) or alone
-        if self._peak(alone) <= memory.CHIP or self._options.exists("ipu_id"):  # that device has its size already
-            return alone
+            return self._as_placed([ipus], math.inf)
+        if self._options.exists("ipu_id") or self._peak(self._alone()) <= memory.CHIP:  # an id fixes the device's size
+            return self._alone()
         available = (largest_ipu_group() if needs_hardware else MOST_IPUS) // self._geometry.replicas
-        return self._as_placed([1 << power for power in range(1, available.bit_length())], memory.CHIP) or alone
+        return self._as_placed([1 << power for power in range(1, available.bit_length())], memory.CHIP)
+
+    def _alone(self) -> Layout:
+        return Layout(by_blocks(self._code.lowered, is_pipelined=False, may_add_stages=False))
 
     def _peak(self, layout: Layout) -> int:
         options = layout.execution.apply(self._options.clone())
@@ -142,8 +150,10 @@ class Planner:
 
     # Our own placement
 
-    def _as_placed(self, counts: List[int], most_bytes: float) -> Optional[Layout]:
-        """A pipeline comes first, since it keeps all of its IPUs busy. ``None`` if the best needs too many bytes."""
+    def _as_placed(self, counts: List[int], most_bytes: float) -> Layout:
+        """A pipeline comes first, since it keeps all of its IPUs busy. If all need too many bytes, it is one IPU."""
+        for variant in self._code.lowered if counts else ():
+            self._around_chunks |= serialize_losses(variant, _MOST_FOR_LOGITS * memory.CHIP, _FOR_A_CHUNK * memory.CHIP)
         may_pipeline = placement.is_pipelined(self._options)
         pipeline = self._best(counts, True) if may_pipeline and not self._code.is_whole_step else None
         obstacle = None if pipeline is None else self._obstacle(pipeline.layout.schedule)
@@ -154,9 +164,11 @@ class Planner:
             if pipeline is None or obstacle is not None or is_better:
                 chosen = sharded
         if chosen is None or chosen.peak > most_bytes:
-            return None
+            return self._alone()
         layout = chosen.layout
         remarks = [_table(layout, chosen.layers)]
+        if self._around_chunks:
+            remarks.append("the projection and its cross entropy are computed a few rows at a time.")
         if chosen is not pipeline and may_pipeline and layout.schedule.ipus:
             reason = obstacle or self._obstacle(layout.schedule) or "a pipeline would take too much memory"
             remarks.append(_sharded_since(reason))
@@ -177,7 +189,7 @@ class Planner:
         terms = terms_of(code.lowered)
         may_offload = trains and "onChip" not in optimizer_location(self._options)
         for ipus in counts:
-            partition = Partition(terms, self._recipe, code.is_whole_step, at_least=ipus)
+            partition = Partition(terms, self._around_chunks, self._recipe, code.is_whole_step, at_least=ipus)
             for offloads in (False, True)[: 1 + may_offload] if partition.layers else ():
                 kind = _PIPELINED if is_pipelined else _SHARDED
                 execution = Execution(kind, trains and not is_pipelined, offloads, rounds_ipus=True)
@@ -223,4 +235,4 @@ def _table(layout: Layout, layers: List[Layer]) -> str:
 
 def _abridged(names: List[str]) -> List[str]:
     names = list(dict.fromkeys(names))
-    return names if len(names) <= 4 else [names[0], names[1], "...", names[-1]]
+    return names if len(names) <= 3 else [names[0], "...", names[-1]]

@@ -78,9 +78,9 @@ def _largest_product(terms: List[Term]) -> int:
     return max((bytes_of(term) for term in terms if term.op in _PRODUCTS), default=0)
 
 
-def kept_bytes(terms: List[Term], trains: bool) -> int:
+def kept_bytes(terms: List[Term], trains: bool, checkpoints: Collection[Term]) -> int:
     """Returns the bytes of activations that these terms need at once, for one micro-batch."""
-    return max(_activations(terms, recomputes=False)[0] if trains else 0, _largest_product(terms))
+    return max(sum(_activations(terms, bool(checkpoints), checkpoints)) if trains else 0, _largest_product(terms))
 
 
 def bound(schedule: Schedule, code: Code, recipe: Optional[Recipe], options: Any) -> Bound:

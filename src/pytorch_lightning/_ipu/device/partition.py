@@ -17,12 +17,15 @@ _Cost = Callable[[int, int, int], float]  #: of an IPU, given its number, its fi
 class Partition:
     """Knows what each layer costs. A tied head counts for the layer whose weight it uses, since it runs there."""
 
-    def __init__(self, terms: List[Term], recipe: Optional[Recipe], is_whole_step: bool, at_least: int) -> None:
+    def __init__(
+        self, terms: List[Term], checkpoints: Set[Term], recipe: Optional[Recipe], is_whole_step: bool, at_least: int
+    ) -> None:
+        """``checkpoints`` are those within layers."""
         self.layers = layers_of(terms, at_least)
-        self._recomputes = recipe is not None
+        trains = recipe is not None or is_whole_step
         flow = Flow(terms, {name: index for index, layer in enumerate(self.layers) for name in layer}, is_whole_step)
-        #: The activations that go from one layer to another.
-        self.checkpoints: Set[Term] = {
+        #: Those, and the activations that go from one layer to another.
+        self.checkpoints = checkpoints | {
             each
             for term in terms
             for each in term.operands
@@ -35,7 +38,7 @@ class Partition:
         for weight in {each for term in terms for each in term.operands if each.op == "weight"}:
             memory.add_weight(self._sizes[flow.homes.get(owner_of(weight.args[0]), 0)], weight, recipe)
         self._work = [sum(map(_work_of, each)) for each in members]
-        self._kept = [memory.kept_bytes(each, trains=self._recomputes or is_whole_step) for each in members]
+        self._kept = [memory.kept_bytes(each, trains, checkpoints) for each in members]
         self._handed_on = [sum(map(memory.bytes_of, self.checkpoints.intersection(each))) for each in members]
         self._is_whole_step, self._extra_stages = is_whole_step, int(len(flow.ipus) > len(self.layers))
 

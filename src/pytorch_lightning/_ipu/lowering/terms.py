@@ -6,7 +6,7 @@ from typing import Any, Callable, Dict, Hashable, Iterable, List, Optional, Sequ
 import torch
 from torch import Tensor
 
-from ..base.calls import find
+from ..base.calls import find, substitute
 from ..base.errors import Line
 from ..tape.graph import Node, Place
 
@@ -55,6 +55,15 @@ def needed_for(terms: Iterable[Term], is_known: Callable[[Term], bool] = lambda 
             found[term] = None
             waiting += term.operands
     return sorted(found, key=lambda term: term.order)
+
+
+def replace(old: Term, new: Term, terms: List[Term]) -> None:
+    """Has the users of ``old`` take ``new``, and moves all that follows it in ``terms`` behind that."""
+    for term in terms[terms.index(old) + 1 :]:
+        if old in term.operands:
+            term.args = tuple(substitute(list(term.args), Term, lambda each: new if each is old else each))
+            term.operands = find(term.args, Term)
+        term.order = next(_ORDER)
 
 
 def _hashable(item: Any) -> Hashable:
