@@ -111,8 +111,8 @@ def test_only_our_files_are_left_of_lightning(only_problem, monkeypatch):
 
 
 def test_a_missing_private_name(only_problem, monkeypatch):
-    monkeypatch.delattr("pytorch_lightning.trainer.call._call_callback_hooks")
-    assert "lacks trainer.call._call_callback_hooks" in only_problem()
+    monkeypatch.delattr("pytorch_lightning.tuner.lr_finder._LRCallback")
+    assert "lacks tuner.lr_finder._LRCallback" in only_problem()
 
 
 def test_the_command_is_required(capsys):

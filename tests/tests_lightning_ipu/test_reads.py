@@ -1,7 +1,5 @@
 """What it costs to ask for a value before its call, as the emulator counts it, and what the user is told of that."""
 
-import logging
-
 import pytest
 import torch
 import torchmetrics
@@ -26,9 +24,7 @@ pytestmark = pytest.mark.emulator
 @pytest.fixture
 def lines(monkeypatch):
     found = []
-    handler = logging.Handler()
-    handler.emit = lambda record: found.append(record.getMessage())
-    monkeypatch.setattr(logging.getLogger("pytorch_lightning.utilities.rank_zero"), "handlers", [handler])
+    monkeypatch.setattr("pytorch_lightning._ipu.trainer.costs.rank_zero_info", found.append)
     return lambda text: [line for line in found if text in line]
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from pytorch_lightning import LightningModule
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 import poptorch_emulator
 from tests_pytorch.helpers.ipu import Hooks, Regressor, compiles, cpu_trainer, fit_both, ipu_trainer, samples
@@ -224,3 +224,33 @@ def test_a_workers_error_comes_at_its_own_batch():
 )
 def test_a_part_of_a_table_gives_torchs_batches(indices):
     fit_both(Regressor, lambda: DataLoader(Subset(samples(), indices), 4, shuffle=True))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("finish", [torch.clone, torch.Tensor.tolist], ids=["tensors", "lists"])
+def test_a_prediction_that_looks_ahead_gets_each_batch_once(finish, workers):
+    class Model(Regressor):
+        def predict_step(self, batch, batch_idx):
+            return finish(self(batch[0]))
+
+    data = DataLoader(samples(120), 4, num_workers=workers)
+    torch.testing.assert_close(ipu_trainer(4).predict(Model(), data), cpu_trainer().predict(Model(), data))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("through_trainer", [False, True])
+def test_a_loader_may_get_another_collator_between_epochs(through_trainer, workers):
+    made = []
+
+    def data():
+        made.append(DataLoader(samples(64), 4, num_workers=workers))
+        return made[-1]
+
+    def swap(module):
+        (module.trainer.train_dataloader if through_trainer else made[-1]).collate_fn = doubled
+
+    fit_both(Regressor, data, callbacks=lambda: [Hooks(on_train_epoch_end=swap)], max_epochs=2)
+
+
+def doubled(items):
+    return [2 * each for each in default_collate(items)]

@@ -205,7 +205,7 @@ def test_fetching_in_the_step_is_refused():
             ),
             3,
         ),
-        (lambda: built_in.StochasticWeightAveraging(0.05, 2, 1), 2),
+        (lambda: built_in.StochasticWeightAveraging(0.05, 2, 1), 3),
     ],
     ids=["accumulation", "pruning", "averaging with batch norm"],
 )

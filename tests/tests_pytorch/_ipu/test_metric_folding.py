@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torchmetrics
+from torch import nn
 from torchmetrics import classification
 
-from tests_pytorch.helpers.ipu import Regressor, fit_with_replicas, loader
+from tests_pytorch.helpers.ipu import Regressor, fit_with_replicas, loader, with_step
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = [RunIf(ipu=True), pytest.mark.filterwarnings("ignore")]
@@ -39,6 +40,8 @@ METRICS = {
     ),
     "mean": (torchmetrics.MeanMetric, lambda outputs, targets: (outputs.mean(), targets.abs().sum())),
     "mean of rows": (torchmetrics.MeanMetric, lambda outputs, targets: (outputs, targets.abs().sum())),
+    "mean of a number": (torchmetrics.MeanMetric, lambda outputs, targets: (1.5, targets.abs().sum())),
+    "mean by columns": (torchmetrics.MeanMetric, lambda outputs, targets: (outputs[:2], targets[:2, 0].abs())),
     "all values": (torchmetrics.CatMetric, lambda outputs, targets: (outputs.sum(),)),
     "an update of its own": (PerCall, lambda outputs, targets: (outputs, targets)),
 }
@@ -61,6 +64,63 @@ def test_a_metric_has_the_cpus_values(name, method):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             self.values.append(outputs["value"])
 
-    cpu, ipu = (each.lightning_module for each in fit_with_replicas(Model, 2, 2, lambda: loader(62)))
+    cpu, ipu = (each.lightning_module for each in fit_with_replicas(Model, 2, 2, lambda: loader(66)))
     torch.testing.assert_close((ipu.metric.compute(), ipu.values), (cpu.metric.compute(), cpu.values))
     assert getattr(ipu.metric, "update_count", None) == getattr(cpu.metric, "update_count", None)
+
+
+@pytest.mark.parametrize("method", ["update", "forward"])
+def test_a_collection_groups_the_members_that_it_groups_on_the_cpu(method):
+    """In the first epoch the two have the same state. `update` then ties them for good, and `forward` does not."""
+
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.metrics = torchmetrics.MetricCollection(
+                {str(percent): classification.BinaryRecall(percent / 100) for percent in (70, 90)}
+            )
+
+        def training_step(self, batch, batch_idx):
+            scores = self(batch[0]).detach()[:, 0].sigmoid() * 0.01 + (0.8 if self.current_epoch else 0.5)
+            getattr(self.metrics, method)(scores, batch[1][:, 0] > 0)
+            return self.loss(batch)
+
+        def on_train_epoch_end(self):
+            self.log_dict(self.metrics.compute())
+            self.metrics.reset()
+
+    cpu, ipu = fit_with_replicas(Model, 2, 2, lambda: loader(64), max_epochs=2)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+@pytest.mark.parametrize(
+    "join", [lambda first, second: torchmetrics.MetricCollection([first, second]), lambda first, second: first + second]
+)
+def test_a_metric_sees_the_updates_that_its_parts_have_had(join):
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList([torchmetrics.MeanAbsoluteError(), torchmetrics.MeanSquaredError()])
+            self.whole, self.results = join(*self.parts), []
+
+        def training_step(self, batch, batch_idx):
+            for part in self.parts:
+                part.update(self(batch[0]).detach(), batch[1])
+            return self.loss(batch)
+
+        def on_train_epoch_end(self):
+            self.results.append(self.whole.compute())
+            self.whole.reset()
+
+    cpu, ipu = fit_with_replicas(Model, 2, 2, lambda: loader(64), max_epochs=2)
+    torch.testing.assert_close(ipu.lightning_module.results, cpu.lightning_module.results)
+
+
+def test_a_logs_weight_may_be_a_fraction():
+    def step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_step=False, on_epoch=True, batch_size=batch[1].abs().mean() * 3)
+        return loss
+
+    cpu, ipu = fit_with_replicas(with_step(step), 2, 2, lambda: loader(64))
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)

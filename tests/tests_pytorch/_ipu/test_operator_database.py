@@ -4,6 +4,7 @@ import random
 import warnings
 from collections import Counter
 from itertools import islice
+from unittest import mock
 
 import pytest
 import torch
@@ -139,9 +140,9 @@ def outcome(entry, sample, shapes, expected, precision, whole_step):
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:.*(deprecated|reduction|beta|dropout|options)")
 @pytest.mark.parametrize("precision", ENTRIES_IN_A_SAMPLE)
 def test_no_entry_is_wrong_and_most_are_right(precision, request):
-    with warnings.catch_warnings():
+    # The import would forbid any later test to set a flag of torch's backends.
+    with warnings.catch_warnings(), mock.patch("torch.backends.disable_global_flags"):
         from torch.testing._internal.common_methods_invocations import op_db
-    vars(torch.backends)["__allow_nonbracketed_mutation_flag"] = True  # that import forbids it for good
 
     named = {f"{entry.name}.{entry.variant_test_name}".rstrip("."): entry for entry in op_db}
     names = [name for name, entry in named.items() if torch.float in entry.supported_dtypes("cpu")]

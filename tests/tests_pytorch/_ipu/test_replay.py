@@ -14,6 +14,7 @@ from pytorch_lightning._ipu.tape.recorder import Recorder
 from pytorch_lightning._ipu.trainer import costs
 from pytorch_lightning.strategies import IPUStrategy
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from tests_pytorch.helpers.ipu import (
     Hooks,
@@ -26,6 +27,7 @@ from tests_pytorch.helpers.ipu import (
     fit_with_replicas,
     ipu_trainer,
     loader,
+    samples,
     with_step,
 )
 from tests_pytorch.helpers.runif import RunIf
@@ -255,3 +257,21 @@ def test_one_line_names_what_keeps_the_device_waiting(step, reason, monkeypatch,
     lines = [record.getMessage() for record in caplog.records if "cannot be skipped" in record.getMessage()]
     assert len(lines) == (reason is not None)
     assert all(reason in line and f"{__file__}:{step.__code__.co_firstlineno}" in line for line in lines)
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_one_way_through_a_step_sees_what_another_has_written(is_buffer):
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            (self.register_buffer if is_buffer else self.__setattr__)("center", torch.zeros(4))
+
+        def predict_step(self, batch, batch_idx):
+            inputs, tasks = batch
+            if tasks[0] == 0:
+                self.center.mul_(0.5).add_(inputs.mean(0))
+                return self(inputs)
+            return self(inputs - self.center * 2)
+
+    data = DataLoader(TensorDataset(samples(192).tensors[0], torch.arange(192) // 4 % 2), 4)
+    torch.testing.assert_close(ipu_trainer().predict(Model(), data), cpu_trainer().predict(Model(), data))

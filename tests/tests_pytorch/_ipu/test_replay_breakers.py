@@ -80,7 +80,8 @@ def assert_like_the_cpu(name, kinds):
 @pytest.fixture(autouse=True)
 def _undo_changes_to_the_process(monkeypatch):
     monkeypatch.setenv("REPLAY_TEST_FACTOR", "1")
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        yield
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -736,4 +736,4 @@ class Net(nn.Module):
         self.off = Function(lambda hidden: (padded(hidden) * 2, torch.set_grad_enabled(False))[0])
 
     def forward(self, inputs):
-        return self.b(self.use(self, self.act(self.a(inputs)) * 1, inputs))
+        return self.b(self.use(self, self.act(self.a(inputs.clone())) * 1, inputs))

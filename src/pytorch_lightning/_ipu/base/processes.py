@@ -11,19 +11,14 @@ from typing import Any, Iterator, List, Optional
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
-from lightning_utilities.core.imports import RequirementCache
 from torch import Tensor
 
 from ...plugins.environments import ClusterEnvironment
 
-# Such a torch joins gloo's threads while it holds the GIL, which they need in order to free their last tensors.
-_DISCONNECTS_WITH_GIL = RequirementCache("torch<2.6")
-
 
 def _disconnect() -> None:
     if dist.is_initialized():
-        if _DISCONNECTS_WITH_GIL:
-            time.sleep(0.5)
+        time.sleep(0.5)  # gloo's threads need the GIL to free their last tensors, or the process hangs or aborts
         dist.destroy_process_group()
     _side_channel.cache_clear()
 

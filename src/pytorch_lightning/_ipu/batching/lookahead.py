@@ -15,6 +15,7 @@ from ...utilities.combined_loader import CombinedLoader
 from ..base import private
 from ..base.patching import shadowed
 from .halving import halved_batch
+from .iterators import continued
 from .orders import has_plain_order
 from .workers import GroupedBatches, Grouping
 
@@ -65,7 +66,7 @@ class _Buffered:
 
 def _previews(batches: Any, count: int) -> List[Any]:
     """Makes copies of an in-process loader's next batches. The loop gets its own later, since the data may change."""
-    order = private.upcoming_indices(batches)
+    order = continued(private.upcoming_indices(batches))
     indices = list(islice(order, count))
     private.set_upcoming_indices(batches, chain(indices, order))
     try:

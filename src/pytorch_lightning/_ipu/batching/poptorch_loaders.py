@@ -11,6 +11,10 @@ from .micro_batches import MicroBatches
 from .tables import TableFetcher, is_table
 from .workers import GroupingLoader, can_group
 
+# These are read from the user's loader and written to it. torch lets a program change the first few between passes.
+_CHANGEABLE_SETTINGS = ("collate_fn", "generator", "num_workers", "prefetch_factor", "timeout", "worker_init_fn")
+_USERS_SETTINGS = (*_CHANGEABLE_SETTINGS, "batch_sampler", "batch_size", "drop_last", "persistent_workers", "sampler")
+
 
 def _identity(loader: DataLoader) -> DataLoader:
     return loader
@@ -24,23 +28,28 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
         def __init__(self, options: Any, loader: DataLoader, feed: Any) -> None:
             batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
             super().__init__(options, loader.dataset, batch_size=batch_size, auto_distributed_partitioning=False)
-            names = (
-                "batch_sampler batch_size collate_fn drop_last num_workers persistent_workers sampler worker_init_fn"
-            )
-            self.__dict__.update({name: getattr(loader, name) for name in names.split()}, feed=feed, original=loader)
+            for name in _USERS_SETTINGS:
+                self.__dict__.pop(name, None)
+            self.__dict__.update(feed=feed, original=loader, grouping=None)
 
         def __getattr__(self, name: str) -> Any:
             return getattr(object.__getattribute__(self, "original"), name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if "original" in vars(self) and (name in _USERS_SETTINGS or name not in vars(self)):
+                setattr(self.original, name, value)
+            else:
+                super().__setattr__(name, value)
 
         def __len__(self) -> int:
             return len(self.feed)
 
         def __iter__(self) -> Iterator[Any]:
             source = self.feed if isinstance(self.feed, DataLoader) else self.feed.source
-            source.worker_init_fn = self.worker_init_fn  # Lightning sets ours, to seed the workers
-            if "grouping" not in vars(self):  # it keeps persistent workers
+            vars(source).update({name: getattr(self.original, name) for name in _CHANGEABLE_SETTINGS})
+            if self.grouping is None or not source.persistent_workers:
                 self.__dict__.update(grouping=GroupingLoader(self.feed) if can_group(self.feed) else None)
-            batches = iter(vars(self)["grouping"] or self.feed)
+            batches = iter(self.grouping or self.feed)
             is_batched_here = type(batches) is private.InProcessIterator and source.batch_sampler is not None
             if is_batched_here and is_table(source.dataset, source.collate_fn):
                 private.wrap_fetcher(batches, TableFetcher)
@@ -65,11 +74,8 @@ def fed(poptorch_loader: Any, options: Any, loader: DataLoader, feed: Any) -> An
 
 
 def original(loader: Any) -> Any:
-    """Of a loader that an earlier run has converted."""
-    return (
-        loader.source
-        if isinstance(loader, MicroBatches)
-        else vars(loader)["original"]
-        if "feed" in getattr(loader, "__dict__", ()) and "original" in vars(loader)
-        else loader
-    )
+    """Returns the user's own loader, if an earlier run has converted it."""
+    if isinstance(loader, MicroBatches):
+        return loader.source
+    attributes = getattr(loader, "__dict__", {})
+    return attributes["original"] if "feed" in attributes and "original" in attributes else loader

@@ -17,6 +17,7 @@ from ..base import trees
 from ..base.processes import Processes
 from .batches import count_samples, filled
 from .feeds import is_stateful, rounds_of, share_length
+from .iterators import continued
 
 _FIRST_BATCHES = 8  # so many that two shuffles do not begin alike by chance
 
@@ -53,7 +54,7 @@ class Stream:
     def _begins_alike(self, length: Optional[int]) -> bool:
         """The first pass goes on from here, since a stream may yield each batch only once."""
         position = copy.deepcopy(self.source.state_dict()) if is_stateful(self.source) else None
-        items = iter(self.source)
+        items = continued(iter(self.source))
         first = list(islice(items, max(_FIRST_BATCHES, self._processes.count)))
         if position is None:
             self._begun = chain(first, items)
@@ -76,7 +77,7 @@ class Stream:
         rank, count = (self._processes.rank, self._processes.count) if self._shares else (0, 1)
         if not self._is_for_loop():  # a hook may make its pass in one process alone
             return islice(self.source, rank, None, count)
-        items, self._begun = self._begun or iter(self.source), None
+        items, self._begun = self._begun or continued(iter(self.source)), None
         if self._training:
             return self._for_training(items)
         # Paired loaders end and restart at other times in each process.

@@ -20,6 +20,7 @@ from ..base.storages import storage_id
 from ..base.tensors import bytes_of
 from .feeds import is_indexed
 from .halving import halved_batch
+from .iterators import continued
 from .orders import has_own_generator, has_plain_order
 from .tables import TableFetcher, is_table
 
@@ -96,7 +97,7 @@ class _GroupMaker:
         return _Group(batches, [], error) if len(batches) < 2 else _packed(batches, error)
 
     def prepare_worker(self, users_own: Optional[Callable[[int], None]], worker_id: int) -> None:
-        vars(get_worker_info())["dataset"] = self._dataset
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)  # the class forbids assignments
         if users_own is not None:
             users_own(worker_id)
 
@@ -155,7 +156,7 @@ class _Tasks:
         self.most_per_task = 1
 
     def __iter__(self) -> Iterator[_Task]:
-        return self._rounds(iter(self._loader.batch_sampler))  # type: ignore[arg-type]
+        return self._rounds(continued(iter(self._loader.batch_sampler)))  # type: ignore[arg-type]
 
     def _rounds(self, order: Iterator[List[int]]) -> Iterator[_Task]:
         workers, position = self._loader.num_workers, 0

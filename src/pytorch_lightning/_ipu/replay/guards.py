@@ -113,7 +113,10 @@ class Guards:
 
 def ask(function: Callable[[], Any]) -> Any:
     """Reads a state that only a call reveals."""
-    return function()
+    try:
+        return function()
+    except Exception:  # the step's own Python will come to that error, if it matters
+        return object()
 
 
 def _dictionary_of(guard: Guard) -> Optional[Dict[Any, Any]]:

@@ -73,7 +73,7 @@ _PURE_BUILTINS = """
 # The tape sees torch's calls, and a region is keyed by the switches of autograd and autocast.
 _OF_TORCHS_STATE = re.compile(
     "_has_torch_function|_log_api|_len_torch_|_is_torch_function|_?(set|is)_(grad|inference_mode)_enabled"
-    "|(set|clear)_autocast|autocast_"
+    "|(set|clear)_autocast|autocast_|_get_function_stack_at"
 )
 _PURE = {
     id(each)

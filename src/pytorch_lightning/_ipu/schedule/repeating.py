@@ -124,6 +124,8 @@ class Repeater:
         slots = work.run(match.arguments, match.is_undisturbed)
         if slots is None:
             return None
+        if work.writes_outside or work.counters:  # another way through the step may read those tensors
+            self._period += 1
         repetition.checked_in = self._period
         for value, _, source, copy in repetition.inputs:
             half = None if copy is not None or work.writes_outside else halved.get(id(slots[source]))

@@ -54,6 +54,8 @@ def marked(name: str, args: Arguments, kwargs: Keywords) -> Tuple[Arguments, Key
         is_factor = key in ("alpha", "value") and type(item) is Tensor and not (item.dim() or item.requires_grad)
         return mark(item.item() if is_factor else item)
 
+    if name == "batch_norm" and "momentum" in kwargs:  # no value of it is special, and only training looks at it
+        kwargs = {**kwargs, "momentum": Number(float(kwargs["momentum"])) if kwargs.get("training") else 0.0}
     return tuple(map(mark, args)), kwargs and {key: mark_named(key, item) for key, item in kwargs.items()}
 
 
@@ -64,6 +66,8 @@ def constant(name: str, number: Any, in_optimizer: bool) -> Optional[Any]:
     includes a layer's own factors, since an input is float32 and would widen the activations that it meets.
     """
     if in_optimizer and type(number) is float and (name in _ARITHMETIC or name.startswith(("addc", "lerp"))):
+        return None
+    if name == "batch_norm" and number == 1:  # a cumulative average begins so
         return None
     frame = users_frame()
     is_literal = frame is None or any(type(each) in (int, float) and each == number for each in frame.f_code.co_consts)

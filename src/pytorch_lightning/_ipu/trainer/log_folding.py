@@ -77,7 +77,7 @@ def _folded_group(group: List[Entry], is_training: bool) -> List[Entry]:
         return group
     total = (column * sizes).sum() / sizes.sum() if reduction == "mean" else getattr(column, reduction)()
     dtype = torch.double if getattr(values[0], "dtype", None) == torch.double else torch.get_default_dtype()
-    summary: Log = log._replace(value=total.to(dtype), options={**options, "batch_size": int(sizes.sum())})
+    summary: Log = log._replace(value=total.to(dtype), options={**options, "batch_size": sizes.sum().item()})
     return [last._replace(log=summary), last]
 
 
@@ -91,12 +91,12 @@ def _read(step: Step, value: Any) -> Any:
     return step.known[value] if value in step.known else step.read(value)
 
 
-def _batch_sizes(entries: List[Entry]) -> List[int]:
+def _batch_sizes(entries: List[Entry]) -> List[float]:
     found: Dict[int, int] = {}  # repeated steps have one outline of a batch
-    sizes = []
+    sizes: List[float] = []
     for step, log, context in entries:
         size = log.options.get("batch_size")
         if size is None and id(context.batch) not in found:
             found[id(context.batch)] = 1 if context.batch is None else extract_batch_size(context.batch)
-        sizes.append(found[id(context.batch)] if size is None else int(_read(step, size)))
+        sizes.append(found[id(context.batch)] if size is None else float(_read(step, size)))
     return sizes

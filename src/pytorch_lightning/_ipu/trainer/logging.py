@@ -126,7 +126,7 @@ class Logging:
         if step_value is not None:
             internals.set_step_value(value, step_value)
         if isinstance(options.get("batch_size"), Tensor):
-            options["batch_size"] = int(options["batch_size"])
+            options["batch_size"] = options["batch_size"].item()
         # In evaluation the processes may take different numbers of steps, and meet only when the epoch ends.
         processes = self._stages.processes
         syncs_later = log.context is None and processes.count > 1 and not self._trainer.training

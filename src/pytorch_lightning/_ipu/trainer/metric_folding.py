@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from ..base.calls import Arguments, Keywords, map_tensors, tensors_in
+from ..base.calls import Arguments, Keywords, find, map_tensors, tensors_in
+from ..tape.graph import Value
 from . import internals
 
 # The classes whose own `update` treats each sample by itself.
@@ -35,14 +36,19 @@ def _updating_class(metric: Metric) -> Optional[str]:
     return kind.update.__qualname__.partition(".")[0] if is_alone else None
 
 
-def can_fold(metric: Any, shapes: List[Any]) -> bool:
-    """Tells whether its calls with tensors of these shapes may be put together."""
+def can_fold(metric: Any, args: Arguments, kwargs: Keywords) -> bool:
+    """Tells whether its calls with such arguments may be put together. They hold values in place of tensors."""
     if isinstance(metric, MetricCollection) and type(metric) is not MetricCollection:
         return False
-    is_small = bool(shapes) and all(torch.Size(shape).numel() <= _MOST_ELEMENTS for shape in shapes)
-    return (
-        is_small and len({shape[:1] for shape in map(tuple, shapes)}) == 1 and all(map(_is_foldable, _members(metric)))
-    )
+    shapes = [torch.Size(value.form.shape) for value in find((args, kwargs), Value)]
+    if len({shape[:1] for shape in shapes}) != 1 or any(shape.numel() > _MOST_ELEMENTS for shape in shapes):
+        return False
+    if any(_updating_class(each) == "MeanMetric" for each in _members(metric)):
+        # It broadcasts the weight over the value, which would go otherwise for many batches.
+        value = args[0] if args else kwargs.get("value")
+        if not isinstance(value, Value) or len(set(shapes)) > 1:
+            return False
+    return all(map(_is_foldable, _members(metric)))
 
 
 def _is_foldable(metric: Metric) -> bool:
@@ -57,14 +63,21 @@ class WaitingUpdates:
         self.metric = metric
         self._guesses_logits = any(_updating_class(each) in _GUESS_LOGITS for each in _members(metric))
         self._calls: List[Tuple[Arguments, Keywords]] = []
+        self._method = "update"
         self._kind: Any = None  # what all of them have in common
+        self._may_form_groups = isinstance(metric, MetricCollection)
 
-    def add(self, args: Arguments, kwargs: Keywords) -> None:
+    def add(self, method: str, args: Arguments, kwargs: Keywords) -> None:
+        """``method`` is ``"forward"`` or ``"update"``."""
         kind = map_tensors((args, kwargs), self._describe)
-        if kind != self._kind or len(self._calls) >= _MOST_BATCHES:
+        if (method, kind) != (self._method, self._kind) or len(self._calls) >= _MOST_BATCHES:
             self.flush()
-        self._kind = kind
+        self._method, self._kind = method, kind
         self._calls.append(map_tensors((args, kwargs), torch.clone))  # a batch's memory may only be lent
+        if method == "update" and self._may_form_groups:
+            # A collection lets those members share a state that have the same after its first update.
+            self._may_form_groups = False
+            self.flush()
 
     def _describe(self, tensor: Tensor) -> Any:
         looks_like_logits = self._guesses_logits and tensor.is_floating_point() and not _is_in_unit_range(tensor)
@@ -76,8 +89,15 @@ class WaitingUpdates:
             return
         columns = iter(zip(*map(tensors_in, calls)))
         args, kwargs = map_tensors(calls[0], lambda first: (torch.cat if first.dim() else torch.stack)(next(columns)))
-        self.metric.update(*args, **kwargs)
-        for member in _members(self.metric):
+        members = _members(self.metric)
+        if self._method == "forward" and isinstance(self.metric, MetricCollection):  # unlike `update`, it groups none
+            step_values = list(map(internals.step_value, members))
+            self.metric.forward(*args, **kwargs)
+            for member, value in zip(members, step_values):
+                internals.set_step_value(member, value)
+        else:
+            self.metric.update(*args, **kwargs)
+        for member in members:
             internals.count_updates_of(member, len(calls) - 1)
 
 

@@ -126,10 +126,11 @@ class Metrics:
 
     def _catch_up(self, metric: Any) -> None:
         forbid_replay("it uses the state of a metric")
-        step = self._awaited.pop(id(metric), None)
-        if step is not None:
+        parts = list(map(id, metric.modules()))  # the members of a collection may have had calls of their own
+        for step in [self._awaited.pop(part) for part in parts if part in self._awaited]:
             step.run_effects()
-        self._flush(id(metric))
+        for part in parts:
+            self._flush(part)
 
     @in_plain_torch
     def _flush(self, identity: int) -> None:
@@ -164,9 +165,8 @@ class Metrics:
         parts = list(metric.modules())
         results: List[Value] = []
         result = None if example is None else _promised_result(tape, step, metric, example, results)
-        shapes = [value.form.shape for value in find(arguments, Value)]
-        folds = name != "reset" and self.at_once(can_fold, metric, shapes)
-        call = _MetricCall(self, metric, method, list(map(id, parts)), folds, example)
+        folds = name != "reset" and self.at_once(can_fold, metric, *arguments)
+        call = _MetricCall(self, metric, name, method, list(map(id, parts)), folds, example)
         step.add_effect(Effect(call.run, arguments, results, call.announce))
         if result is not None:
             _set_step_values(metric, result)
@@ -187,14 +187,14 @@ class Metrics:
             self._flush(identity)
         return self.at_once(method, *args, **kwargs)
 
-    def update_later(self, metric: Any, parts: List[int], args: Arguments, kwargs: Keywords) -> None:
+    def update_later(self, metric: Any, name: str, parts: List[int], args: Arguments, kwargs: Keywords) -> None:
         waiting = self._waiting.get(parts[0])
         if waiting is None or waiting.metric is not metric:
             for identity in parts:
                 self._flush(identity)
             waiting = self.at_once(WaitingUpdates, metric)
             self._waiting.update(dict.fromkeys(parts, waiting))
-        self.at_once(waiting.add, args, kwargs)
+        self.at_once(waiting.add, name, args, kwargs)
 
     def duplicate_of(self, metric: Any) -> Any:
         """Returns a metric with the settings that this one has now, whose state does not matter."""
@@ -214,11 +214,11 @@ class _MetricCall:
     """One call of a metric in a step. Each replay of the step has the same."""
 
     def __init__(
-        self, keeper: Metrics, metric: Any, method: Callable, parts: List[int], folds: bool, example: Any
+        self, keeper: Metrics, metric: Any, name: str, method: Callable, parts: List[int], folds: bool, example: Any
     ) -> None:
         """``example`` is like its result. If it ``folds``, that result is computed only if somebody needs it."""
         self._keeper, self._metric, self._method, self._parts = keeper, metric, method, parts
-        self._folds, self._example = folds, example
+        self._name, self._folds, self._example = name, folds, example
 
     def announce(self, step: Step, effect: Effect) -> None:
         self._keeper.note_call(step, self._parts)
@@ -233,7 +233,7 @@ class _MetricCall:
     def run(self, *args: Any, **kwargs: Any) -> List[Tensor]:
         if not self._folds:
             return tensors_in(self._keeper.run_now(self._method, self._parts, args, kwargs))
-        self._keeper.update_later(self._metric, self._parts, args, kwargs)
+        self._keeper.update_later(self._metric, self._name, self._parts, args, kwargs)
         return []
 
 
