@@ -1,8 +1,9 @@
-"""Fine-tunes a small Hugging Face BERT on sentences of changing length.
+"""Fine-tunes a Hugging Face BERT on sentences of changing length.
 
 Without IPUs: POPTORCH_EMULATOR=1 python examples/bert.py
 
-By default it makes up its own BERT and reviews, and so needs no download. `--model NAME` takes a pretrained one.
+By default it makes up its own BERT and reviews, and so needs no download. `--model NAME` takes a pretrained one,
+such as `google-bert/bert-base-uncased`. The strategy spreads it over as many IPUs as it needs.
 """
 
 import argparse
@@ -21,9 +22,9 @@ FILLER = ["the", "film", "plot", "cast", "was", "rather", "and", "in", "the", "e
 
 
 class Classifier(pl.LightningModule):
-    def __init__(self, bert):
+    def __init__(self, bert, lr):
         super().__init__()
-        self.bert = bert.train()
+        self.bert, self.lr = bert.train(), lr
 
     def training_step(self, batch, batch_idx):
         return self.bert(**batch).loss
@@ -33,7 +34,7 @@ class Classifier(pl.LightningModule):
         self.log("accuracy", is_right.float().mean(), batch_size=len(is_right), prog_bar=True)
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=1e-3)
+        return torch.optim.AdamW(self.parameters(), lr=self.lr)
 
 
 def review():
@@ -55,6 +56,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="the name or folder of a pretrained model")
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--reviews", type=int, default=1024, help="how many to train on")
     arguments = parser.parse_args()
 
     pl.seed_everything(0)
@@ -77,7 +79,9 @@ def main():
         enable_checkpointing=False,
         logger=False,
     )
-    trainer.fit(Classifier(bert), loader(1024, shuffle=True), loader(128))
+    trainer.fit(
+        Classifier(bert, lr=3e-5 if arguments.model else 1e-3), loader(arguments.reviews, shuffle=True), loader(128)
+    )
     print(f"Training compiles: {sum(each.stage == 'train' for each in trainer.strategy.compilations)}")
     print(f"Held-out accuracy: {trainer.callback_metrics['accuracy']:.1%}")
 

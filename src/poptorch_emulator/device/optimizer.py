@@ -1,7 +1,7 @@
 """The optimizer on the device: its state, loss scaling and clipping."""
 
 import math
-from typing import Callable, Container, Dict, Iterable, List, Sequence, Tuple
+from typing import Callable, Container, Dict, Iterable, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,11 @@ def _casts_gradients(hyperparameters: Hyperparameters) -> bool:
     """PopART widens them only if it is told that the accumulators are float16, and the moments float32."""
     names = ("accum_type", "first_order_momentum_accum_type", "second_order_momentum_accum_type")
     return [hyperparameters.fixed.get(name) for name in names] == [torch.half, torch.float, torch.float]
+
+
+def _compact_copy(tensor: Tensor) -> Tensor:
+    """State starts as zeros, and those take no memory."""
+    return tensor.clone() if tensor.any() else tensor.new_zeros(())
 
 
 class DeviceOptimizer:
@@ -63,7 +68,8 @@ class DeviceOptimizer:
         stored = (*weights.values(), *self._variables.values())
         self._all_float32 = not wide and all(each.dtype == torch.float for each in stored)
         # What a push sends along with the weights. It moves only when the host reads or writes the state.
-        self._upload = self._copy_of_state()
+        # It is ``None`` while it equals the state, which saves a copy.
+        self._upload: Optional[Dict[str, Tensor]] = None
 
     def _group(self, name: str) -> Group:
         return self._hyperparameters.group(self._group_of.get(name))
@@ -82,6 +88,8 @@ class DeviceOptimizer:
         return self._hyperparameters.loss_scaling.value * (1.0 if factor is None else factor.item())
 
     def update(self, gradients: Sequence[Tensor]) -> None:
+        if self._upload is None:
+            self._upload = {name: _compact_copy(tensor) for name, tensor in self._variables.items()}
         scale, divisor = self.loss_scale, self._divisor
         if _LOSS_SCALE_FACTOR in self._variables:
             self._adapt_loss_scale(gradients, divisor, scale)
@@ -147,20 +155,22 @@ class DeviceOptimizer:
         return {name: tensor.clone() for name, tensor in self._variables.items()}
 
     def reset_to_upload(self) -> None:
-        for name, tensor in self._variables.items():
-            tensor.copy_(self._upload[name])
+        for name, tensor in (self._upload or {}).items():
+            self._variables[name].copy_(tensor)
+        self._upload = None
 
     def _scalars(self) -> Dict[str, Tensor]:
         return streamed_scalars(self._hyperparameters, self._weights, self._group_of, self._divisor)
 
     @native
     def read_state(self) -> Dict[str, Dict[str, Tensor]]:
-        self._upload = self._copy_of_state()
+        self._upload = None
         written = {name: tensor.clone() for name, tensor in self._written_scalars.items()}
         return {"ipu_state": self._copy_of_state(), "ipu_param": {**self._scalars(), **written}}
 
     def write_state(self, state: Dict[str, Tensor], scalars: Dict[str, Tensor]) -> None:
-        for name, target in self._upload.items():
+        self.reset_to_upload()
+        for name, target in self._variables.items():
             given = state.get(name)
             if given is None:
                 logger.warning("writeOptimizerState: ignoring missing state %s", name)
@@ -171,6 +181,5 @@ class DeviceOptimizer:
                 )
             else:
                 target.copy_(given.view(target.shape))
-        self.reset_to_upload()
         # PopTorch puts these in a host buffer that is never sent: they read back, but change no update.
         self._written_scalars.update({name: scalars[name].clone() for name in self._scalars() if name in scalars})

@@ -298,7 +298,7 @@ class Device:
     def _end_training(self) -> None:
         """Leaves the newest state with the host optimizer."""
         if self._state_watch is not None and not self._weights.is_behind:  # or it belongs to weights that are lost
-            self._state_watch.pull()
+            self._state_watch.pull(is_last=True)
         self._abandon_training()
 
     def _abandon_training(self) -> None:

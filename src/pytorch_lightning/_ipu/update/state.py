@@ -51,7 +51,7 @@ class StateTranslator:
         for key, slot, weight, group in self._entries(variables, prefix):
             state = translated.setdefault(weight, {})
             scale, offset = self._affine(slot, weight, group)
-            value = (variables[key].float() - offset) / scale
+            value = (variables[key].float() - offset).div_(scale)
             state[_SLOTS[self._kind][slot]] = value.reshape(() if slot == "Step" else weight.shape)
             if self._kind == "RMSprop" and slot == "Accl1":  # the device keeps no count for it
                 state["step"] = count(weight) * torch.ones(())

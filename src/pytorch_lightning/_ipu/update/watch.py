@@ -79,14 +79,15 @@ class StateWatch:
 
     @in_plain_torch
     @uninterrupted
-    def pull(self) -> None:
-        """Brings the state up to date, unless the user has replaced it."""
+    def pull(self, is_last: bool = False) -> None:
+        """Brings the state up to date, unless the user has replaced it. After the last time, it counts as edited."""
         if self._state.on_first_use is None or self._optimizer.state is not self._state:
             return
         for weight, state in self._fetch().items():
             dict.setdefault(self._state, weight, state).update(state)
         # Copies, since an edit through `.data` or NumPy leaves no other sign.
-        self._fetched = {key: each.clone() if isinstance(each, Tensor) else each for key, each in self._flat().items()}
+        watched = {} if is_last else self._flat()
+        self._fetched = {key: each.clone() if isinstance(each, Tensor) else each for key, each in watched.items()}
         self._state.on_first_use = None
 
     def _flat(self) -> Dict[Tuple[int, str], Any]:
