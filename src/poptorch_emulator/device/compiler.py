@@ -29,7 +29,7 @@ from .running_statistics import follow_running_statistics
 from .serialized_updates import sliced_weights
 from .simplify import simplify
 from .size import size_of
-from .tracer import Tracer
+from .tracer import Tracer, plain_torch
 from .valueless import IPU, ValuelessTensor
 from .views import separate_views
 from .wide_weights import keep_weights_wide
@@ -139,7 +139,10 @@ def _trace(model: nn.Module, call: Any, options: "Options", training: bool) -> T
         tracer.finish(outputs)
         pairs = zip(tracer.graph.outputs, outputs)
         scalars = [value for value, tensor in pairs if tracer.has_gradient_in_torch(tensor) and tensor.numel() == 1]
-    return tracer.graph, result, scalars
+        # The executor keeps the result, and autograd's history of it would hold a copy of every weight.
+        with plain_torch():
+            shells = [each.detach().as_subclass(ValuelessTensor) if tracer.owns(each) else each for each in returned]
+    return tracer.graph, reconstructTensorStructure(result, shells), scalars
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from tests_pytorch.helpers.ipu import (
     QUIET,
     Validated,
     adam,
+    assert_same_weights,
     compiles,
     fit_both,
     fit_with_replicas,
@@ -58,6 +59,14 @@ def test_it_pipelines_with_enough_accumulation_and_else_names_that(ipus, accumul
     assert seen == [(ipus, mode), (ipus, "pipelined")]
     assert (f"`accumulate_grad_batches={2 * ipus - 1}` or more" in caplog.text) == (mode == "sharded")
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+@pytest.mark.parametrize("precision", ["16-true", "16-mixed"])
+def test_placing_changes_no_weight_in_float16(precision):
+    alone, placed = Deep(), Deep()
+    for model, ipus in ((alone, 1), (placed, 4)):
+        ipu_trainer(precision=precision, accumulate_grad_batches=7, **on(ipus)).fit(model, loader(56))
+    assert_same_weights(placed, alone, atol=1e-4)
 
 
 def test_equal_layers_are_shared_out_equally(caplog):
