@@ -33,6 +33,14 @@ class Matcher:
         self.counts[id(nodes)] = len(nodes)
         return node
 
+    def take_occurrences(self, places: Dict[int, int]) -> bool:
+        """Counts some nodes as matched, if each is the next in its list. ``places`` has their lists by identity."""
+        counts = self.counts
+        if any(counts.get(key, 0) != place for key, place in places.items()):
+            return False
+        counts.update({key: place + 1 for key, place in places.items()})
+        return True
+
     def derive(self, func: Callable, operands: List[Value], form: Form, *constants: Any) -> Value:
         """Records a call of our own, which needs no rehearsal since its result's form is given."""
         key = (func, self.place, *operands, form, constants)

@@ -327,9 +327,7 @@ class Recorder:
         tracker = self.tracker
         for operand, value in zip(operands, node.operands):
             if type(operand) is Number:
-                tracker.step.known[value] = operand.number
-                if value.node.constant != operand.number:
-                    value.node.constant = None
+                tracker.give_number(value, operand.number)
         if not node.results:
             return substitute(node.returns, Operand, lambda each: operands[each.index]) if operands else None
         if len(node.results) == 1 and not node.writes and type(node.returns) is Operand and not node.returns.index:

@@ -242,6 +242,12 @@ class Tracker(Matcher):
         self._weights.note_use(tensor)
         return self.inputs.take(tensor, OPERAND)
 
+    def give_number(self, leaf: Value, number: Any) -> None:
+        """Gives a number its value for this step. A constant that has changed becomes an input for good."""
+        self.step.known[leaf] = number
+        if leaf.node.constant != number:
+            leaf.node.constant = None
+
     def promise(self, form: Form, find: Callable[[], Any]) -> Value:
         """An input whose values ``find`` gives, or puts among the step's known ones, when they are needed."""
         key = OPERAND, form.shape, form.dtype, form.stride
@@ -442,6 +448,12 @@ class Tracker(Matcher):
             return
         is_known = self.is_on_device(tensor) or (tensor.requires_grad and self._weight_under(tensor) is not None)
         self._assign(self.handle(tensor) if is_known else self.adopt(tensor), new, is_statistic)
+
+    def repeat_write(self, weight: Tensor, result: Value) -> None:
+        """Gives a weight the value that writes under ``no_grad`` have made of its present one in an earlier step."""
+        self._weight_memory(self._weights.names[id(weight)], weight).value = result
+        if weight.requires_grad:
+            self.owners[result] = weight
 
     def _assign(self, handle: Handle, new: Value, is_statistic: bool = False) -> None:
         memory: Memory = handle.memory  # type: ignore[assignment]

@@ -13,6 +13,7 @@ from ..base.patching import replaced
 from ..tape.graph import Form, Value
 from ..tape.recorder import Recorder
 from ..tape.stand_ins import StandIn
+from .followers import Followers, has_followers
 from .gradients import Gradients, WeightStore
 from .host_state import with_inner
 from .unscaling import as_float32
@@ -38,6 +39,7 @@ class OptimizerSteps:
     def __init__(self, weights: WeightStore, recorder: Recorder, gradients: Gradients, settle: Callable) -> None:
         """``settle`` has the device run the steps that wait for it."""
         self._weights, self._recorder, self._gradients, self._settle = weights, recorder, gradients, settle
+        self._followers = Followers(weights, recorder, gradients)
         self._numbers: Dict[int, Tuple[int, Any]] = {}
         self.creates_state = False  #: whether the running step has made state that later ones will only change
 
@@ -114,7 +116,7 @@ class OptimizerSteps:
         tensors = [*parameters_of(optimizer), *(state[key] for _, _, state, key in self._entries(optimizer))]
         return {id(each): (each, tracker.value(each)) for each in tensors if tracker.is_weight(each)}
 
-    def step(self, optimizer: Any, stock: Callable, closure: Optional[Callable], checks: bool) -> Tuple[Any, Any]:
+    def step(self, optimizer: Any, stock: partial, closure: Optional[Callable], checks: bool) -> Tuple[Any, Any]:
         """Returns the result of ``stock``. With ``checks``, also whether the gradients were finite: else it is void."""
         recorder = self._recorder
         before: Dict[int, Tuple[Tensor, Value]] = {}
@@ -128,6 +130,8 @@ class OptimizerSteps:
             if getattr(optimizer, "max_grad_norm", math.inf) != math.inf and hasattr(optimizer, "variable_attrs"):
                 with recorder.resumed():  # PopTorch's optimizers leave this to the device
                     torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), optimizer.max_grad_norm)
+            if recorder.tracker.is_in_plain_state and has_followers(optimizer, stock.func):
+                until_end.enter_context(self._followers.left_out(optimizer))
 
         def run_closure() -> Any:
             with replaced(recorder, "note_state", None):
@@ -136,10 +140,15 @@ class OptimizerSteps:
                 prepare()
             return result
 
-        prepare() if closure is None else self._follow_state(optimizer)
-        note_state = partial(self._note_new, optimizer)
-        with replaced(recorder, "note_state", note_state), _unfused(optimizer), recorder.resumed():
-            result = stock() if closure is None else stock(closure=run_closure)
+        with ExitStack() as until_end:
+            until_end.enter_context(replaced(recorder, "note_state", partial(self._note_new, optimizer)))
+            until_end.enter_context(_unfused(optimizer))
+            if closure is None:
+                prepare()
+            else:
+                self._follow_state(optimizer)
+            with recorder.resumed():
+                result = stock() if closure is None else stock(closure=run_closure)
         self._store_results(optimizer)
         recorder.tracker.undecided.clear()
         return result, self._void_unless_finite(optimizer, gradients, before) if gradients else None
