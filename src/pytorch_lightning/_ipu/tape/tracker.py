@@ -449,6 +449,17 @@ class Tracker(Matcher):
         is_known = self.is_on_device(tensor) or (tensor.requires_grad and self._weight_under(tensor) is not None)
         self._assign(self.handle(tensor) if is_known else self.adopt(tensor), new, is_statistic)
 
+    def overwrite_weight(self, weight: Tensor, new: Value) -> None:
+        """Does what :meth:`assign` does under ``no_grad``, but works the result out only once for all steps."""
+        memory = self._weight_memory(self._weights.names[id(weight)], weight)
+        key = Tracker.overwrite_weight, memory.value, new
+        if key in self.graph.nodes and memory.link is None:
+            self.repeat_write(weight, self.graph.nodes[key][0])
+            return
+        with torch.no_grad():
+            self.assign(weight, new)
+        self.graph.nodes[key] = [memory.value]
+
     def repeat_write(self, weight: Tensor, result: Value) -> None:
         """Gives a weight the value that writes under ``no_grad`` have made of its present one in an earlier step."""
         self._weight_memory(self._weights.names[id(weight)], weight).value = result

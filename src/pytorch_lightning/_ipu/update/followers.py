@@ -11,6 +11,7 @@ from typing import Any, Callable, Dict, Hashable, Iterator, List, NamedTuple, Op
 from torch import Tensor, optim
 
 from ..base.calls import substitute
+from ..base.modes import plain_torch
 from ..base.private import has_step_hooks
 from ..tape.graph import Call, Kind, Node, Operand, Value
 from ..tape.recorder import Recorder
@@ -66,7 +67,8 @@ class Followers:
         """Within it the optimizer has only the leaders. The followers get their update at its end."""
         if self._nodes is not self._tracker.graph.nodes:  # it has been pruned
             self._nodes, self._formulas, self._places = self._tracker.graph.nodes, {}, {}
-        members = self._members(optimizer)
+        with plain_torch():
+            members = self._members(optimizer)
         leaders: Dict[Hashable, _Member] = {}
         followers: List[_Member] = []
         others: List[_Member] = []
@@ -77,7 +79,8 @@ class Followers:
         with _choosing(optimizer, lambda weight: id(weight) not in hidden):
             yield
         formulas = {id(member): self._learn(member) for member in others}
-        lost = [each for each in followers if not self._follow(each, leaders[each.team], formulas)]
+        with plain_torch():
+            lost = [each for each in followers if not self._follow(each, leaders[each.team], formulas)]
         if lost:
             shown = _weights_of(lost)
             with _choosing(optimizer, lambda weight: id(weight) in shown), self._recorder.resumed():

@@ -1,6 +1,7 @@
 """The weights' ``.grad`` when a step makes the update itself. Between steps it lies in buffers on the device."""
 
-from typing import Any, Dict, NamedTuple, Optional, Protocol, Set
+from typing import Any, Dict, List, NamedTuple, Optional, Protocol, Set, Tuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from ..tape import derivatives
 from ..tape.autograd import filled
 from ..tape.derivatives import SumOfReplicas
 from ..tape.graph import NUMBER, Kind, Node, Value
+from ..tape.plan import Plan
 from ..tape.recorder import Recorder
 from ..tape.step import Step
 from .attribute import own_gradient, set_own_gradient
@@ -55,6 +57,8 @@ class Gradients:
         self._keep_of: Dict[str, Value] = {}
         self._stored: Set[str] = set()
         self._lent: Dict[str, Tensor] = {}
+        # For each plan that only adds: its leaves among `keeps`, their weights, and what it adds.
+        self._additions: WeakKeyDictionary[Plan, Tuple[List[Value], List[str], Accumulation]] = WeakKeyDictionary()
         self.begin(1.0)
 
     def begin(self, share: float) -> None:
@@ -147,7 +151,7 @@ class Gradients:
         for name, gradient in self._current.items():
             value, buffer = tracker.value(gradient), self._buffer(name)
             if value is not tracker.stored_value(buffer):
-                tracker.assign(buffer, as_float32(tracker.graph, value))
+                tracker.overwrite_weight(buffer, as_float32(tracker.graph, value))
         self._stored.update(self._current)
         accumulation = Accumulation(self._sums or {}, not self._is_used)
         self.begin(self._share)
@@ -162,10 +166,15 @@ class Gradients:
 
     def add_again(self, step: Step) -> Accumulation:
         """For a step that has the plan of an earlier one, which did nothing with the gradients but add to them."""
-        names = [self.keeps[leaf] for leaf in step.plan.leaves if leaf in self.keeps]
-        step.known.update({self._keep_of[name]: float(name in self._stored) for name in names})
+        if step.plan not in self._additions:
+            leaves = [leaf for leaf in step.plan.leaves if leaf in self.keeps]
+            names = [self.keeps[leaf] for leaf in leaves]
+            sums = {buffer: step.plan.writes[buffer] for buffer in map(buffer_name, names)}
+            self._additions[step.plan] = leaves, names, Accumulation(sums, True)
+        leaves, names, accumulation = self._additions[step.plan]
+        step.known.update(zip(leaves, map(float, map(self._stored.__contains__, names))))
         self._stored.update(names)
-        return Accumulation({buffer: step.plan.writes[buffer] for buffer in map(buffer_name, names)}, True)
+        return accumulation
 
     # Between steps
 

@@ -166,8 +166,7 @@ class OptimizerSteps:
         for identity, (tensor, new) in self._values(optimizer).items():
             old = before[identity][1] if identity in before else tracker.stored_value(tensor)
             if new is not old:
-                with torch.no_grad():
-                    tracker.assign(tensor, tracker.graph.call(unless_overflow, [new, old, is_finite], False))
+                tracker.overwrite_weight(tensor, tracker.graph.call(unless_overflow, [new, old, is_finite], False))
         return is_finite
 
 
