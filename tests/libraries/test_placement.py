@@ -27,7 +27,8 @@ def bert():
 
 
 def gpt_2():
-    config = hf.GPT2Config(50, 8, 16, 3, 2, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
+    sizes = {"vocab_size": 50, "n_positions": 8, "n_embd": 16, "n_layer": 3, "n_head": 2}
+    config = hf.GPT2Config(**sizes, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
     return hf.GPT2LMHeadModel(config), words
 
 

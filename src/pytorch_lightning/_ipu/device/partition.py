@@ -61,7 +61,7 @@ class Partition:
             taken = size(ipu, start, stop)
             return math.inf if taken > limit else float(sum(self._work[start:stop]) if is_pipelined else taken) ** 2
 
-        limit = max(limit, _cheapest(count, ipus, size, max)[0])
+        limit = max(limit if is_pipelined else 0, _cheapest(count, ipus, size, max)[0])
         stops = _cheapest(count, ipus, unevenness, operator.add)[1]
         runs = (self.layers[start:stop] for start, stop in zip([0, *stops], stops))
         return {name: ipu for ipu, run in enumerate(runs) for layer in run for name in layer}
