@@ -91,9 +91,8 @@ class NativePacking:
         geometry = self.geometry
         if len(updates) != geometry.device_iterations or any(len(each) != geometry.per_update for each in updates[:-1]):
             return False
-        if any(
-            isinstance(slot, Step) and slot.promised and slot.awaits_others() for each in updates[1:] for slot in each
-        ):
+        later = (slot for each in updates[1:] for slot in each if isinstance(slot, Step) and slot.promised)
+        if any(step.crossings or step.awaits_others() for step in later):
             return False
         trained = {frozenset().union(*(plan.trained for plan in {slot.plan for slot in each})) for each in updates}
         return len(trained) == 1 and not trained.pop().isdisjoint(self.update.trained)

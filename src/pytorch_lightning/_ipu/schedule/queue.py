@@ -10,6 +10,7 @@ from ..base.errors import refusal
 from ..base.interrupts import signals_held, uninterrupted
 from ..base.private import without_subclasses
 from ..base.tensors import is_same
+from ..lowering.probing import can_lower
 from ..replay.replayer import Replayer
 from ..replay.word import Word
 from ..tape.epilogue import Epilogue
@@ -42,6 +43,7 @@ class StepQueue:
         self.caller, self.recorder, self.packing, self.reader = caller, recorder, packing, reader
         self.backlog, self.weights = caller.backlog, caller.weights
         self.staging = recorder.tracker.inputs.staging = caller.staging
+        recorder.trains, recorder.tails.can_lower = packing.trains, can_lower
         self.replayer = Replayer(recorder, caller.weights, word)
         self.repeater = Repeater(caller, self.replayer, self.staging)
         self.uses_weights_on_host = False  #: whether the host has computed with a parameter
@@ -94,6 +96,7 @@ class StepQueue:
             tracker.follow_weights()
         tracker.begin(step, halved, self.packing.keeps_buffers)
         self.recorder.is_native = self.packing.is_native
+        self.recorder.tails.begin_step()
         self.reader.begin(step)
         self.backlog.running = step
 
@@ -105,12 +108,16 @@ class StepQueue:
         if writes and not self.packing.trains:
             step.effects += [Effect(self._edit_weight, ((name, value), {}), []) for name, value in writes.items()]
             step.edits_weights, writes = True, {}
+        for name in [name for name, value in writes.items() if value.node.cut is not None]:
+            writes[name] = self.recorder.tails.cross(name, writes[name])
         waiting = find([[effect.arguments for effect in step.effects], step.logs], Value)
-        wanted = [*kept, *shared, *step.reads, *waiting]
+        wanted = [*kept, *shared, *step.reads, *waiting, *step.crossings.values()]
         if loss is not None:  # for the checks against the host and against overflow
             wanted.append(loss)
         step.plan = plans.get(loss, writes, wanted, step)
         recorded = RecordedStep(step, log, plans.generation)
+        if step.crossings:  # a repeated step would have none
+            self.repeater.offer = None
         self.repeater.learn(step, recorded)
         self.reader.finish(step, recorded)
         if step.reads:

@@ -22,6 +22,7 @@ from ..tape.step import Step
 from ..update.gradients import Accumulation, Gradients
 from ..update.host_state import HostState
 from .caller import Caller
+from .crossings import fill_crossings, leaf_or_blank, weights_before_tail
 
 ONE_REPLICA = "Use one replica with a larger batch."
 
@@ -49,7 +50,8 @@ class Seat:
     def leaf(self, value: Value) -> Any:
         if value in self._numbers:
             return self._numbers[value]
-        return (self._step if value in self._step.plan.leaves else self._leader).leaf(value)
+        step = self._step if value in self._step.plan.leaves else self._leader
+        return leaf_or_blank(step, value) if step.crossings else step.leaf(value)
 
 
 class _SharedWeights:
@@ -191,7 +193,7 @@ class RowPacking:
         start, most = self._backlog.done, self.geometry.device_iterations * self.geometry.accumulation
         while start < len(self._backlog.steps) and len(rows) < most:
             steps = self._backlog.steps[start : start + self.geometry.input_groups]
-            if rows and any(step.awaits_others() for step in steps):
+            if rows and any(step.awaits_others() or self._tail_awaits(step, rows) for step in steps):
                 break
             row = self._next_row(steps, takes_part)
             if not row:
@@ -200,11 +202,29 @@ class RowPacking:
             start += len(row)
         return rows
 
+    @staticmethod
+    def _tail_awaits(step: Step, rows: List[Sequence[Step]]) -> bool:
+        """In a call that changes nothing, it would miss what these rows write to the weights that it needs."""
+        needed = weights_before_tail(step) if step.crossings else set()
+        return bool(needed) and any(not needed.isdisjoint(row[-1].plan.writes) for row in rows)
+
+    def _fill_crossings(self, rows: List[Sequence[Step]], seats: List[Seat], program: Program) -> None:
+        size = self.geometry.input_groups
+        places = ((count * size + place, step) for count, row in enumerate(rows) for place, step in enumerate(row))
+        fill_crossings(self._caller, program, seats, {place: step for place, step in places if step.crossings})
+
+    def _superseded(self) -> List[Any]:
+        """Returns the variants that have been compiled for shapes which a tail takes now."""
+        variants = (each for program in self._cache.programs for each in program.code.variants)
+        return [each for each in variants if any(getattr(node, "is_superseded", 0) for node in ancestors(each.roots()))]
+
     def _seats_and_program(self, rows: List[Sequence[Step]]) -> Tuple[List[Seat], Optional[Program]]:
         """There is no program if the steps have got new plans."""
         seats = [seat for row in rows for seat in self._seats(row)]
         passing: Set[Plan] = {row[-1].plan for row in rows if self._notes[row[-1]].creates_state}
         self._cache.expect_once(passing)
+        if any(row[-1].crossings for row in rows) and self._cache.find(seats) is None:
+            self._cache.expect_once(self._superseded())
         return seats, self._caller.program_for(seats)
 
     def _run_rows(self, takes_part: bool) -> None:
@@ -217,6 +237,7 @@ class RowPacking:
                     seats, program = self._seats_and_program(rows)
                     if program is None:
                         continue
+                    self._fill_crossings(rows, seats, program)
                     backlog.expect(count)
                     self._caller.call(program, seats)
                 backlog.advance_to(done)

@@ -19,7 +19,8 @@ class _Trial:
 
     def __init__(self, plan: Plan, step: Step, examples: Dict[Value, Any], numbers: Dict[Value, float]) -> None:
         self.plan, self.step, self.halved = plan, step, step.halved
-        shown = {leaf: step.leaf(leaf) for leaf in plan.leaves if leaf in step.known or leaf in step.promised}
+        promised = step.promised.keys() - step.crossings.keys()
+        shown = {leaf: step.leaf(leaf) for leaf in plan.leaves if leaf in step.known or leaf in promised}
         self.known: Dict[Value, Any] = {**examples, **shown, **numbers}
 
     def leaf(self, value: Value) -> Any:
@@ -56,6 +57,9 @@ class TrialReader:
                 " the tensor itself, and read it after the last of them, when `batch_idx + 1` is a multiple of"
                 f" {self._packing.geometry.input_groups}. Or: {ONE_REPLICA}"
             )
+        for node in ancestors([wanted], step.known.__contains__) if step.crossings else ():
+            if node.kind is Kind.INPUT and node.results[0] in step.crossings:
+                step.leaf(node.results[0])
         if self._trial is None or self._trial.step is not step or not self._trial.give(wanted):
             self._try(step, wanted)
 

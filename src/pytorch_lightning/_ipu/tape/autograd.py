@@ -214,7 +214,9 @@ class Autograd:
             context = self.functions.get(node)
             return None if context is None else context.derive(self, node, given, request.keeps_graph)
 
-        return derivatives.propagate(tracker.graph, seeds, is_target, request.keeps_graph, adjust, own_rule)
+        is_for_update = self._recorder.trains and inputs is None and not request.keeps_graph
+        cross = self._recorder.tails.cross if is_for_update else None
+        return derivatives.propagate(tracker.graph, seeds, is_target, request.keeps_graph, adjust, own_rule, cross)
 
     def _check_overwritten(self, roots: Collection[Value]) -> None:
         graph, changed = self._tracker.graph, set(self._tracker.overwritten)

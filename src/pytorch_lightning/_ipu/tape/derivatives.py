@@ -94,8 +94,12 @@ def propagate(
     keeps_graph: bool = False,
     adjust: Callable[[Value, Value], Value] = lambda value, gradient: gradient,
     own_rule: OwnRule = lambda node, gradients: None,
+    cross: Optional[Callable[[Value, Value], Value]] = None,
 ) -> Dict[Value, Value]:
-    """The gradients of the targets. ``adjust`` gets each value's gradient once that is complete."""
+    """The gradients of the targets. ``adjust`` gets each value's gradient once that is complete.
+
+    ``cross`` gets a value of the trunk and all of its gradient that a tail gives, and returns an input in its place.
+    """
     nodes = with_gradient(seeds)
     leads_to_target: Set[Value] = set()
     for node in nodes:
@@ -104,7 +108,11 @@ def propagate(
             value for value in node.results if value.form.requires_grad and (passes_on or is_target(value))
         )
     gradients, found = dict(seeds), {}
+    from_tail: Dict[Value, Value] = {}
     for node in reversed(nodes):
+        for value in node.results:
+            if cross is not None and value in from_tail:
+                gradients[value] = add(graph, gradients.get(value), cross(value, from_tail.pop(value)))
         given = {
             index: adjust(value, gradients.pop(value))
             for index, value in enumerate(node.results)
@@ -120,5 +128,7 @@ def propagate(
             key = Derivative, node, *given.items(), wanted, keeps_graph
             passed = dict(zip(wanted, graph.once(key, Derivative, node, given, wanted, keeps_graph).results))
         for index, gradient in passed.items():
-            gradients[operands[index]] = add(graph, gradients.get(operands[index]), gradient)
+            crosses = cross is not None and gradient.node.cut is not None and operands[index].node.cut is None
+            sums = from_tail if crosses else gradients
+            sums[operands[index]] = add(graph, sums.get(operands[index]), gradient)
     return found

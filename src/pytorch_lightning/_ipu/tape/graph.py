@@ -74,6 +74,14 @@ class Limits(NamedTuple):
     ignored: Optional[int] = None
 
 
+class Cut(NamedTuple):
+    """The call at which a tail begins, and why the host has to compute it."""
+
+    reason: str
+    name: str
+    line: Optional[Line]
+
+
 class Block(NamedTuple):
     """A ``poptorch.Block``, or the like."""
 
@@ -115,6 +123,8 @@ class Node:
         self.line: Optional[Line] = None
         #: For an input or a number: what it has been in all steps, if programs may hold that as a constant.
         self.constant: Any = None
+        self.follows_weights, self.follows_inputs = kind is Kind.WEIGHT, kind is Kind.INPUT
+        self.cut: Optional[Cut] = None  #: set if it belongs to a tail, which no program holds
 
 
 class Call(Node):
@@ -136,6 +146,11 @@ class Call(Node):
         self.origin: Call = self  #: the call whose random numbers it draws
         self.is_poptorchs = False
         self.suits_host = False  #: whether the device would be inexact, or need a compile for each batch
+        self.is_superseded = False  #: whether later steps are to take a twin of it that begins a tail
+        for operand in operands:
+            self.follows_weights |= operand.node.follows_weights
+            self.follows_inputs |= operand.node.follows_inputs
+            self.cut = self.cut or operand.node.cut
 
     def bind(self, operands: Sequence[Any]) -> Tuple[Arguments, Keywords, List[Tensor]]:
         """The call's arguments, and the copies among them that it is going to change."""

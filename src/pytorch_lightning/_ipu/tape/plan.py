@@ -15,7 +15,7 @@ class Plan:
     """The device takes whatever the loss needs, uses a weight, or is large.
 
     What remains is arithmetic on small results and on those of earlier steps. On the host it needs no compile when it
-    changes, keeps its 64 bits, and sees the steps in order.
+    changes, keeps its 64 bits, and sees the steps in order. The host also computes the tails, however large they are.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ def _heavy(nodes: List[Node], varying: Set[Node], carried: Collection[Value]) ->
     heavy: List[Node] = []
     for_host = {value.node for value in carried}
     for node in nodes:
-        if not isinstance(node, Call) or not node.results:
+        if not isinstance(node, Call) or not node.results or node.cut is not None:
             continue
         uses_weight = any(operand.node.kind is Kind.WEIGHT for operand in node.operands)
         if node.is_random or node.is_poptorchs or (uses_weight and not node.suits_host):

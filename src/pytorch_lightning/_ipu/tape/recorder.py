@@ -29,11 +29,12 @@ from ..base.private import (
 from ..base.trust import trusted
 from . import functions, numbers, precision, subclasses
 from .autograd import Autograd
-from .graph import NUMBER, Call, Graph, Kind, Node, Operand, Value
+from .graph import NUMBER, Call, Graph, Kind, Node, Operand, Value, ancestors
 from .numbers import Number
 from .offloading import OFFLOADABLE, Offloader
 from .rehearsal import Obstacle, rehearse
 from .stand_ins import METADATA, StandIn
+from .tail import Tails
 from .tracker import DeviceWeights, Tracker
 from .widening import run_and_tell
 
@@ -137,6 +138,8 @@ class Recorder:
         """With the ``graph`` of an earlier run, its steps match those of that run."""
         self.tracker, self.precision, self._weights = Tracker(weights, graph or Graph()), precision, weights
         self.autograd = Autograd(self)
+        self.tails = Tails(self.tracker)
+        self.trains = False  #: whether the running step is one of training
         self.is_native = False  #: whether PopART is going to train on the running step
         #: While an optimizer runs: gets each tensor that it makes in the likeness of another.
         self.note_state: Optional[Callable[[Tensor], None]] = None
@@ -245,6 +248,10 @@ class Recorder:
         node = tracker.find(key)
         if node is None:
             node = tracker.add(key, self._learn(func, name, (args, kwargs), operands, values, autocasts, False))
+        while type(node) is Call and node.is_superseded:
+            key = key, Tails
+            node = tracker.find(key)
+            node = node or tracker.add(key, self._learn(func, name, (args, kwargs), operands, values, autocasts, False))
         if type(node) is Obstacle and tracker.inputs.forget_offloaded(operands):
             return self.record(func, name, *given, is_hidden, suits_host)
         if node is Obstacle.NEEDS_HOST_VALUES:
@@ -321,7 +328,24 @@ class Recorder:
             node.suits_host = True
         if node.is_poptorchs and learnt is Obstacle.NEEDS_DEVICE_VALUES:  # a marker, which has no result
             return node
-        return learnt
+        return self._with_cut(node) if learnt is node else learnt
+
+    def _with_cut(self, node: Call) -> Any:
+        """What follows from the batch and from buffers alone needs no tail: the host computes it at once."""
+        if node.cut is not None:
+            if any(value.node.kind is Kind.WEIGHT for value in node.operands):
+                self.tails.tell(node.cut)
+            return node
+        with plain_torch():
+            node.cut = self.tails.cut_at(node)
+        if node.cut is None or node.writes or any(value.form.requires_grad for value in node.results):
+            return node
+        return node if any(map(self._needs_device, ancestors(node.operands))) else Obstacle.NEEDS_DEVICE_VALUES
+
+    def _needs_device(self, node: Node) -> bool:
+        if node.kind is Kind.WEIGHT:
+            return isinstance(self._weights.tensors.get(node.name), torch.nn.Parameter)
+        return getattr(node, "is_random", False) or not self.tracker.step.carried.isdisjoint(node.results)
 
     def _results(self, node: Call, operands: List[Any], is_hidden: bool) -> Any:
         tracker = self.tracker

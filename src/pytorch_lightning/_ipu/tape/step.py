@@ -81,6 +81,7 @@ class Step:
         self.known: Dict[Value, Any] = {}
         self.promised: Dict[Value, Callable[[], Any]] = {}  #: inputs that an earlier step or an effect will give
         self.carried: Set[Value] = set()  #: the inputs that stem from results of the device
+        self.crossings: Dict[Value, Value] = {}  #: the promised inputs that its own tail gives, with their sources
         self.halved: Dict[Value, Tensor] = {}  #: inputs that the host has cast already
         self.reads: Dict[Value, None] = {}
         self.effects: List[Effect] = []
@@ -99,6 +100,9 @@ class Step:
         self.effects.append(effect)
         if effect.announce is not None:
             effect.announce(self, effect)
+
+    def add_crossing(self, crossing: Value, source: Value) -> None:
+        self.crossings[crossing], self.promised[crossing] = source, lambda: self.read(source)
 
     def release(self) -> None:
         """Lets go of the batch and of all values, once it has been delivered and its logs have been shown."""
@@ -153,6 +157,8 @@ class Step:
 
     def awaits_others(self) -> bool:
         """Whether the device needs a result of an earlier step for it."""
+        if self.crossings:
+            return not all(leaf in self.known or leaf in self.crossings for leaf in self.plan.leaves)
         return not self.known.keys() >= self.plan.leaves.keys()
 
     def effect_results(self) -> Set[Value]:

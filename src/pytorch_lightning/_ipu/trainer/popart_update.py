@@ -139,6 +139,13 @@ class PopARTUpdate:
             raise obstacle_here("a backward pass follows clipping or `optimizer.step()`")
         if self.lent:
             raise obstacle_here("the weights have gradients from before")
+        for value in (*request.seeds, *request.seeds.values()):
+            cut = value and value.node.cut
+            if cut:
+                raise NotNative(
+                    f"the host finishes the loss from `{cut.name}` on ({cut.line}): {cut.reason}",
+                    "Write the loss in float32, with fixed shapes and other operators, or `.detach()` that part",
+                )
         self._dropped.refuse_adding(self._reached([request]))
         in_the_way = self._recorder.autograd.python_on_the_way(request.seeds)
         if in_the_way is not None:

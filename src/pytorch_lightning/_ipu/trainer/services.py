@@ -42,6 +42,7 @@ class Services:
         self._hooks.forget_hooks()
         queue.reader.forget_guesses()
         queue.repeater.forget()
+        queue.recorder.tails.begin_pass()
         if queue.replayer.word is not None:
             queue.replayer.word.begin_pass()
         queue.caller.cache.settings.period = trainer.current_epoch, dataloader_idx

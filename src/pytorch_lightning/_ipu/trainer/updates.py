@@ -81,6 +81,7 @@ class Updates:
         for optimizer in trainer.optimizers:
             require_module_parameters(optimizer, self._weights.names)
         self._popart.lent = [each for each in self._weights.tensors.values() if own_gradient(each) is not None]
+        self._recorder.tails.follows_shapes = self._refusal_of_whole_step(NotNative("")) is None
         try:
             if is_forced:
                 raise NotNative("`whole_step=True` asks for it", "Leave that out")

@@ -1,0 +1,84 @@
+"""Has the host compute the tails of whole steps, from calls of their own program that change nothing.
+
+Such a call has the seed and the slots of the call that follows it, so dropout is the same in both.
+"""
+
+from typing import Any, Dict, List, Sequence, Set
+
+import torch
+
+from ..device.code import Slot
+from ..device.program import Program
+from ..tape.graph import Kind, Node, Value, ancestors
+from ..tape.step import Step
+from .caller import Caller
+
+
+class _Rehearsal:
+    """Takes a slot's place in the call. Its outputs are kept apart, since some follow from blank crossings."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.plan, self.halved, self._slot = slot.plan, slot.halved, slot
+        self.known: Dict[Value, Any] = {}
+
+    def leaf(self, value: Value) -> Any:
+        return self._slot.leaf(value)
+
+
+def leaf_or_blank(step: Step, value: Value) -> Any:
+    """Gives zeros for a crossing that the host has yet to compute."""
+    if value in step.crossings and value not in step.known:
+        return torch.zeros(value.form.shape, dtype=value.form.dtype)
+    return step.leaf(value)
+
+
+def weights_before_tail(step: Step) -> Set[str]:
+    return {node.name for node in ancestors(step.crossings.values()) if node.kind is Kind.WEIGHT}
+
+
+def fill_crossings(caller: Caller, program: Program, slots: Sequence[Slot], steps: Dict[int, Step]) -> None:
+    """``steps`` has those with crossings, by their place among the slots.
+
+    One call serves a loss. If the update has a tail of its own, which needs the gradients, that takes another.
+    """
+    for step in steps.values():
+        _forget_other_draws(step)
+    waiting = {place: step for place, step in steps.items() if _fill_what_is_known(step)}
+    while waiting:
+        rehearsals = list(map(_Rehearsal, slots))
+        caller.call(program, rehearsals, commits=False)
+        for place, step in waiting.items():
+            outputs, blank = rehearsals[place].known, _after_blanks(step)
+            step.known.update({value: outputs[value] for value in step.plan.outputs if value.node not in blank})
+        waiting = {place: step for place, step in waiting.items() if _fill_what_is_known(step)}
+
+
+def _forget_other_draws(step: Step) -> None:
+    """What a read has found may come from the host or from another program, and so from other masks of dropout."""
+    if step.reads and any(getattr(node, "is_random", False) for node in step.plan.nodes):
+        step.known = {
+            value: each for value, each in step.known.items() if not (value.node.operands or value in step.crossings)
+        }
+
+
+def _lacking(step: Step) -> List[Value]:
+    return [crossing for crossing in step.crossings if crossing not in step.known]
+
+
+def _after_blanks(step: Step) -> Set[Node]:
+    found = {crossing.node for crossing in _lacking(step)}
+    for node in ancestors(step.plan.outputs):
+        if any(operand.node in found for operand in node.operands):
+            found.add(node)
+    return found
+
+
+def _fill_what_is_known(step: Step) -> bool:
+    """Computes the crossings that need no further output of the device, and tells whether any is left."""
+    missing = {value.node for value in step.plan.outputs if value not in step.known}
+    for crossing in _lacking(step):
+        source = step.crossings[crossing]
+        if missing.union(each.node for each in _lacking(step)).isdisjoint(ancestors([source], step.known.__contains__)):
+            step.known[crossing] = step.compute(source)
+    step.drop_intermediates()
+    return bool(_lacking(step))

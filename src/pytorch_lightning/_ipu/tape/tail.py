@@ -1,0 +1,118 @@
+"""Decides where a step's tail begins: the calls that only the host can compute, and all that follows from them.
+
+The rest is the trunk. What the device needs of the tail, such as the gradient of a trunk's result, is a crossing: an
+input that is the same node in every step, so that one program serves whatever the tail looks like.
+"""
+
+import re
+from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, List, Optional, Set
+
+import torch
+
+from ...utilities.rank_zero import rank_zero_info
+from ..base.errors import quoted
+from .graph import Call, Cut, Kind, Node, Value
+
+if TYPE_CHECKING:
+    from .tracker import Tracker
+
+_WIDE_TYPES = (torch.double, torch.cfloat, torch.cdouble)
+#: These round a float64 operand at once, as the host does when it sends one.
+_ROUNDING = {"__setitem__", "copy_", "to"}
+_SELECTING = {"__getitem__", "narrow", "split", "topk"}
+#: Trying to lower a call takes time, so only these families are tried.
+_MAY_LACK_A_FORM = re.compile(r"linalg_|special_|fake_quantize|svd|eig|pinverse|^norm$|nuclear|roi_|deform_")
+_STEPS_WITH_NEW_SHAPES = 3
+_STEPS_TO_FORGET = 16
+
+
+class _Site:
+    """One line's call on one result of the trunk, with the shapes that it has had."""
+
+    def __init__(self) -> None:
+        self.shapes: Set[Hashable] = set()
+        self.steps: Set[int] = set()  #: those that have brought a new shape
+        self.calls: List[Call] = []
+        self.cut: Optional[Cut] = None
+
+
+class Tails:
+    """Looks at each call once, when it becomes a node. So a step that is like an earlier one pays nothing."""
+
+    def __init__(self, tracker: "Tracker") -> None:
+        self._tracker = tracker
+        self._sites: Dict[Hashable, _Site] = {}
+        self._steps = self._forgotten_at = 0
+        self._has_told = False
+        self.follows_shapes = True  #: whether shapes that keep changing begin a tail
+        self.can_lower: Callable[[Call], bool] = lambda node: True
+
+    def begin_step(self) -> None:
+        self._steps += 1
+
+    def begin_pass(self) -> None:
+        """A shape that changes once in a long epoch is worth a program of its own."""
+        if self._steps - self._forgotten_at >= _STEPS_TO_FORGET:
+            self._forgotten_at = self._steps
+            self._sites = {key: site for key, site in self._sites.items() if site.cut is not None}
+
+    def cut_at(self, node: Call) -> Optional[Cut]:
+        """Returns why a tail begins at this new call, if one does."""
+        dtype = _wide_type(node)
+        if dtype is not None:
+            return Cut(f"an IPU has no {str(dtype).replace('torch.', '')}", node.name, node.line)
+        if _MAY_LACK_A_FORM.search(node.name) and not self.can_lower(node):
+            return Cut("an IPU has no form of it", node.name, node.line)
+        return self._cut_for_shapes(node) if self.follows_shapes else None
+
+    def _cut_for_shapes(self, node: Call) -> Optional[Cut]:
+        """A layer whose input changes its shape is no such call: all of the model would follow it to the host."""
+        trunk = [value for value in node.operands if value.node.follows_weights]
+        shapes = [value.form.shape for value in node.operands if not value.node.follows_weights]
+        shapes += [value.form.shape for value in node.results if node.name in _SELECTING]
+        if not (shapes and any(value.node.follows_inputs for value in trunk)):
+            return None
+        places = ((value.node.order, value.node.results.index(value)) for value in trunk)
+        site = self._sites.setdefault((node.func, node.line, *places), _Site())
+        if site.cut is None:
+            if tuple(shapes) not in site.shapes:
+                site.shapes.add(tuple(shapes))
+                site.steps.add(self._steps)
+            if len(site.steps) < _STEPS_WITH_NEW_SHAPES:
+                site.calls.append(node)
+                return None
+            site.cut = Cut("its shapes change from batch to batch", node.name, node.line)
+            for earlier in site.calls:
+                earlier.is_superseded = True
+            site.calls = []
+            self.tell(site.cut)
+        return site.cut
+
+    def tell(self, cut: Cut) -> None:
+        if not self._has_told:
+            self._has_told = True
+            rank_zero_info(
+                f"IPU: the host computes `{cut.name}` and all that follows from it, since {cut.reason}."
+                f" The IPU computes the rest.{quoted(cut.line)}"
+            )
+
+    def cross(self, place: Any, source: Value) -> Value:
+        """Returns the input that takes a value of the tail to the device. ``place`` says what it is there."""
+        tracker, step, form = self._tracker, self._tracker.step, source.form
+        key = Tails, place, form.shape, form.dtype
+        node = tracker.find(key)
+        if node is None:
+            node = tracker.add(key, Node(Kind.INPUT, [form._replace(requires_grad=False).dense()]))
+            node.line = source.node.line
+        step.add_crossing(node.results[0], source)
+        if source.node.cut is not None:
+            self.tell(source.node.cut)
+        return node.results[0]
+
+
+def _wide_type(node: Call) -> Optional[torch.dtype]:
+    """Beside a tensor with dimensions, torch takes one without for a number, and computes in the other's type."""
+    has_dimensions = any(value.form.shape and value.form.dtype.is_floating_point for value in node.operands)
+    operands = [value for value in node.operands if value.form.shape or not has_dimensions]
+    values = node.results if node.name in _ROUNDING else [*node.results, *operands]
+    return next((value.form.dtype for value in values if value.form.dtype in _WIDE_TYPES), None)
