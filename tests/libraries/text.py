@@ -122,3 +122,17 @@ def adafactor(fit):
         weights, lr=1e-3, relative_step=False, scale_parameter=False, eps=(1e-12, 1e-3)
     )
     return fit(Trained(bert(), own_loss, optimizer), sentences("class"))
+
+
+@program("transformers", "T5, `generate()` in validation")
+def generating(fit):
+    class Generating(Trained):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            prompts = {key: batch[key] for key in ("input_ids", "attention_mask")}
+            ways = {"greedy": {}, "sampled": {"do_sample": True}, "beams": {"num_beams": 2}}
+            for name, way in ways.items():
+                tokens = self.network.generate(**prompts, max_new_tokens=6 + batch_idx, **way)
+                self.log(name, (tokens * torch.arange(tokens.numel()).view_as(tokens)).sum().cos(), batch_size=1)
+
+    return fit(Generating(t5(), own_loss), sentences(), sentences())

@@ -14,7 +14,8 @@ import torchvision
 from lightly import loss as lightly_losses
 from lightly.models import modules as heads
 from lightly.models.utils import deactivate_requires_grad, update_momentum
-from pytorch_metric_learning.losses import SupConLoss
+from pytorch_metric_learning.losses import SupConLoss, TripletMarginLoss
+from pytorch_metric_learning.miners import TripletMarginMiner
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -218,3 +219,33 @@ def dino(fit):
     module.student[-1], module.teacher[-1] = make_head(), make_head()
     deactivate_requires_grad(module.teacher)
     return fit(module, views())
+
+
+@program("pytorch-metric-learning", "Mined triplets")
+def mined_triplets(fit):
+    miner, criterion = TripletMarginMiner(0.2, "semihard"), TripletMarginLoss(0.2)
+
+    def loss(network, batch):
+        embeddings = network(batch[0])
+        return criterion(embeddings, batch[1], miner(embeddings, batch[1]))
+
+    network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(16, 8))
+    return fit(Trained(network, loss), images(4, count=192, batch_size=16), images(4, count=192, batch_size=16))
+
+
+@program("torchvision", "RetinaNet")
+def detector(fit):
+    detection = torchvision.models.detection
+    backbone = nn.Sequential(nn.Conv2d(3, 8, 4, stride=4), nn.Tanh())
+    backbone.out_channels = 8
+    anchors = detection.anchor_utils.AnchorGenerator(((8, 16),), ((1.0,),))
+    network = detection.RetinaNet(backbone, 3, min_size=32, max_size=32, anchor_generator=anchors)
+
+    def scene(objects):
+        corners = torch.rand(objects, 2) * 16
+        boxes = torch.cat([corners, corners + 6 + torch.rand(objects, 2) * 10], 1)
+        return torch.rand(3, 32, 32), {"boxes": boxes, "labels": torch.randint(3, (objects,))}
+
+    scenes = [scene(int(torch.randint(1, 6, ()))) for _ in range(24)]
+    data = DataLoader(scenes, 2, collate_fn=lambda rows: tuple(map(list, zip(*rows))))
+    return fit(Trained(network, lambda network, batch: sum(network(*batch).values())), data)

@@ -1,10 +1,11 @@
 """How waiting steps are packed into device calls. This is what differs between evaluation and the two updates."""
 
 from itertools import islice
-from typing import Dict, List, Optional, Protocol, Sequence
+from typing import Dict, Hashable, List, Optional, Protocol, Sequence
 
 from torch import Tensor
 
+from ...utilities.rank_zero import rank_zero_info
 from ..base.interrupts import uninterrupted
 from ..base.options import Geometry
 from ..device.code import Slot
@@ -70,6 +71,8 @@ class EvaluationPacking:
 
     def __init__(self, caller: Caller) -> None:
         self._caller, self._backlog, self._cache = caller, caller.backlog, caller.cache
+        self._period: Hashable = None
+        self._compiles_before, self._has_told = self._count_compiles(), False
 
     @property
     def geometry(self) -> Geometry:
@@ -110,8 +113,33 @@ class EvaluationPacking:
 
     def _is_for_host(self, step: Step) -> bool:
         """One small batch takes the host less time than a compile, and than two switches of programs in each epoch."""
-        needs_device = (node.name in (*HAVE_NO_CPU_FORM, "ipu_print_tensor") for node in step.plan.nodes)
-        return step.is_remainder and self._cache.find([step]) is None and not any(needs_device)
+        if not (step.is_remainder or self._has_all_programs()) or self._cache.find([step]) is not None:
+            return False
+        if any(node.name in (*HAVE_NO_CPU_FORM, "ipu_print_tensor") for node in step.plan.nodes):
+            return False
+        if not (step.is_remainder or self._has_told):
+            self._has_told, settings = True, self._cache.settings
+            rank_zero_info(
+                f"IPU: `{settings.step_name}` has had its {settings.max_compiles} compiles, so the host computes the"
+                " batches that fit none of those programs. Pad them to a few shapes, or raise"
+                " `IPUStrategy(max_compiles=...)`."
+            )
+        return True
+
+    def _has_all_programs(self) -> bool:
+        """Tells whether another compile would end the run, or only push out a program that is still of use."""
+        cache = self._cache
+        period, most = cache.settings.period, cache.settings.max_compiles
+        if period != self._period:
+            self._period, self._compiles_before = period, self._count_compiles()
+        if self._count_compiles() - self._compiles_before >= most:
+            return True
+        is_current = (not each.is_outdated(self._caller.weights) for each in cache.programs)
+        return len(cache.programs) >= most and all(is_current)
+
+    def _count_compiles(self) -> int:
+        settings = self._cache.settings
+        return sum(each.stage == settings.stage for each in settings.compilations)
 
     def flush(self, is_last: bool) -> None:
         self.settle()
@@ -145,6 +173,8 @@ class EvaluationPacking:
         if not guesses or step.is_remainder or any(each.awaits_others() for each in earlier):
             return 0
         slots = [*earlier, *guesses]
+        if self._has_all_programs() and self._cache.find(slots[:1]) is None:
+            return 0
         alike = next((count for count, slot in enumerate(slots) if slot.plan is not slots[0].plan), len(slots))
         return max(self._caller.call_on_a_guess(slots[:alike]) - len(earlier), 0)
 

@@ -97,6 +97,7 @@ class StepQueue:
         tracker.begin(step, halved, self.packing.keeps_buffers)
         self.recorder.is_native = self.packing.is_native
         self.recorder.tails.begin_step()
+        self.recorder.decoding.begin_step()
         self.reader.begin(step)
         self.backlog.running = step
 
@@ -111,16 +112,18 @@ class StepQueue:
         for name in [name for name, value in writes.items() if value.node.cut is not None]:
             writes[name] = self.recorder.tails.cross(name, writes[name])
         waiting = find([[effect.arguments for effect in step.effects], step.logs], Value)
+        if self.recorder.decoding.is_on:  # no program is to give them
+            step.reads = {}
         wanted = [*kept, *shared, *step.reads, *waiting, *step.crossings.values()]
         if loss is not None:  # for the checks against the host and against overflow
             wanted.append(loss)
         step.plan = plans.get(loss, writes, wanted, step)
         recorded = RecordedStep(step, log, plans.generation)
-        if step.crossings:  # a repeated step would have none
+        if step.crossings or self.recorder.decoding.is_on:  # a repeated step would do without either
             self.repeater.offer = None
         self.repeater.learn(step, recorded)
         self.reader.finish(step, recorded)
-        if step.reads:
+        if step.reads or self.recorder.decoding.is_on:
             step.drop_intermediates()
         self.backlog.steps.append(step)
         if self.packing.trains and not self.weights.is_watched:
@@ -196,6 +199,11 @@ class StepQueue:
     # Values that are asked for early
 
     def supply(self, step: Step, wanted: Value) -> None:
+        decoding = self.recorder.decoding
+        if step.is_running and decoding.is_expected:
+            if not decoding.is_on and self._needs_device(step, wanted):
+                decoding.note_read(step, wanted, self.caller.cache.settings.step_name)
+            return
         if step.is_running:
             plan = self.caller.plans.get(None, {}, [wanted], step)
             if plan.leaves or wanted.form.size <= SMALL:  # else it costs as much as copying the weights
@@ -203,8 +211,12 @@ class StepQueue:
         if self.backlog.is_calling or not self._needs_device(step, wanted):
             return
         self.reader.serve(step, wanted)
-        if self._needs_device(step, wanted) and (self.packing.trains or not step.is_running):
+        if not self._needs_device(step, wanted):
+            return
+        if self.packing.trains or not step.is_running:
             self.packing.settle()
+        else:
+            decoding.note_read(step, wanted, self.caller.cache.settings.step_name)
 
     def _needs_device(self, step: Step, wanted: Value) -> bool:
         """Tells whether the value follows from a parameter, or from a buffer that the device changes."""

@@ -29,6 +29,7 @@ from ..base.private import (
 from ..base.trust import trusted
 from . import functions, numbers, precision, subclasses
 from .autograd import Autograd
+from .decoding import Decoding
 from .graph import NUMBER, Call, Graph, Kind, Node, Operand, Value, ancestors
 from .numbers import Number
 from .offloading import OFFLOADABLE, Offloader
@@ -138,7 +139,7 @@ class Recorder:
         """With the ``graph`` of an earlier run, its steps match those of that run."""
         self.tracker, self.precision, self._weights = Tracker(weights, graph or Graph()), precision, weights
         self.autograd = Autograd(self)
-        self.tails = Tails(self.tracker)
+        self.tails, self.decoding = Tails(self.tracker), Decoding(self.tracker, precision)
         self.trains = False  #: whether the running step is one of training
         self.is_native = False  #: whether PopART is going to train on the running step
         #: While an optimizer runs: gets each tensor that it makes in the likeness of another.
@@ -185,6 +186,8 @@ class Recorder:
         if log.is_in_call or name in _SWITCHES:
             return func(*args, **kwargs)
         kwargs = precision.for_host(name, args, kwargs, self.precision)
+        if self.decoding.is_on and not torch.is_grad_enabled():
+            return self.decoding.on_host(func, args, kwargs)
         may_offload = name in OFFLOADABLE and tracker.graph.offloads
         first = tracker.inputs.offloaded(args[0]) if may_offload and args else None
         result, call = log.call(func, args, kwargs)
@@ -203,6 +206,9 @@ class Recorder:
             for target, source in zip(tensors_in(kwargs["out"]), tensors_in(result)):
                 self.call(Tensor.copy_, target if target.numel() else target.resize_(source.shape), source)
             return kwargs["out"]
+        at_once = self.decoding.on_device(func, name, args, kwargs) if self.decoding.is_on else None
+        if at_once is not None:
+            return at_once
         rule = functions.RULES.get(name)
         if rule is not None and not isinstance(func, OpOverload):
             return rule(self, func, name, args, kwargs)

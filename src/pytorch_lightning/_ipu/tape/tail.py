@@ -27,7 +27,7 @@ _STEPS_TO_FORGET = 16
 
 
 class _Site:
-    """One line's call on one result of the trunk, with the shapes that it has had."""
+    """One function's calls on one result of the trunk, with the shapes that it has had."""
 
     def __init__(self) -> None:
         self.shapes: Set[Hashable] = set()
@@ -73,15 +73,16 @@ class Tails:
         if not (shapes and any(value.node.follows_inputs for value in trunk)):
             return None
         places = ((value.node.order, value.node.results.index(value)) for value in trunk)
-        site = self._sites.setdefault((node.func, node.line, *places), _Site())
+        site = self._sites.setdefault((node.func, *places), _Site())
         if site.cut is None:
             if tuple(shapes) not in site.shapes:
                 site.shapes.add(tuple(shapes))
                 site.steps.add(self._steps)
-            if len(site.steps) < _STEPS_WITH_NEW_SHAPES:
+            # A loader may have a few shapes. Those that the weights decide go on changing.
+            if len(site.steps) < (2 if self._tracker.step.reads else _STEPS_WITH_NEW_SHAPES):
                 site.calls.append(node)
                 return None
-            site.cut = Cut("its shapes change from batch to batch", node.name, node.line)
+            site.cut = Cut("its shapes change from batch to batch", node.name, site.calls[0].line)
             for earlier in site.calls:
                 earlier.is_superseded = True
             site.calls = []

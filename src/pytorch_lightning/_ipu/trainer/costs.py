@@ -89,7 +89,7 @@ class CostReport:
         calls, queue.uses_weights_on_host = queue.caller.calls, False
         yield
         name = queue.caller.cache.settings.step_name
-        if queue.uses_weights_on_host and queue.caller.calls == calls == 0:
+        if queue.uses_weights_on_host and queue.caller.calls == calls == 0 and not queue.recorder.decoding.is_expected:
             self._say(
                 name,
                 f"the host has computed every `{name}` so far, and the IPU none: each read a value in a way that could"
