@@ -101,6 +101,10 @@ class _Finder:
 
 
 def __getattr__(name: str) -> "Any":
+    if name == "generate":
+        from .generation import generate
+
+        return generate
     if name != "PaddedLoader":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .padding import PaddedLoader

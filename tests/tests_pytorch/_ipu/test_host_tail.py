@@ -13,12 +13,14 @@ from tests_pytorch.helpers.ipu import (
     Regressor,
     adam,
     assert_refused,
+    assert_same_weights,
     compiles,
     cpu_trainer,
     fit_both,
     fit_with_replicas,
     ipu_trainer,
     loader,
+    warnings_about,
     with_step,
 )
 from tests_pytorch.helpers.runif import RunIf
@@ -60,7 +62,12 @@ def layer_in_tail(self, batch, batch_idx):
     return F.mse_loss(self.net[2](self.net[0](batch[0]).double().tanh().float()), batch[1])
 
 
-LOSSES = [far_from_zero, spectral, singular_values, eigenvalues, missing_labels, mined, layer_in_tail]
+def fitted(self, batch, batch_idx):
+    solution = torch.linalg.lstsq(self(batch[0]), batch[1], driver="gelsd").solution
+    return solution.square().mean() / 1000 + self.loss(batch)
+
+
+LOSSES = [far_from_zero, spectral, singular_values, eigenvalues, missing_labels, mined, layer_in_tail, fitted]
 
 
 def batches():
@@ -109,6 +116,24 @@ def test_with_replicas_and_accumulation(step, replicas, accumulation):
     fit_with_replicas(lambda: with_step(step)(adam), replicas, accumulation, batches, atol=1e-4)
 
 
+@pytest.mark.parametrize("step", [far_from_zero, mined])
+def test_with_replicas_that_each_call_the_optimizer(step):
+    class Manual(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(step(self, batch, batch_idx))
+            self.optimizers().step()
+
+    expected, actual = with_step(step)(), Manual()
+    cpu_trainer(accumulate_grad_batches=2).fit(expected, batches())
+    ipu_trainer(2).fit(actual, batches())
+    assert_same_weights(actual, expected)
+
+
 def test_each_device_iteration_finds_the_weights_of_the_one_before():
     fit_both(with_step(spectral), batches, ipu={"device_iterations": 3})
 
@@ -116,8 +141,6 @@ def test_each_device_iteration_finds_the_weights_of_the_one_before():
 @pytest.mark.parametrize("reads", [False, True])
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_the_tail_and_the_update_have_the_same_dropout(replicas, reads):
-    """With the mask m, the gradient of (m w - 1)² / 2 is 0 or 2 (2 w - 1). From w = 0, two masks could also give -2."""
-
     class Model(Regressor):
         def __init__(self):
             super().__init__(lambda parameters: torch.optim.SGD(parameters, lr=0.125 * replicas))
@@ -254,3 +277,31 @@ def test_a_decoding_loop_gives_the_cpus_tokens_without_a_compile(samples, said):
     torch.testing.assert_close(trainer.predict(Model(), data), cpu_trainer().predict(Model(), data))
     assert not compiles(trainer)
     assert len(lines_with(said, "the host")) == 1
+
+
+def test_a_value_that_steers_the_step_crosses_without_the_weights(poptorch, monkeypatch):
+    def step(self, batch, batch_idx):
+        output = self(batch[0])
+        nearest = torch.cdist(output, batch[1]).detach().numpy().argmin(1)
+        return F.mse_loss(output, batch[1][nearest])
+
+    copies, stock = [], poptorch.PoplarExecutor.copyWeightsToHost
+    monkeypatch.setattr(poptorch.PoplarExecutor, "copyWeightsToHost", lambda self: copies.append(stock(self)))
+    assert len(compiles(fit_both(with_step(step), lambda: loader(160))[1])) == 2
+    assert 0 < len(copies) < 10  # all in the first few of its 40 updates
+
+
+def test_the_third_path_is_told_with_the_branch_that_decides_it():
+    def step(self, batch, batch_idx):
+        hidden = self.net[0](batch[0])
+        for layer in range(2):
+            if torch.tensor(batch_idx % 3) != layer:
+                hidden = hidden.sin() if layer else hidden.tanh()
+        return self.net[2](hidden).square().mean()
+
+    with warnings_about("3 different paths") as messages:
+        ipu_trainer().fit(with_step(step)(), loader(12))
+    (message,) = messages
+    assert "torch.where" in message
+    assert "if torch.tensor(batch_idx % 3) != layer:" in message
+    assert "Pad" not in message

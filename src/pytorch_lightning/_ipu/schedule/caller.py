@@ -19,6 +19,7 @@ from ..lowering.lower import CannotLower
 from ..tape.step import Step
 from ..update.native import NativeUpdate
 from .backlog import Backlog
+from .paths import PathAdvice
 from .plans import Plans
 
 #: What the inputs of a wrong guess can raise before the device is called.
@@ -31,7 +32,7 @@ class Caller:
     def __init__(self, cache: ProgramCache, weights: Weights, device: Device) -> None:
         self.cache, self.weights, self.device = cache, weights, device
         self.backlog, self.plans = Backlog(device), Plans()
-        self.staging = Staging()
+        self.staging, self._paths = Staging(), PathAdvice()
         self.calls = 0
         self.device_seconds = 0.0
 
@@ -43,8 +44,12 @@ class Caller:
 
     def program_for(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
         """Returns ``None`` if the steps have got new plans, which leave to the host what the device cannot do."""
+        compiles = len(self.cache.settings.compilations)
         try:
-            return self.cache.program_for(slots, needs)
+            program = self.cache.program_for(slots, needs)
+            if len(self.cache.settings.compilations) > compiles:
+                self._paths.note_compile(slots, self.cache.settings)
+            return program
         except CannotLower as error:
             if all(node.suits_host for node in error.nodes):
                 raise

@@ -47,6 +47,8 @@ class StepQueue:
         self.replayer = Replayer(recorder, caller.weights, word)
         self.repeater = Repeater(caller, self.replayer, self.staging)
         self.uses_weights_on_host = False  #: whether the host has computed with a parameter
+        self.steered_calls = 0  #: before how many training calls in a row a read has needed the weights
+        self._call_of_last_read = -1
         self._generation = 0
         self._shown: Optional[Dict[str, Tensor]] = None  # the buffers that hooks have been shown since the last step
 
@@ -210,13 +212,21 @@ class StepQueue:
                 step.reads[wanted] = None
         if self.backlog.is_calling or not self._needs_device(step, wanted):
             return
+        copies = self.weights.copies
         self.reader.serve(step, wanted)
-        if not self._needs_device(step, wanted):
-            return
-        if self.packing.trains or not step.is_running:
+        is_for_host = self._needs_device(step, wanted)
+        if is_for_host and (self.packing.trains or not step.is_running):
             self.packing.settle()
-        else:
+        elif is_for_host:
             decoding.note_read(step, wanted, self.caller.cache.settings.step_name)
+        if step.is_running and wanted in step.reads and (is_for_host or self.weights.copies > copies):
+            self._note_costly_read()
+
+    def _note_costly_read(self) -> None:
+        calls = self.caller.device.training_calls
+        if calls != self._call_of_last_read:
+            self.steered_calls = self.steered_calls + 1 if calls == self._call_of_last_read + 1 else 1
+            self._call_of_last_read = calls
 
     def _needs_device(self, step: Step, wanted: Value) -> bool:
         """Tells whether the value follows from a parameter, or from a buffer that the device changes."""

@@ -35,7 +35,7 @@ class Derivative(Call):
         forms = [gradient_form(of.operands[index], keeps_graph) for index in wanted]
         operands = [*of.operands, *gradients.values(), of.results[0]]
         super().__init__(of.func, None, operands, forms, of.place)
-        self.of, self.given, self.wanted = of, tuple(gradients), wanted
+        self.of, self.given, self.wanted, self.follows_gradient = of, tuple(gradients), wanted, True
         self.name, self.line, self.origin = f"the gradient of {of.name}", of.line, of.origin
         self.casts, self.is_random, self.suits_host = of.casts, of.is_random, of.suits_host
 

@@ -124,6 +124,8 @@ class Node:
         #: For an input or a number: what it has been in all steps, if programs may hold that as a constant.
         self.constant: Any = None
         self.follows_weights, self.follows_inputs = kind is Kind.WEIGHT, kind is Kind.INPUT
+        self.follows_gradient = False
+        self.decided_at: Optional[Line] = None  #: where the step has branched on a tensor just before it
         self.cut: Optional[Cut] = None  #: set if it belongs to a tail, which no program holds
 
 
@@ -150,6 +152,7 @@ class Call(Node):
         for operand in operands:
             self.follows_weights |= operand.node.follows_weights
             self.follows_inputs |= operand.node.follows_inputs
+            self.follows_gradient |= operand.node.follows_gradient
             self.cut = self.cut or operand.node.cut
 
     def bind(self, operands: Sequence[Any]) -> Tuple[Arguments, Keywords, List[Tensor]]:

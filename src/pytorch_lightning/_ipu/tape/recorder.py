@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..base.calls import SHARE_MEMORY_UNSEEN, Arguments, Keywords, function_name, map_tensors, substitute, tensors_in
-from ..base.errors import refusal, users_line
+from ..base.errors import Line, refusal, users_line
 from ..base.modes import plain_torch, with_autograd, with_torch_functions
 from ..base.private import (
     DispatchMode,
@@ -35,7 +35,7 @@ from .numbers import Number
 from .offloading import OFFLOADABLE, Offloader
 from .rehearsal import Obstacle, rehearse
 from .stand_ins import METADATA, StandIn
-from .tail import Tails
+from .tail import Tails, are_apart
 from .tracker import DeviceWeights, Tracker
 from .widening import run_and_tell
 
@@ -140,6 +140,11 @@ class Recorder:
         self.tracker, self.precision, self._weights = Tracker(weights, graph or Graph()), precision, weights
         self.autograd = Autograd(self)
         self.tails, self.decoding = Tails(self.tracker), Decoding(self.tracker, precision)
+        self._decided_at: Optional[Line] = (
+            None  # where the step has branched on a tensor since its last call on the tape
+        )
+        #: In evaluation: leaves the tape, and gives a function that calls the device at once.
+        self.rounds: Optional[Callable[[], ContextManager[Callable]]] = None
         self.trains = False  #: whether the running step is one of training
         self.is_native = False  #: whether PopART is going to train on the running step
         #: While an optimizer runs: gets each tensor that it makes in the likeness of another.
@@ -180,6 +185,8 @@ class Recorder:
 
     def on_host(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
         tracker, log = self.tracker, self.tracker.log
+        if name == "__bool__":
+            self._decided_at = users_line()
         if name in ("data", "data="):
             with without_subclasses():
                 tracker.expose(args[0])
@@ -209,6 +216,8 @@ class Recorder:
         at_once = self.decoding.on_device(func, name, args, kwargs) if self.decoding.is_on else None
         if at_once is not None:
             return at_once
+        if name == "__bool__":
+            self._decided_at = users_line()
         rule = functions.RULES.get(name)
         if rule is not None and not isinstance(func, OpOverload):
             return rule(self, func, name, args, kwargs)
@@ -267,6 +276,7 @@ class Recorder:
         if type(node) is Obstacle:
             return self._go_around(func, name, *given)
         node.suits_host |= suits_host
+        self._decided_at = None
         return self._results(node, operands, is_hidden)
 
     def _describe(self, items: Any, operands: List[Any], values: List[Any]) -> Tuple[Any, ...]:
@@ -325,6 +335,7 @@ class Recorder:
         template = substitute(arguments, (Tensor, Number), lambda _: Operand(next(positions)))
         node = Call(func, template, values, [], self.tracker.place)
         node.line, node.is_poptorchs = users_line(), _describe_function(func)[1]
+        node.decided_at = self._decided_at
         node.casts = precision.casts_for(name, values, self.precision, autocasts)
         with plain_torch():
             learnt = rehearse(node, given, step.read, holds_inputs)
@@ -407,9 +418,15 @@ class Recorder:
             return self.record(func, name, args, kwargs, is_hidden)
         read = {id(each): self.read(each).requires_grad_(id(each) in trained) for each in on_device}
         host_args, host_kwargs = map_tensors((args, kwargs), lambda each: read.get(id(each), each))
+        state = torch.get_rng_state() if trained else None
         result = func(*host_args, **host_kwargs)
         is_changed = args and result is host_args[0] and result is not args[0] and name.endswith("_")
         if any(each.requires_grad for each in tensors_in(result)):
+            # The backward pass makes the call again, so it must neither draw nor write.
+            with plain_torch():
+                is_repeatable = state is not None and torch.equal(state, torch.get_rng_state())
+            if is_repeatable and not (is_changed or is_hidden) and are_apart(result, list(read.values())):
+                return self.tails.take_over(func, (args, kwargs), result)
             result = map_tensors(
                 result, lambda each: self.autograd.dead_end(each, name) if each.requires_grad else each
             )

@@ -14,6 +14,8 @@ from .graph import Call, Form, Kind, Limits, Operand, Value
 from .widening import Widening, run_operator
 
 _READS = {"_local_scalar_dense", "allclose", "equal", "is_nonzero"}
+#: Their shapes follow from values, but they lack the tag that says so.
+_UNTAGGED = {"torchvision::nms"}
 _INDEX_ALONG = {"gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce"}
 _DROPS_OUT = ("dropout", "attention", "lstm", "gru", "rnn_", "rrelu")
 _EXACT_ONLY_ON_HOST = (torch.double, torch.cfloat, torch.cdouble, torch.bfloat16)
@@ -64,7 +66,7 @@ def _looked_at(op: Any, name: str, args: Any, kwargs: Any) -> List[Tensor]:
     if name == "masked_select":
         return [args[1]]
     is_dynamic = torch.Tag.dynamic_output_shape in op.tags and name != "_ctc_loss" and not kwargs.get("output_size")
-    return tensors_in(args) if is_dynamic or name in _READS else []
+    return tensors_in(args) if is_dynamic or name in _READS or schema_of(op).name in _UNTAGGED else []
 
 
 def _indices(name: str, args: Any) -> List[Tuple[Tensor, Limits]]:

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, List, Optional,
 import torch
 
 from ...utilities.rank_zero import rank_zero_info
-from ..base.errors import quoted
-from .graph import Call, Cut, Kind, Node, Value
+from ..base.calls import map_tensors, tensors_in
+from ..base.errors import quoted, users_line
+from ..base.storages import storage_id
+from .graph import Call, Cut, Form, Kind, Node, Operand, Value
 
 if TYPE_CHECKING:
     from .tracker import Tracker
@@ -42,6 +44,7 @@ class Tails:
     def __init__(self, tracker: "Tracker") -> None:
         self._tracker = tracker
         self._sites: Dict[Hashable, _Site] = {}
+        self._cuts: Dict[Hashable, Cut] = {}
         self._steps = self._forgotten_at = 0
         self._has_told = False
         self.follows_shapes = True  #: whether shapes that keep changing begin a tail
@@ -74,6 +77,7 @@ class Tails:
             return None
         places = ((value.node.order, value.node.results.index(value)) for value in trunk)
         site = self._sites.setdefault((node.func, *places), _Site())
+        site.cut = site.cut or self._cuts.get(_place(node))
         if site.cut is None:
             if tuple(shapes) not in site.shapes:
                 site.shapes.add(tuple(shapes))
@@ -82,12 +86,32 @@ class Tails:
             if len(site.steps) < (2 if self._tracker.step.reads else _STEPS_WITH_NEW_SHAPES):
                 site.calls.append(node)
                 return None
-            site.cut = Cut("its shapes change from batch to batch", node.name, site.calls[0].line)
-            for earlier in site.calls:
-                earlier.is_superseded = True
-            site.calls = []
-            self.tell(site.cut)
+            self._cut_line(site.calls[0])
         return site.cut
+
+    def _cut_line(self, call: Call) -> None:
+        """A line in a loop over images has a site for each. If they were cut one by one, each would take a compile."""
+        place, cut = _place(call), Cut("its shapes change from batch to batch", call.name, call.line)
+        self._cuts[place] = cut
+        for site in self._sites.values():
+            if site.calls and _place(site.calls[0]) == place:
+                for earlier in site.calls:
+                    earlier.is_superseded = True
+                site.cut, site.calls = cut, []
+        self.tell(cut)
+
+    def take_over(self, func: Callable, arguments: Any, result: Any) -> Any:
+        """Begins a tail at a call that looks at values. The host has made it already, and got ``result``."""
+        tracker, returned = self._tracker, tensors_in(result)
+        operands = list(map(tracker.value, tensors_in(arguments)))
+        positions = iter(range(len(operands)))
+        picks = [position for position, each in enumerate(returned) if each.requires_grad]
+        forms = [Form.of(returned[position], 0, True) for position in picks]
+        node = Call(func, map_tensors(arguments, lambda _: Operand(next(positions))), operands, forms, tracker.place)
+        node.picks, node.line = picks, users_line()
+        node.cut = node.cut or Cut("what it does depends on the values that it gets", node.name, node.line)
+        made = {id(returned[position]): tracker.stand_in(value) for position, value in zip(picks, node.results)}
+        return map_tensors(result, lambda each: made.get(id(each), each))
 
     def tell(self, cut: Cut) -> None:
         if not self._has_told:
@@ -104,11 +128,21 @@ class Tails:
         node = tracker.find(key)
         if node is None:
             node = tracker.add(key, Node(Kind.INPUT, [form._replace(requires_grad=False).dense()]))
-            node.line = source.node.line
+            node.line, node.follows_gradient = source.node.line, source.node.follows_gradient
         step.add_crossing(node.results[0], source)
         if source.node.cut is not None:
             self.tell(source.node.cut)
         return node.results[0]
+
+
+def are_apart(first: Any, second: Any) -> bool:
+    """Tells whether the tensors of two trees share no memory."""
+    return set(map(storage_id, tensors_in(first))).isdisjoint(map(storage_id, tensors_in(second)))
+
+
+def _place(node: Call) -> Hashable:
+    """The number of operands tells ``x[mask]`` from the ``x[0]`` on the same line."""
+    return node.func, node.line, len(node.operands)
 
 
 def _wide_type(node: Call) -> Optional[torch.dtype]:

@@ -11,6 +11,7 @@ from ..schedule.repeating import Offer
 from ..tape.step import Step
 from . import hook_scan, internals
 from .log_folding import BatchContext
+from .rounds import Rounds
 from .services import Services
 from .stages import HOOKS
 
@@ -29,6 +30,7 @@ class EvaluationLoop:
         self._queue, self._packing = services.stages.evaluation_queue(stage)
         services.stages.queues[stage] = self._queue
         self._queue.caller.cache.prepare()
+        self._queue.recorder.rounds = Rounds(services.stages, stage, self._queue).off_the_tape
         self._loop = loop = internals.loop_of(trainer, stage)
         self._batch_idx = self._dataloader_idx = self._first_size = 0
         self._may_skip_loop = False

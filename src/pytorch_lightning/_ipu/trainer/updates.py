@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from ... import Trainer
 
 _Result = TypeVar("_Result")
+#: A whole step can give a value without an update, where PopART's program needs all weights copied.
+_STEERED_CALLS = 3
 
 
 class Updates:
@@ -50,6 +52,7 @@ class Updates:
         self._popart = PopARTUpdate(trainer, queue, packing, self._dropped)
         self._current: Update = self._popart
         self._reason: Optional[str] = None  # why the update is not PopART's
+        self._may_switch = False
         self._returned: Any = None  # the running step's own loss
 
     @property
@@ -81,7 +84,7 @@ class Updates:
         for optimizer in trainer.optimizers:
             require_module_parameters(optimizer, self._weights.names)
         self._popart.lent = [each for each in self._weights.tensors.values() if own_gradient(each) is not None]
-        self._recorder.tails.follows_shapes = self._refusal_of_whole_step(NotNative("")) is None
+        self._may_switch = self._refusal_of_whole_step(NotNative("")) is None
         try:
             if is_forced:
                 raise NotNative("`whole_step=True` asks for it", "Leave that out")
@@ -161,6 +164,11 @@ class Updates:
         if self._native_packing.gives_infinities and self._current is self._popart:
             self.keep_gradients_if_possible("an overflow is infinite on this device, and PopART cannot skip an update")
             self._native_packing.gives_infinities = False
+        if queue.steered_calls >= _STEERED_CALLS and self._current is self._popart and not queue.backlog.steps:
+            queue.steered_calls = 0
+            self.keep_gradients_if_possible(
+                "the step is steered by a value that it reads, and PopART cannot stop for it"
+            )
         self._current.before_step()
         edited = queue.find_edits()
         if edited is None:
@@ -192,6 +200,8 @@ class Updates:
         """Takes the calls that concern the update, while the step is being recorded."""
         tracker, plugin, optimizers = self._recorder.tracker, self._trainer.precision_plugin, self._trainer.optimizers
         self._recorder.autograd.keeper = self
+        # A tail needs the whole step, which in manual optimization can take over only at an update's first batch.
+        self._recorder.tails.follows_shapes = self._may_switch and (self._is_automatic or not self._popart.earlier)
         tracker.take_over_update = lambda reason: self.switch(obstacle_here(reason))
         with ExitStack() as stack, shadowed(plugin, clip_grad_by_norm=partial(self._clip, plugin.clip_grad_by_norm)):
             for optimizer in optimizers:
