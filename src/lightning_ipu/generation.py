@@ -2,7 +2,7 @@
 
 import sys
 from functools import wraps
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict
 from weakref import WeakKeyDictionary
 
 import torch
@@ -55,11 +55,9 @@ class _Decoder:
 
     def __init__(self, model: Any, length: int, call: Callable) -> None:
         self._model, self._forward, self._length, self._call = model, model.forward, length, call
-        self._kinds: List[type] = []  # of the model's output
+        self._kind: Any = None  # the class of the latest output
 
     def with_encoded(self, arguments: Dict[str, Any]) -> Dict[str, Any]:
-        from transformers.modeling_outputs import BaseModelOutput
-
         arguments, encoder, main = dict(arguments), self._model.get_encoder(), self._model.main_input_name
         for name, each in arguments.items():
             if isinstance(each, Tensor) and name not in ("inputs", main, "attention_mask", *_DECODER_TOKENS):
@@ -71,8 +69,13 @@ class _Decoder:
             inputs[main], arguments["attention_mask"] = self._padded(inputs[main]), mask
         inputs.update({} if mask is None else {"attention_mask": mask})
         rows = len(inputs[main])
-        states = self._call(lambda given: encoder(**given)[0], _with_all_rows(inputs, encoder, rows))
-        return {**arguments, "encoder_outputs": BaseModelOutput(last_hidden_state=states[:rows])}
+        states = self._call(self._encode, _with_all_rows(inputs, encoder, rows))
+        return {**arguments, "encoder_outputs": self._kind(last_hidden_state=states[:rows])}
+
+    def _encode(self, inputs: Dict[str, Any]) -> Tensor:
+        output = self._model.get_encoder()(**inputs, return_dict=True)
+        self._kind = type(output)
+        return output.last_hidden_state
 
     def _mask_for(self, tokens: Tensor, arguments: Dict[str, Any]) -> Tensor:
         """``generate`` masks the padding token, unless that also ends a text."""
@@ -89,14 +92,14 @@ class _Decoder:
         if "encoder_outputs" in inputs:
             inputs["encoder_outputs"] = inputs["encoder_outputs"][0]
         logits = self._call(self._round, (_with_all_rows(inputs, self._model, rows), torch.tensor([count - 1])))
-        return self._kinds[0](logits=logits[:rows])
+        return self._kind(logits=logits[:rows])
 
     def _round(self, batch: Any) -> Tensor:
         inputs, last = dict(batch[0]), batch[1]
         if "encoder_outputs" in inputs:
             inputs["encoder_outputs"] = (inputs["encoder_outputs"],)
         output = self._forward(**inputs)
-        self._kinds[:] = [type(output)]
+        self._kind = type(output)
         return output.logits.index_select(1, last)
 
     def _padded(self, tokens: Tensor) -> Tensor:

@@ -116,7 +116,7 @@ def test_with_replicas_and_accumulation(step, replicas, accumulation):
     fit_with_replicas(lambda: with_step(step)(adam), replicas, accumulation, batches, atol=1e-4)
 
 
-@pytest.mark.parametrize("step", [far_from_zero, mined])
+@pytest.mark.parametrize("step", [far_from_zero, missing_labels, mined])
 def test_with_replicas_that_each_call_the_optimizer(step):
     class Manual(Regressor):
         def __init__(self):
@@ -237,6 +237,17 @@ def test_float64_in_a_pipeline_is_refused_and_not_narrowed(poptorch):
     model = with_step(far_from_zero)()
     model.net[2] = poptorch.BeginBlock(model.net[2], ipu_id=1)
     assert_refused(model, r"test_host_tail.py.*has no float64.*several IPUs", devices=2, accumulate_grad_batches=4)
+
+
+def test_a_float64_table_that_the_device_indexes_keeps_its_digits():
+    table = 1e9 + torch.arange(2 * 2000, dtype=torch.double).view(2, -1) / 7
+
+    class Model(Regressor):
+        def predict_step(self, batch, batch_idx):
+            return table[self(batch[0])[0].argmax()], table[self(batch[0]).argmax(1)]
+
+    expected, actual = (trainer.predict(Model(), loader(8)) for trainer in (cpu_trainer(), ipu_trainer()))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_an_evaluation_in_float64_is_exact():

@@ -69,7 +69,11 @@ def _heavy(nodes: List[Node], varying: Set[Node], carried: Collection[Value]) ->
         uses_weight = any(operand.node.kind is Kind.WEIGHT for operand in node.operands)
         if node.is_random or node.is_poptorchs or (uses_weight and not node.suits_host):
             heavy.append(node)
-        elif node.suits_host or any(operand.node in for_host for operand in node.operands):
+        elif (
+            node.suits_host
+            or node.results[0].form.dtype == torch.double
+            or any(operand.node in for_host for operand in node.operands)
+        ):
             for_host.add(node)
         elif node in varying and (_is_loss(node.name) or _is_large(node)):  # a loss is many operators in one
             heavy.append(node)

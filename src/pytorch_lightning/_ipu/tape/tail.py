@@ -47,7 +47,7 @@ class Tails:
         self._cuts: Dict[Hashable, Cut] = {}
         self._steps = self._forgotten_at = 0
         self._has_told = False
-        self.follows_shapes = True  #: whether shapes that keep changing begin a tail
+        self.follows_shapes = True  #: whether shapes that keep changing may begin a tail in the running step
         self.can_lower: Callable[[Call], bool] = lambda node: True
 
     def begin_step(self) -> None:
@@ -66,7 +66,7 @@ class Tails:
             return Cut(f"an IPU has no {str(dtype).replace('torch.', '')}", node.name, node.line)
         if _MAY_LACK_A_FORM.search(node.name) and not self.can_lower(node):
             return Cut("an IPU has no form of it", node.name, node.line)
-        return self._cut_for_shapes(node) if self.follows_shapes else None
+        return self._cut_for_shapes(node)
 
     def _cut_for_shapes(self, node: Call) -> Optional[Cut]:
         """A layer whose input changes its shape is no such call: all of the model would follow it to the host."""
@@ -83,7 +83,8 @@ class Tails:
                 site.shapes.add(tuple(shapes))
                 site.steps.add(self._steps)
             # A loader may have a few shapes. Those that the weights decide go on changing.
-            if len(site.steps) < (2 if self._tracker.step.reads else _STEPS_WITH_NEW_SHAPES):
+            enough = 2 if self._tracker.step.reads else _STEPS_WITH_NEW_SHAPES
+            if len(site.steps) < enough or not self.follows_shapes:
                 site.calls.append(node)
                 return None
             self._cut_line(site.calls[0])
