@@ -369,7 +369,7 @@ def test_a_shape_that_follows_from_the_weights_is_exact_or_refused_with_its_line
     assert f"at {__file__}:{line.__code__.co_firstlineno}\n" in assert_refused(with_step(line)(), "segment_reduce")
 
 
-def test_a_call_that_looks_at_values_may_be_logged_but_not_trained():
+def test_a_call_that_looks_at_values_may_be_logged_and_lacks_a_gradient_as_on_the_cpu():
     def step(self, batch, batch_idx, factor=0):
         output = self(batch[0])
         self.log("distinct", output.unique().sum(), on_epoch=True)
@@ -377,7 +377,7 @@ def test_a_call_that_looks_at_values_may_be_logged_but_not_trained():
 
     cpu, ipu = fit_both(with_step(step))
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
-    assert_refused(with_step(partial(step, factor=1))(), "What `.*unique.*` does depends on the values")
+    assert_refused(with_step(partial(step, factor=1))(), "derivative for '_unique2' is not", error=NotImplementedError)
 
 
 def test_what_the_step_passes_through_comes_back_untouched():
