@@ -159,7 +159,7 @@ class WholeStepUpdate:
         with self._recorder.resumed():
             stock(optimizer, norm)
 
-    def step(self, optimizer: Any, stock: Callable, closure: Optional[Callable]) -> Any:
+    def step(self, optimizer: Any, stock: Any, closure: Optional[Callable]) -> Any:
         self._await_new_state(optimizer)
         before, step = HostState(optimizer, self._recorder.tracker.is_on_device), self._recorder.tracker.step
         self._before.append(before)
