@@ -1,5 +1,6 @@
 """Errors that name the user's line."""
 
+import dis
 import linecache
 import os
 import sys
@@ -50,7 +51,13 @@ def users_frame() -> Optional[FrameType]:
 
 def users_line() -> Optional[Line]:
     frame = users_frame()
-    return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+    if frame is None:
+        return None
+    if frame.f_trace is None:
+        return Line(frame.f_code.co_filename, frame.f_lineno)
+    # While a frame is traced by instructions, as in a proof, Python 3.8 lets its `f_lineno` lag behind.
+    numbers = [number for offset, number in dis.findlinestarts(frame.f_code) if offset <= frame.f_lasti and number]
+    return Line(frame.f_code.co_filename, numbers[-1])
 
 
 def refusal(message: str, line: Optional[Line] = None) -> MisconfigurationException:

@@ -18,6 +18,7 @@ from ..tape.graph import Form, Kind, Limits, Node, Value, ancestors
 from ..tape.plan import Plan
 from ..tape.subclasses import as_plain
 from ..update.native import mark_loss
+from .number_table import NumberTable
 
 _BEYOND_FLOAT16 = 1e9
 
@@ -108,8 +109,11 @@ class Code:
         if is_whole_step:
             self._examples = [{value: example for each in self._examples for value, example in each.items()}]
         self._tensors = [each for each in fed if each[1].node.kind is Kind.INPUT]
-        self._floats = [each for each in fed if each[1].node.kind is Kind.NUMBER and each[2].dtype == torch.float]
-        self._integers = [each for each in fed if each[1].node.kind is Kind.NUMBER and each[2].dtype != torch.float]
+        numbers = [each for each in fed if each[1].node.kind is Kind.NUMBER]
+        self._floats, self._integers = (
+            NumberTable([each for each in numbers if (each[2].dtype == torch.float) == is_float], self._examples)
+            for is_float in (True, False)
+        )
         self._outputs = list(dict.fromkeys(term for each in self.lowered for term in each.outputs))
         positions = {term: position for position, term in enumerate(self._outputs)}
         self._positions = [[positions[term] for term in each.outputs] for each in self.lowered]
@@ -161,22 +165,21 @@ class Code:
                 indices = indices.reshape(len(slots), -1)[[count in users for count in own]].flatten()
             if indices.numel():
                 _check_indices(indices, node, limits)
-        floats = [column(count, value) for count, value, _ in self._floats]
-        for variant in range(len(self.variants) if self._is_masked else 0):
-            floats.append([float(commits and count == variant) for count in own])
-        if self._integers:
-            integers = torch.tensor(list(zip(*(column(count, value) for count, value, _ in self._integers))))
-            inputs.append(within_32_bits(integers))
-        if floats or not inputs:  # PopTorch builds no program without an input
-            inputs.append(torch.tensor(list(zip(*floats or [[0.0] * len(slots)])), dtype=torch.float))
+        if self._integers.terms:
+            inputs.append(within_32_bits(torch.tensor(self._integers.rows(slots, own))))
+        floats, masked = self._floats.rows(slots, own), range(len(self.variants) if self._is_masked else 0)
+        for row, count in zip(floats, own):
+            row += [float(commits and count == variant) for variant in masked]
+        if floats[0] or not inputs:  # PopTorch builds no program without an input
+            inputs.append(torch.tensor([row or [0.0] for row in floats], dtype=torch.float))
         return inputs
 
     def trace(
         self, schedule: Schedule, weights: Dict[str, Tensor], inputs: Sequence[Tensor], loss_factor: float
     ) -> Tuple[Tensor, ...]:
         tensors = {term: tensor for (_, _, term), tensor in zip(self._tensors, inputs)}
-        numbers = {term: (len(self._tensors), count) for count, (_, _, term) in enumerate(self._integers)}
-        numbers.update({term: (-1, count) for count, (_, _, term) in enumerate(self._floats)})
+        numbers = {term: (len(self._tensors), count) for count, term in enumerate(self._integers.terms)}
+        numbers.update({term: (-1, count) for count, term in enumerate(self._floats.terms)})
 
         def number(vector: int, position: int) -> Tensor:
             return inputs[vector].narrow(1, position, 1).reshape(())
@@ -189,7 +192,7 @@ class Code:
             return tensors[term] if term.shape else tensors[term].reshape(())
 
         def share(variant: int) -> Tensor:
-            return number(-1, len(self._floats) + variant)
+            return number(-1, len(self._floats.terms) + variant)
 
         @lru_cache(None)
         def is_active(variant: int) -> Any:

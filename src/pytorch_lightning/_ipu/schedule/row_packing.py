@@ -88,7 +88,8 @@ class RowPacking:
         self.are_steps_parallel = is_manual and geometry.input_groups > 1
         self.shared_weights = _SharedWeights(caller.weights)
         self._notes: WeakKeyDictionary[Step, Notes] = WeakKeyDictionary()
-        self._local: WeakKeyDictionary[Plan, List[Node]] = WeakKeyDictionary()
+        self._keeps: WeakKeyDictionary[Plan, List[Value]] = WeakKeyDictionary()
+        self._local: WeakKeyDictionary[Plan, Dict[Value, None]] = WeakKeyDictionary()
 
     def note(self, step: Step, notes: Notes) -> None:
         self._notes[step] = notes
@@ -101,7 +102,7 @@ class RowPacking:
 
     # Rows
 
-    def _before_exchange(self, plan: Plan) -> List[Node]:
+    def _before_exchange(self, plan: Plan) -> Dict[Value, None]:
         """What the update takes from the replica itself, past the sum of the gradients."""
         if plan not in self._local:
             shared = self.shared_weights
@@ -113,33 +114,38 @@ class RowPacking:
                         f"The update itself depends on dropout, which differs in each replica. {ONE_REPLICA}",
                         node.line,
                     )
-            self._local[plan] = [node for node in nodes if node.kind in (Kind.INPUT, Kind.NUMBER)]
+            leaves = (node.results[0] for node in nodes if node.kind in (Kind.INPUT, Kind.NUMBER))
+            self._local[plan] = dict.fromkeys(leaf for leaf in leaves if leaf not in self.gradients.keeps)
         return self._local[plan]
 
     def _differing_input(self, step: Step, leader: Step) -> Optional[Node]:
-        leaves = (node.results[0] for node in self._before_exchange(leader.plan))
-        own = (leaf for leaf in leaves if leaf in step.plan.leaves and leaf not in self.gradients.keeps)
+        own = filter(step.plan.leaves.__contains__, self._before_exchange(leader.plan))
         return next((leaf.node for leaf in own if not are_equal(step.leaf(leaf), leader.leaf(leaf))), None)
 
     def _may_share_row(self, steps: Sequence[Step], leader: Step) -> bool:
         """Whether ``steps`` only add to the gradients, and ``leader`` adds in the same way."""
-        sums, shared = self._notes[leader].accumulation.sums, self.shared_weights
-        keeps = [leaf for leaf in leader.plan.leaves if leaf in self.gradients.keeps]
+        sums, keeps = self._notes[leader].accumulation.sums, self._keeps_of(leader.plan)
 
         def only_adds(step: Step) -> bool:
-            others = [(name, value) for name, value in step.plan.writes.items() if name not in sums]
-            return (
-                self._notes[step].accumulation == (sums, True)
-                and all(name not in shared and leader.plan.writes.get(name) is value for name, value in others)
-                and self._differing_input(step, leader) is None
-            )
+            if self._notes[step].accumulation != (sums, True):
+                return False
+            others = [(name, step.plan.writes[name]) for name in step.plan.writes.keys() - sums.keys()]
+            return all(
+                name not in self.shared_weights and leader.plan.writes.get(name) is value for name, value in others
+            ) and (self._differing_input(step, leader) is None)
 
         return (
             bool(sums)
             and not leader.awaits_others()
             and all(map(only_adds, steps))
-            and all(step.known.get(keep) for step in (*steps[1:], leader) for keep in keeps)
+            and all(all(map(step.known.get, keeps)) for step in (*steps[1:], leader))
         )
+
+    def _keeps_of(self, plan: Plan) -> List[Value]:
+        """Returns the plan's numbers that tell whether it adds to a gradient or replaces it."""
+        if plan not in self._keeps:
+            self._keeps[plan] = [leaf for leaf in plan.leaves if leaf in self.gradients.keeps]
+        return self._keeps[plan]
 
     def _check_parallel(self, steps: Sequence[Step]) -> None:
         for step in steps[:-1]:
@@ -178,8 +184,8 @@ class RowPacking:
             plan = self._caller.plans.get(
                 None, plan.writes, [*dict.fromkeys(v for step in row for v in step.plan.wanted)], leader
             )
-        keeps = {leaf: row[0].known[leaf] for leaf in plan.leaves if leaf in gradients.keeps} if row[1:] else {}
-        others = {leaf: step.leaf(leaf) for step in row for leaf in step.plan.leaves if leaf not in leader.plan.leaves}
+        keeps = {leaf: row[0].known[leaf] for leaf in self._keeps_of(plan)} if row[1:] else {}
+        others = {leaf: step.leaf(leaf) for step in row for leaf in step.plan.leaves.keys() - leader.plan.leaves.keys()}
         seats = [
             Seat(plan, step, leader, {**{k: v for k, v in others.items() if k not in step.plan.leaves}, **keeps}, False)
             for step in row

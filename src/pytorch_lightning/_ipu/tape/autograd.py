@@ -216,7 +216,14 @@ class Autograd:
 
         is_for_update = self._recorder.trains and inputs is None and not request.keeps_graph
         cross = self._recorder.tails.cross if is_for_update else None
-        return derivatives.propagate(tracker.graph, seeds, is_target, request.keeps_graph, adjust, own_rule, cross)
+        arguments = tracker.graph, seeds, is_target, request.keeps_graph, adjust, own_rule, cross
+        has_tail = any(seed.node.cut is not None for seed in (*seeds, *seeds.values()))
+        if has_tail or self.count_python_on_the_way() or may_have_hooks(owners.values()):
+            return derivatives.propagate(*arguments)
+        # Without Python on the way, the same pass gives the same nodes in every step.
+        targets = tuple(filter(is_target, owners)) if request.inputs is None else tuple(request.inputs)
+        key = derivatives.propagate, *seeds.items(), targets, request.keeps_graph
+        return tracker.graph.once(key, derivatives.propagate, *arguments)
 
     def _check_overwritten(self, roots: Collection[Value]) -> None:
         graph, changed = self._tracker.graph, set(self._tracker.overwritten)
