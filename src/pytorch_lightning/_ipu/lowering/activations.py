@@ -1,4 +1,7 @@
-"""Activations, in forms whose gradient stays finite: a branch that ``where`` leaves out is derived all the same."""
+"""Rewrites the activations and dropout.
+
+A branch that ``where`` leaves out is derived all the same, so each branch is written to keep its gradient finite.
+"""
 
 import math
 from typing import Any, Optional, Tuple
@@ -10,21 +13,23 @@ from .builder import REWRITES, current, emit, rewrite
 from .pointwise import cast, copy_of
 from .reductions import axis
 
-_ALPHA_LIMIT = 1.7580993408473766  # minus SELU's lowest value
+_SELU_SATURATION = 1.7580993408473766  # minus SELU's lowest value
 
 
-def _along(name: str, tensor: Tensor, dim: int) -> Tensor:
-    """PopART works on the last dimension of a matrix."""
+def _softmax(name: str, tensor: Tensor, dim: int) -> Tensor:
+    """Emits ``softmax`` or ``log_softmax``. PopART works on the last dimension, so ``dim`` is moved there."""
     if not tensor.dim():
-        return _along(name, tensor.reshape(1), 0).reshape(())
+        return _softmax(name, tensor.reshape(1), 0).reshape(())
     moved = tensor.transpose(axis(tensor, dim), -1)
     return emit(name, [moved, moved.dim() - 1], moved.shape, moved.dtype).transpose(axis(tensor, dim), -1)
 
 
 REWRITES.update(
-    _softmax=lambda tensor, dim, widens: _along("softmax", cast(tensor, torch.float) if widens else tensor, dim),
-    _log_softmax=lambda tensor, dim, widens: _along(
-        "log_softmax", cast(tensor, torch.float) if widens else tensor, dim
+    _softmax=lambda tensor, dim, half_to_float: _softmax(
+        "softmax", cast(tensor, torch.float) if half_to_float else tensor, dim
+    ),
+    _log_softmax=lambda tensor, dim, half_to_float: _softmax(
+        "log_softmax", cast(tensor, torch.float) if half_to_float else tensor, dim
     ),
     _prelu_kernel=lambda tensor, weight: torch.where(tensor > 0, tensor, tensor * weight),
     celu=lambda tensor, alpha=1.0: _elu(tensor, alpha, 1, 1 / alpha),
@@ -40,14 +45,14 @@ REWRITES.update(
 
 @rewrite("_safe_softmax")
 def safe_softmax(tensor: Tensor, dim: int, dtype: Optional[torch.dtype] = None) -> Tensor:
-    """A row that is masked entirely gives zeros."""
+    """Returns a softmax that gives zeros, and not NaN, for a row that is masked entirely."""
     is_masked = tensor.detach().amax(dim, keepdim=True) == -math.inf
     return torch.where(is_masked, 0, torch.where(is_masked, 0, tensor).softmax(dim, dtype))
 
 
 @rewrite("gelu")
 def _gelu(tensor: Tensor, approximate: str = "none") -> Tensor:
-    if approximate == "tanh" and current().spells_out:
+    if approximate == "tanh" and current().avoids_fused_operators:
         return tensor * (((tensor + tensor**3 * 0.044715) * math.sqrt(2 / math.pi)).tanh() * 0.5 + 0.5)
     if approximate == "tanh":
         return emit("gelu", [tensor], tensor.shape, tensor.dtype)
@@ -57,9 +62,10 @@ def _gelu(tensor: Tensor, approximate: str = "none") -> Tensor:
 @rewrite("hardtanh")
 def _hardtanh(tensor: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
     if tensor.is_floating_point() and not (isinstance(low, Tensor) or isinstance(high, Tensor)):
-        ends = [torch.tensor(each, dtype=tensor.dtype).item() for each in (low, high)]
-        if all(map(math.isfinite, ends)):
-            return emit("hardtanh", [tensor, *ends], tensor.shape, tensor.dtype)
+        # The gradient compares the result with the bounds, so they are rounded to the tensor's type.
+        bounds = [torch.tensor(each, dtype=tensor.dtype).item() for each in (low, high)]
+        if all(map(math.isfinite, bounds)):
+            return emit("hardtanh", [tensor, *bounds], tensor.shape, tensor.dtype)
     return torch.where(tensor <= low, low, torch.where(tensor >= high, high, tensor)).to(tensor.dtype)
 
 
@@ -85,36 +91,41 @@ def _log_sigmoid(tensor: Tensor) -> Tuple[Tensor, Tensor]:
 
 
 def _uniform(like: Tensor, shape: Any) -> Tensor:
+    """Returns random float32 numbers between 0 and 1. ``like`` only tells the trace which device to use."""
     return emit("rand", [like, tuple(shape)], shape, torch.float)
 
 
-def _kept(tensor: Tensor, p: Any, by_channel: bool) -> Tensor:
+def _keep_mask(tensor: Tensor, p: Any, by_channel: bool) -> Tensor:
+    """Draws a mask that drops each element, or each channel, with the probability ``p``."""
     shape = [*tensor.shape[:2], *[1] * (tensor.dim() - 2)] if by_channel else tensor.shape
     return _uniform(tensor, shape) >= p
 
 
 def dropout(tensor: Tensor, p: Any, train: bool, by_channel: bool = False) -> Tensor:
-    """``p`` may be a tensor. PopART's own operator drops nothing in an inference program."""
+    """Drops elements or whole channels with the probability ``p``, which may be a tensor.
+
+    PopART's own operator drops nothing in an inference program, so it is used only where PopART trains.
+    """
     if not isinstance(p, Tensor):
         if not train or p in (0, 1):
-            return copy_of(tensor * 0 if train and p else tensor)
-        if current().is_training and not (by_channel or current().spells_out):
+            return copy_of(tensor * 0 if train and p == 1 else tensor)
+        if current().is_training and not (by_channel or current().avoids_fused_operators):
             return emit("dropout", [tensor, p], tensor.shape, tensor.dtype)
-    return tensor * (_kept(tensor, p, by_channel) / (1 - p)).to(tensor.dtype)
+    return tensor * (_keep_mask(tensor, p, by_channel) / (1 - p)).to(tensor.dtype)
 
 
 def _alpha_dropout(tensor: Tensor, p: float, train: bool, by_channel: bool = False) -> Tensor:
     if not train or p in (0, 1):
         return dropout(tensor, p, train)
-    scale = ((_ALPHA_LIMIT**2 * p + 1) * (1 - p)) ** -0.5
-    return (torch.where(_kept(tensor, p, by_channel), tensor, -_ALPHA_LIMIT) + _ALPHA_LIMIT * p) * scale
+    scale = ((_SELU_SATURATION**2 * p + 1) * (1 - p)) ** -0.5
+    return (torch.where(_keep_mask(tensor, p, by_channel), tensor, -_SELU_SATURATION) + _SELU_SATURATION * p) * scale
 
 
 @rewrite("rrelu")
 def _rrelu(tensor: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any) -> Tensor:
-    slope = (
-        (_uniform(tensor, tensor.shape) * (upper - lower) + lower).to(tensor.dtype) if training else (lower + upper) / 2
-    )
+    if not training:
+        return torch.where(tensor > 0, tensor, tensor * ((lower + upper) / 2))
+    slope = (_uniform(tensor, tensor.shape) * (upper - lower) + lower).to(tensor.dtype)
     return torch.where(tensor > 0, tensor, tensor * slope)
 
 

@@ -5,7 +5,7 @@ the window that its strides cut from the term of its storage. A tensor whose sto
 """
 
 from contextlib import contextmanager
-from typing import Any, Callable, Dict, Iterator, List, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -27,16 +27,22 @@ from ..tape.windows import Window
 from . import windows
 from .terms import Term, Terms, Unsupported
 
+#: The rewrite for each ATen operator, by the operator's name without its overload.
 REWRITES: Dict[str, Callable] = {}
 _NEED_ONLY_SHAPES = {
     "empty_like", "full_like", "is_same_size", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros",
     "ones_like", "result_type", "zeros_like",
 }  # fmt: skip
 _WAY_OUT = "Write it with other operators, or move it before the first use of a weight or into a batch-end hook."
+#: Stands for the result of an operator that only makes a view, which torch can do without any values.
+_VIEW = object()
 
 
 def rewrite(names: str) -> Callable[[Callable], Callable]:
-    """For ATen operators, with their arguments. ``NotImplemented`` leaves the call to torch's decomposition."""
+    """Returns a decorator that registers a rewrite for the ATen operators in ``names``, separated by spaces.
+
+    A rewrite takes the operator's arguments. If it returns ``NotImplemented``, torch's decomposition is used.
+    """
 
     def register(function: Callable) -> Callable:
         REWRITES.update(dict.fromkeys(names.split(), function))
@@ -46,11 +52,12 @@ def rewrite(names: str) -> Callable[[Callable], Callable]:
 
 
 def current() -> "Builder":
+    """Returns the builder under which the calling rewrite runs."""
     return current_dispatch_mode()
 
 
 def emit(op: str, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """The result of an operator of the core."""
+    """Adds an operator of the core to the lowered graph, and returns the tensor that stands for its result."""
     builder = current()
     with no_dispatch():
         if 0 in shape:
@@ -59,46 +66,66 @@ def emit(op: str, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype)
 
 
 def has_gradient(*tensors: Any) -> bool:
-    return any(term.has_gradient for term in map(current().memory_of, tensors_in(tensors)) if term is not None)
+    """Tells whether a gradient passes through any of the arguments. They may include Python numbers."""
+    return any(term.has_gradient for term in map(current().storage_term, tensors_in(tensors)) if term is not None)
 
 
 def is_constant(tensor: Any) -> bool:
-    return not isinstance(tensor, Tensor) or current().memory_of(tensor) is None
+    """Tells whether the argument is a Python number, or a tensor whose values are known while lowering."""
+    return not isinstance(tensor, Tensor) or current().storage_term(tensor) is None
 
 
 class Builder(DispatchMode):
+    """A dispatch mode that turns the ATen operators which run under it into terms.
+
+    ``lower.py`` makes one for each lowering. An operator on constants alone is simply computed. Any other goes to its
+    rewrite or to torch's decomposition, again and again, until only views and operators of the core are left.
+    """
+
     def __init__(self, is_training: bool) -> None:
-        """``is_training`` tells whether PopART will derive the gradients."""
         super().__init__()
-        self.terms, self.is_training = Terms(), is_training
-        self.spells_out = False  #: whether to do without fused operators, since we derive the call ourselves
-        self._memories: Dict[int, Tuple[Tensor, Term]] = {}
+        self.terms = Terms()
+        #: Whether PopART will derive the gradients.
+        self.is_training = is_training
+        #: Whether rewrites have to avoid fused operators, since ``derivatives.py`` will derive the current call.
+        self.avoids_fused_operators = False
+        #: The term that each storage holds. The tensor keeps the storage alive, so that its id is not used again.
+        self._storages: Dict[int, Tuple[Tensor, Term]] = {}
+        #: The operators whose decompositions are running. One that comes up again would recurse for ever.
         self._decomposing: List[Any] = []
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """Without autograd, composite operators arrive whole."""
+        """Lowers the torch calls within the block, whose tensors lose their terms when it ends.
+
+        Autograd is off, so that composite operators arrive whole.
+        """
         try:
             with torch.inference_mode(), self:
                 yield
         finally:
-            self._memories.clear()
+            self._storages.clear()
 
-    def memory_of(self, tensor: Tensor) -> Any:
-        memory = self._memories.get(storage_id(tensor)) if tensor.numel() else None
-        return memory and memory[1]
+    def storage_term(self, tensor: Tensor) -> Optional[Term]:
+        """Returns the term of the tensor's whole storage, or ``None`` if the tensor is a constant or empty."""
+        if not tensor.numel() or storage_id(tensor) not in self._storages:
+            return None
+        _, term = self._storages[storage_id(tensor)]
+        return term
 
     def tensor(self, term: Term) -> Tensor:
+        """Returns a new tensor that stands for the term."""
         with no_dispatch():
             tensor = torch.empty(term.shape, dtype=term.dtype, device="cpu")
-        self._memories[storage_id(tensor)] = tensor, term
+        self._storages[storage_id(tensor)] = tensor, term
         return tensor
 
     def term(self, tensor: Tensor) -> Term:
+        """Returns the term for the tensor's current values. The tensor may be a view or a constant."""
         if tensor.is_complex() or tensor.layout is not torch.strided:
             kind = tensor.dtype if tensor.layout is torch.strided else tensor.layout
             raise Unsupported(f"An IPU has no {kind}. Use real, dense float32 or float16 tensors.")
-        whole = self.memory_of(tensor)
+        whole = self.storage_term(tensor)
         with no_dispatch():
             if whole is None:
                 return self.terms.constant(tensor)
@@ -107,34 +134,38 @@ class Builder(DispatchMode):
             return windows.read(self.terms, whole, _window(tensor))
 
     def write(self, target: Tensor, source: Tensor) -> Tensor:
-        """``source`` has the target's shape and type."""
-        if target.numel():
-            part, whole = self.term(source), self.memory_of(target)
-            with no_dispatch():
-                size = target.untyped_storage().nbytes() // target.element_size()
-                if whole is None or whole.size != size:
-                    is_replaced = target.numel() == size
-                    whole = self.terms.constant(
-                        torch.zeros((), dtype=target.dtype).expand(size)
-                        if is_replaced
-                        else target.as_strided([size], [1], 0)
-                    )
-                self._memories[storage_id(target)] = target, windows.replace(self.terms, whole, _window(target), part)
+        """Records that ``target`` now holds ``source``, which has the same shape and type, and returns ``target``."""
+        if not target.numel():
+            return target
+        part = self.term(source)
+        whole = self.storage_term(target)
+        with no_dispatch():
+            size = target.untyped_storage().nbytes() // target.element_size()
+            if whole is None or whole.size != size:
+                if target.numel() == size:  # all of the old values are overwritten
+                    old_values = torch.zeros((), dtype=target.dtype).expand(size)
+                else:
+                    old_values = target.as_strided([size], [1], 0)
+                whole = self.terms.constant(old_values)
+            self._storages[storage_id(target)] = target, windows.replace(self.terms, whole, _window(target), part)
         return target
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, schema_of(op).name.partition("::")[2]
+        kwargs = kwargs or {}
+        name = schema_of(op).name.partition("::")[2]
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        is_known = not is_random and all(self.memory_of(each) is None for each in tensors_in((args, kwargs)))
+        is_known = not is_random and all(self.storage_term(each) is None for each in tensors_in((args, kwargs)))
         if is_known or name in _NEED_ONLY_SHAPES or torch.Tag.inplace_view in op.tags:
             return run_operator(op, args, kwargs)
         with self:
-            result = self._lowered(op, name, args, kwargs)
+            result = self._lower_operator(op, name, args, kwargs)
         return op(*args, **kwargs) if result is _VIEW else result
 
-    def _lowered(self, op: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    def _lower_operator(self, op: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        """Lowers an operator in the first of several ways that applies, and returns its result or ``_VIEW``."""
         if op.namespace == "prims":
             return _VIEW if name == "view_of" else op.prim_impl(*args, **kwargs)
+        # An overload with `out=` is the plain operator and a copy.
         outputs = [each.name for each in schema_of(op).arguments if each.kwarg_only and each.alias_info is not None]
         if outputs:
             targets = [kwargs.pop(key) for key in outputs]
@@ -144,18 +175,19 @@ class Builder(DispatchMode):
         result = REWRITES[name](*args, **kwargs) if name in REWRITES else NotImplemented
         if result is not NotImplemented:
             return result
-        plain = "__" + name[3:] if name.startswith("__i") else name[:-1]
-        if written_by(op, args, kwargs) and isinstance(args[0], Tensor) and hasattr(torch.ops.aten, plain):
-            return args[0].copy_(getattr(torch.ops.aten, plain)(*args, **kwargs))
+        # So is an operator that works in place: `add_` becomes `add`, and `__iand__` becomes `__and__`.
+        out_of_place = "__" + name[3:] if name.startswith("__i") else name[:-1]
+        if written_by(op, args, kwargs) and isinstance(args[0], Tensor) and hasattr(torch.ops.aten, out_of_place):
+            return args[0].copy_(getattr(torch.ops.aten, out_of_place)(*args, **kwargs))
         if has_kernel(op.name(), COMPOSITE):
             return kernel_caller(op)(COMPOSITE, *args, **kwargs)
-        if name == "_unsafe_view" or any(
-            each.alias_info and not each.alias_info.is_write for each in schema_of(op).returns
-        ):
+        returns_view = any(each.alias_info and not each.alias_info.is_write for each in schema_of(op).returns)
+        if returns_view or name == "_unsafe_view":
             return _VIEW
-        return self._decomposed(op, name, args, kwargs)
+        return self._decompose(op, name, args, kwargs)
 
-    def _decomposed(self, op: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    def _decompose(self, op: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        """Runs the decomposition that torch's table has for the operator, or raises ``Unsupported``."""
         with no_dispatch():
             table = decompositions()
         if name == "_local_scalar_dense":
@@ -170,9 +202,6 @@ class Builder(DispatchMode):
         if result is NotImplemented:
             raise Unsupported(f"The operator `{name}` has no form on an IPU. {_WAY_OUT}")
         return result
-
-
-_VIEW = object()
 
 
 def _window(tensor: Tensor) -> Window:

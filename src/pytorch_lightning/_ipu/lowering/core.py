@@ -1,7 +1,8 @@
-"""The core: all that a program contains, besides PopTorch's own operations.
+"""The core is the set of all operators that a program can contain, besides PopTorch's own operations.
 
-Each entry is the call that PopTorch traces. Its handler and PopART's gradient are right for the operands that the
-rewrites give it: one type for all, dimensions counted from the front, and every setting spelled out.
+Each entry of ``CORE`` is the call that PopTorch traces for a term. PopTorch's handler and PopART's gradient are right
+for the operands that the rewrites give it: one type for all, dimensions counted from the front, and every setting
+spelled out.
 """
 
 import operator
@@ -28,7 +29,7 @@ _AS_IN_TORCH = [
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """PopART would remove a plain one."""
+    """Returns a copy of the tensor. It negates twice, since PopART would remove a plain copy."""
     return tensor.neg().neg() if tensor.is_floating_point() else tensor.clone()
 
 
@@ -41,11 +42,10 @@ def _sum_of_replicas(tensor: Tensor) -> Tensor:
 
 
 def _slice(tensor: Tensor, dim: int, start: int, stop: int, step: int) -> Tensor:
-    return (
-        tensor[(*[slice(None)] * dim, slice(start, stop, step))]
-        if step > 1
-        else tensor.narrow(dim, start, stop - start)
-    )
+    if step == 1:
+        return tensor.narrow(dim, start, stop - start)
+    earlier_dims = [slice(None)] * dim
+    return tensor[(*earlier_dims, slice(start, stop, step))]
 
 
 def _convolution(
@@ -58,17 +58,20 @@ def _convolution(
     output_padding: Optional[Sequence[int]],
     groups: int,
 ) -> Tensor:
-    """With ``output_padding`` it is transposed, and not dilated."""
+    """Returns a convolution. If ``output_padding`` is given, it is a transposed one, which is never dilated."""
     if output_padding is None:
         return getattr(F, f"conv{len(stride)}d")(input, weight, bias, stride, padding, dilation, groups)
     return getattr(F, f"conv_transpose{len(stride)}d")(input, weight, bias, stride, padding, output_padding, groups)
 
 
 def _lstm(input: Tensor, state: List[Tensor], weights: List[Tensor]) -> List[Tensor]:
-    """PopART has a gradient only if all outputs have one. So each gets a share of nothing from the others."""
+    """Returns the output, the hidden state and the cell state of one LSTM layer in one direction.
+
+    PopART can derive the layer only if all three have a gradient, so each is made to depend on both states.
+    """
     sequence, hidden, cell = torch.lstm(input, state, weights, True, 1, 0.0, True, False, False)
-    nothing = (hidden.reshape(-1)[0] + cell.reshape(-1)[0]) * 0
-    return [sequence + nothing, hidden + nothing, cell + nothing]
+    zero = (hidden.reshape(-1)[0] + cell.reshape(-1)[0]) * 0
+    return [sequence + zero, hidden + zero, cell + zero]
 
 
 def _ctc_loss(scores: Tensor, targets: Tensor, lengths: List[Tensor], blank: int, mean: bool, finite: bool) -> Tensor:

@@ -12,14 +12,17 @@ from .lower import Lowered
 
 @in_plain_torch
 def fingerprint(variants: Sequence[Lowered], *settings: Any) -> str:
-    """Covers each constant and each number, with its place. ``settings`` are compiled in too."""
+    """Returns a hash of the terms, with every constant and number in them, and of the compiled-in ``settings``."""
     digest = hashlib.sha256(repr(settings).encode())
     for variant in variants:
         terms = variant.terms()
-        places = {term: place for place, term in enumerate(terms)}
+        positions = {term: position for position, term in enumerate(terms)}
         for term in terms:
-            operands = [places[each] for each in term.operands]
-            arguments = term.args[0].args[0].arguments if term.op == "poptorch" else term.args
+            operands = [positions[each] for each in term.operands]
+            arguments = term.args
+            if term.op == "poptorch":  # its constants are in the graph's call, which the first argument has bound
+                (call,) = term.args[0].args
+                arguments = call.arguments
             digest.update(repr((term.op, term.shape, term.dtype, operands, find(arguments, (int, float)))).encode())
             for constant in find(arguments, Tensor):
                 digest.update(constant.detach().double().numpy().tobytes())

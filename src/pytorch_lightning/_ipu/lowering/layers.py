@@ -1,6 +1,10 @@
-"""Products, convolutions, norms, attention and recurrent layers. Fused operators serve where they are right."""
+"""Rewrites products, convolutions, norms, attention and recurrent layers.
+
+PopART's fused operators are used where they give torch's result and PopART derives the gradient.
+"""
 
 import math
+from functools import partial
 from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 import torch
@@ -34,14 +38,18 @@ def _linear(input: Tensor, weight: Tensor, bias: Optional[Tensor] = None) -> Ten
     return product if bias is None else product + bias
 
 
-def _added(tensor: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    product = product if alpha == 1 else product * alpha
-    return product if beta == 0 else product + (tensor if beta == 1 else tensor * beta)
+def _scaled_sum(tensor: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """Returns ``beta * tensor + alpha * product``. As in torch, a ``beta`` of zero ignores NaN in the tensor."""
+    if alpha != 1:
+        product = product * alpha
+    if beta == 0:
+        return product
+    return product + (tensor if beta == 1 else tensor * beta)
 
 
 @rewrite("addmm addmv baddbmm")
 def _add_product(tensor: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
-    return _added(tensor, _matmul(left, right), **factors)
+    return _scaled_sum(tensor, _matmul(left, right), **factors)
 
 
 @rewrite("bilinear")
@@ -63,8 +71,8 @@ def _euclidean_dist(first: Tensor, second: Tensor) -> Tensor:
 
 
 REWRITES.update(
-    addbmm=lambda tensor, left, right, **factors: _added(tensor, _matmul(left, right).sum(0), **factors),
-    addr=lambda tensor, left, right, **factors: _added(tensor, torch.outer(left, right), **factors),
+    addbmm=lambda tensor, left, right, **factors: _scaled_sum(tensor, _matmul(left, right).sum(0), **factors),
+    addr=lambda tensor, left, right, **factors: _scaled_sum(tensor, torch.outer(left, right), **factors),
     _pdist_forward=lambda rows, p=2: _cdist(rows, rows, p)[tuple(torch.triu_indices(len(rows), len(rows), 1))],
     _weight_norm=lambda weight, gain, dim=0: weight * (gain / torch.norm_except_dim(weight, 2, dim)),
     linalg_cross=lambda first, second, dim=-1: (
@@ -73,8 +81,8 @@ REWRITES.update(
 )
 
 
-def spread_out(tensor: Tensor, gaps: Sequence[int]) -> Tensor:
-    """Puts zeros between the elements of its last dimensions, so that they lie ``gaps`` apart."""
+def _dilated(tensor: Tensor, gaps: Sequence[int]) -> Tensor:
+    """Puts zeros between the elements of the tensor's last dimensions, so that they lie ``gaps`` apart."""
     for dim, gap in enumerate(gaps, start=tensor.dim() - len(gaps)):
         padded = F.pad(tensor.movedim(dim, -1).unsqueeze(-1), (0, gap - 1)).flatten(-2)
         tensor = padded[..., : (tensor.shape[dim] - 1) * gap + 1].movedim(-1, dim)
@@ -98,15 +106,16 @@ def _convolution(
         list(each) * (dims // len(each)) for each in (stride, padding, dilation, output_padding)
     )
     if transposed and set(dilation) != {1}:
-        weight, dilation = spread_out(weight, dilation), [1] * dims
+        weight, dilation = _dilated(weight, dilation), [1] * dims
     sizes = []
     for size, kernel, step, pad, gap, extra in zip(
         input.shape[2:], weight.shape[2:], stride, padding, dilation, output_padding
     ):
         reach = gap * (kernel - 1) + 1
-        sizes.append(
-            (size - 1) * step - 2 * pad + reach + extra if transposed else (size + 2 * pad - reach) // step + 1
-        )
+        if transposed:
+            sizes.append((size - 1) * step - 2 * pad + reach + extra)
+        else:
+            sizes.append((size + 2 * pad - reach) // step + 1)
     shape = [len(input), weight.shape[1] * groups if transposed else len(weight), *sizes]
     operands = input, cast(weight, input.dtype), None if bias is None else cast(bias, input.dtype)
     return emit(
@@ -118,7 +127,7 @@ def _convolution(
 
 
 def _affine(weight: Optional[Tensor], bias: Optional[Tensor], shape: Sequence[int], dtype: torch.dtype) -> List[Tensor]:
-    """PopTorch needs both."""
+    """Returns a norm's weight and bias. PopTorch needs both, so ones or zeros replace a missing one."""
     return [
         torch.full(shape, fill, dtype=dtype) if given is None else cast(given, dtype)
         for given, fill in ((weight, 1), (bias, 0))
@@ -126,11 +135,13 @@ def _affine(weight: Optional[Tensor], bias: Optional[Tensor], shape: Sequence[in
 
 
 def _standardized(rows: Tensor, eps: float) -> Tensor:
+    """Returns the rows with a mean of zero and a variance of one, computed in float32."""
     variance, mean = torch.var_mean(cast(rows, torch.float), -1, unbiased=False, keepdim=True)
     return cast((rows - mean) * (variance + eps).rsqrt(), rows.dtype)
 
 
 def _scaled_and_shifted(tensor: Tensor, weight: Any, bias: Any, shaped: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies a norm's weight and bias, if it has them. ``shaped`` makes each broadcast against the tensor."""
     scaled = tensor if weight is None else tensor * shaped(weight)
     return cast(scaled if bias is None else scaled + shaped(bias), tensor.dtype)
 
@@ -139,7 +150,7 @@ def _scaled_and_shifted(tensor: Tensor, weight: Any, bias: Any, shaped: Callable
 def _layer_norm(
     input: Tensor, shape: List[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
-    if current().spells_out:
+    if current().avoids_fused_operators:
         normalized = _standardized(input.flatten(-len(shape)), eps).reshape(input.shape)
         return _scaled_and_shifted(normalized, weight, bias, lambda each: each)
     return emit("layer_norm", [input, *_affine(weight, bias, shape, input.dtype), eps], input.shape, input.dtype)
@@ -147,7 +158,7 @@ def _layer_norm(
 
 @rewrite("group_norm")
 def _group_norm(input: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
-    if current().spells_out:
+    if current().avoids_fused_operators:
         normalized = _standardized(input.reshape(len(input), groups, -1), eps).reshape(input.shape)
         return _scaled_and_shifted(normalized, weight, bias, lambda each: along(each, 1, input))
     rows = input.reshape(*input.shape[:2], -1)
@@ -161,6 +172,7 @@ def _group_norm(input: Tensor, groups: int, weight: Any = None, bias: Any = None
 
 
 def fused_batch_norm(input: Tensor, statistics: List[Any], weight: Any, bias: Any, *settings: Any) -> Tensor:
+    """Emits PopART's own batch norm. ``settings`` are ``training``, ``momentum`` and ``eps``."""
     affine = _affine(weight, bias, input.shape[1:2], input.dtype) if weight is None or bias is None else [weight, bias]
     return emit("batch_norm", [input, *statistics, *affine, *settings], input.shape, input.dtype)
 
@@ -177,8 +189,12 @@ def batch_norm(
     eps: Any,
     *_: Any,
 ) -> Tensor:
-    """Spelled out. PopART's has no gradient in evaluation mode, and statistics only for one call in training."""
-    dims, wide = [0, *range(2, input.dim())], cast(input, torch.float)
+    """Computes a batch norm from simple operators, and updates the running statistics in place.
+
+    PopART's own has no gradient in evaluation mode, and in training it keeps the statistics of only one call.
+    """
+    dims = [0, *range(2, input.dim())]
+    wide = cast(input, torch.float)
     mean, variance = running_mean, running_var
     if training:
         variance, mean = torch.var_mean(wide, dims, unbiased=False)
@@ -194,17 +210,27 @@ def batch_norm(
 
 @rewrite("instance_norm")
 def _instance_norm(
-    input: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, is_own: bool, momentum: Any, eps: float, *_: Any
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    use_input_stats: bool,
+    momentum: Any,
+    eps: float,
+    *_: Any,
 ) -> Tensor:
-    """The tape has spelled out the update of its statistics."""
-    if is_own:
+    """Normalizes each sample. The tape has recorded the update of the running statistics as separate calls."""
+    if use_input_stats:
         return _group_norm(input, input.shape[1], weight, bias, eps)
     return batch_norm(input, weight, bias, mean, variance, False, momentum, eps)
 
 
 @rewrite("rms_norm")
 def _rms_norm(input: Tensor, shape: List[int], weight: Optional[Tensor] = None, eps: Optional[float] = None) -> Tensor:
-    wide, eps = cast(input, torch.float), torch.finfo(input.dtype).eps if eps is None else eps
+    wide = cast(input, torch.float)
+    if eps is None:
+        eps = torch.finfo(input.dtype).eps
     normalized = cast(wide * (wide.square().mean(list(range(-len(shape), 0)), True) + eps).rsqrt(), input.dtype)
     return normalized if weight is None else normalized * weight
 
@@ -223,9 +249,9 @@ def _attention(
     if enable_gqa:
         copies = query.shape[-3] // key.shape[-3]
         key, value = (torch.stack([each] * copies, -3).flatten(-4, -3) for each in (key, value))
-    scores = cast(
-        _matmul(query * (query.shape[-1] ** -0.5 if scale is None else scale), key.transpose(-1, -2)), torch.float
-    )
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    scores = cast(_matmul(query * scale, key.transpose(-1, -2)), torch.float)
     if is_causal:
         scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
     if mask is not None:
@@ -235,9 +261,13 @@ def _attention(
     return _matmul(dropout(cast(weights, value.dtype), dropout_p, True), value)
 
 
-def _plain_lstm(input: Tensor, state: List[Tensor], weights: List[Tensor]) -> List[Tensor]:
-    builder, size = current(), state[0].shape[-1]
-    weights = [*weights, *[torch.zeros(4 * size, dtype=input.dtype)] * (4 - len(weights))]
+def _fused_lstm(input: Tensor, state: List[Tensor], weights: List[Tensor]) -> List[Tensor]:
+    """Emits PopART's LSTM for one layer in one direction, and returns the output and both final states."""
+    builder = current()
+    size = state[0].shape[-1]
+    if len(weights) == 2:  # the layer has no biases
+        bias = torch.zeros(4 * size, dtype=input.dtype)
+        weights = [*weights, bias, bias]
     fused = builder.term(emit("lstm", [input, state, weights], (), input.dtype))
     shapes = [(*input.shape[:2], size), state[0].shape, state[1].shape]
     return [
@@ -247,24 +277,33 @@ def _plain_lstm(input: Tensor, state: List[Tensor], weights: List[Tensor]) -> Li
 
 
 def _recurrent(kind: str, input: Tensor, initial: Any, params: List[Tensor], *settings: Any) -> Tuple[Tensor, ...]:
+    """Runs a recurrent layer: an LSTM by PopART's operator where that can be used, and all else step by step."""
     has_biases, layers, p, train, bidirectional, batch_first = settings
-    input, directions = input.transpose(0, 1) if batch_first else input, 1 + bidirectional
-    each = len(params) // (layers * directions)
-    if kind != "lstm" or each % 2 or current().spells_out:
-        output, *finals = recurrent(kind, input, None, initial if kind == "lstm" else [initial], params, *settings[:-1])
+    if batch_first:
+        input = input.transpose(0, 1)
+    directions = 2 if bidirectional else 1
+    params_per_cell = len(params) // (layers * directions)
+    has_projection = params_per_cell % 2 == 1
+    if kind != "lstm" or has_projection or current().avoids_fused_operators:
+        initial_states = initial if kind == "lstm" else [initial]
+        output, *finals = recurrent(
+            kind, input, None, initial_states, params, has_biases, layers, p, train, bidirectional
+        )
         return (output.transpose(0, 1) if batch_first else output, *finals)
     states = []
     for layer in range(layers):
         outputs = []
-        for count in range(layer * directions, (layer + 1) * directions):
-            dims = [0] * (count % directions)
-            state = [part[count : count + 1] for part in initial]
-            output, *state = _plain_lstm(input.flip(dims), state, params[count * each : (count + 1) * each])
-            outputs.append(output.flip(dims))
+        for direction in range(directions):
+            cell = layer * directions + direction
+            reversed_dims = [0] if direction == 1 else []
+            state = [part[cell : cell + 1] for part in initial]
+            weights = params[cell * params_per_cell : (cell + 1) * params_per_cell]
+            output, *state = _fused_lstm(input.flip(reversed_dims), state, weights)
+            outputs.append(output.flip(reversed_dims))
             states.append(state)
         input = dropout(torch.cat(outputs, -1), p, train and layer < layers - 1)
     return (input.transpose(0, 1) if batch_first else input, *map(torch.cat, zip(*states)))
 
 
 for _kind in ("gru", "lstm", "rnn_relu", "rnn_tanh"):
-    REWRITES[_kind] = lambda *args, kind=_kind: _recurrent(kind, *args)
+    REWRITES[_kind] = partial(_recurrent, _kind)

@@ -1,4 +1,7 @@
-"""Factoring and solving, a column at a time. A singular matrix gives infinities where torch would raise an error."""
+"""Rewrites the operators that factor matrices and solve systems, a column at a time.
+
+A singular matrix gives infinities where torch would raise an error.
+"""
 
 from typing import Any, List, Optional, Tuple
 
@@ -8,14 +11,15 @@ from torch import Tensor
 from .builder import REWRITES, rewrite
 from .terms import Unsupported
 
-_LARGEST = 128
+_MOST_COLUMNS = 128
 _TAYLOR_TERMS, _MOST_SQUARINGS = 10, 20
 
 
 def _steps(count: int) -> range:
-    if count > _LARGEST:
+    """Returns the steps of a loop over columns. The program holds code for each step, so their number is limited."""
+    if count > _MOST_COLUMNS:
         raise Unsupported(
-            f"An IPU takes a matrix apart column by column, and {count} are more than the limit of {_LARGEST}. Use"
+            f"An IPU takes a matrix apart column by column, and {count} are more than the limit of {_MOST_COLUMNS}. Use"
             " smaller blocks, or an iterative method."
         )
     return range(count)
@@ -26,20 +30,22 @@ def _eye(like: Tensor, size: int) -> Tensor:
 
 
 def _no_error(matrix: Tensor) -> Tensor:
+    """Returns the ``info`` result by which torch's ``_ex`` functions report success."""
     return torch.zeros(matrix.shape[:-2], dtype=torch.int)
 
 
 def _nonzero(divisor: Tensor) -> Tensor:
+    """Returns the divisor with one in place of each zero."""
     return torch.where(divisor == 0, 1, divisor)
 
 
 def _exchanged(order: Tensor, row: int, other: Tensor) -> Tensor:
-    """``order`` with the entries ``row`` and ``other`` swapped."""
-    places = torch.arange(order.shape[-1])
-    return order.gather(-1, torch.where(places == row, other, torch.where(places == other, row, places)))
+    """Returns ``order`` with the entries ``row`` and ``other`` swapped."""
+    positions = torch.arange(order.shape[-1])
+    return order.gather(-1, torch.where(positions == row, other, torch.where(positions == other, row, positions)))
 
 
-def _rows(matrix: Tensor, order: Tensor) -> Tensor:
+def _permuted_rows(matrix: Tensor, order: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(matrix.shape[:-2], order.shape[:-1])
     shape = (*batch, *matrix.shape[-2:])
     return matrix.expand(shape).gather(-2, order.unsqueeze(-1).expand(shape))
@@ -47,42 +53,55 @@ def _rows(matrix: Tensor, order: Tensor) -> Tensor:
 
 @rewrite("linalg_lu_factor_ex")
 def _lu(matrix: Tensor, pivot: bool = True, check_errors: bool = False) -> Tuple[Tensor, Tensor, Tensor]:
+    """Returns the packed LU factors, the pivots counted from one, and ``info``, by elimination with row exchanges."""
     rows, columns = map(torch.arange, matrix.shape[-2:])
-    in_order, pivots = rows.expand(matrix.shape[:-1]), []
-    for at in _steps(min(matrix.shape[-2:])):
-        pivots.append(matrix[..., at:, at].abs().argmax(-1, keepdim=True) + at)
-        matrix = _rows(matrix, _exchanged(in_order, at, pivots[-1]))
-        is_below, top = (rows > at).unsqueeze(-1), matrix[..., at : at + 1, :]
-        factors = torch.where(is_below, matrix[..., at : at + 1] / _nonzero(top[..., at : at + 1]), 0)
-        matrix = torch.where(is_below & (columns == at), factors, matrix - factors * torch.where(columns > at, top, 0))
+    in_order = rows.expand(matrix.shape[:-1])
+    pivots = []
+    for step in _steps(min(matrix.shape[-2:])):
+        pivots.append(matrix[..., step:, step].abs().argmax(-1, keepdim=True) + step)
+        matrix = _permuted_rows(matrix, _exchanged(in_order, step, pivots[-1]))
+        is_below = (rows > step).unsqueeze(-1)
+        top = matrix[..., step : step + 1, :]
+        factors = torch.where(is_below, matrix[..., step : step + 1] / _nonzero(top[..., step : step + 1]), 0)
+        matrix = torch.where(
+            is_below & (columns == step), factors, matrix - factors * torch.where(columns > step, top, 0)
+        )
     return matrix, (torch.cat(pivots, -1) + 1).int(), _no_error(matrix)
 
 
 def _order_of(pivots: Tensor, size: int) -> Tensor:
+    """Returns the order of the rows after all the exchanges that ``pivots`` lists."""
     order = torch.arange(size).expand(*pivots.shape[:-1], size)
-    for at in _steps(pivots.shape[-1]):
-        order = _exchanged(order, at, pivots[..., at : at + 1].long() - 1)
+    for step in _steps(pivots.shape[-1]):
+        order = _exchanged(order, step, pivots[..., step : step + 1].long() - 1)
     return order
 
 
 @rewrite("lu_unpack")
 def _unpack(factors: Tensor, pivots: Tensor, with_data: bool = True, with_pivots: bool = True) -> Tuple[Tensor, ...]:
-    rows, rank, nothing = factors.shape[-2], min(factors.shape[-2:]), torch.empty(0)
+    rows, rank = factors.shape[-2], min(factors.shape[-2:])
     permutation = (_order_of(pivots, rows).unsqueeze(-2) == torch.arange(rows).unsqueeze(-1)).to(factors.dtype)
     lower, upper = factors[..., :rank].tril(-1) + torch.eye(rows, rank), factors[..., :rank, :].triu()
-    return permutation if with_pivots else nothing, *((lower, upper) if with_data else (nothing, nothing))
+    if not with_pivots:
+        permutation = torch.empty(0)
+    if not with_data:
+        lower = upper = torch.empty(0)
+    return permutation, lower, upper
 
 
 @rewrite("linalg_solve_triangular")
 def _substitute(matrix: Tensor, sides: Tensor, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
+    """Solves a triangular system for the right-hand ``sides``, by forward or backward substitution."""
     if not left:
         return _substitute(matrix.mT, sides.mT, not upper, True, unitriangular).mT
-    size, solved = matrix.shape[-1], {}
-    for at in reversed(_steps(size)) if upper else _steps(size):
-        row = sides[..., at : at + 1, :]
-        solved[at] = row if unitriangular else row / matrix[..., at : at + 1, at : at + 1]
-        sides = sides - matrix[..., at : at + 1] * solved[at]
-    return torch.cat([solved[at].expand(*sides.shape[:-2], 1, -1) for at in range(size)], -2)
+    size = matrix.shape[-1]
+    solved = {}
+    steps = _steps(size)[::-1] if upper else _steps(size)
+    for step in steps:
+        row = sides[..., step : step + 1, :]
+        solved[step] = row if unitriangular else row / matrix[..., step : step + 1, step : step + 1]
+        sides = sides - matrix[..., step : step + 1] * solved[step]
+    return torch.cat([solved[step].expand(*sides.shape[:-2], 1, -1) for step in range(size)], -2)
 
 
 @rewrite("linalg_lu_solve")
@@ -91,9 +110,9 @@ def _solve_factored(factors: Tensor, pivots: Tensor, sides: Tensor, left: bool =
         return _solve_factored(factors, pivots, sides.mT, True, not adjoint).mT
     order = _order_of(pivots, factors.shape[-1])
     if not adjoint:
-        return _substitute(factors, _substitute(factors, _rows(sides, order), False, unitriangular=True), True)
+        return _substitute(factors, _substitute(factors, _permuted_rows(sides, order), False, unitriangular=True), True)
     solved = _substitute(factors.mT, _substitute(factors.mT, sides, False), True, unitriangular=True)
-    return _rows(solved, order.argsort(-1))
+    return _permuted_rows(solved, order.argsort(-1))
 
 
 @rewrite("_linalg_solve_ex")
@@ -105,7 +124,7 @@ def _solve(matrix: Tensor, sides: Tensor, left: bool = True, check_errors: bool 
 
 
 def _signed_diagonal(matrix: Tensor) -> Tuple[Tensor, Tensor, Tensor]:
-    """Its product is the determinant."""
+    """Returns a vector whose product is the determinant, followed by the LU factors and the pivots."""
     factors, pivots, _ = _lu(matrix)
     diagonal = factors.diagonal(0, -2, -1)
     return torch.where(pivots == torch.arange(1, pivots.shape[-1] + 1), diagonal, -diagonal), factors, pivots
@@ -125,11 +144,13 @@ def _log_determinant(matrix: Tensor) -> Tuple[Tensor, ...]:
 
 @rewrite("linalg_cholesky_ex")
 def _cholesky(matrix: Tensor, upper: bool = False, check_errors: bool = False) -> Tuple[Tensor, Tensor]:
-    """torch reads one triangle, and shares the gradient between both."""
-    both, read = (matrix + matrix.mT) / 2, (matrix.mT if upper else matrix).detach()
-    rest, columns = read.tril() + read.tril(-1).mT + (both - both.detach()), []
-    for at in _steps(matrix.shape[-1]):
-        column = rest[..., at : at + 1] / rest[..., at : at + 1, at : at + 1].sqrt()
+    """Returns the Cholesky factor and ``info``. Like torch, it reads one triangle and gives both a gradient."""
+    symmetric = (matrix + matrix.mT) / 2
+    values = (matrix.mT if upper else matrix).detach()
+    rest = values.tril() + values.tril(-1).mT + (symmetric - symmetric.detach())
+    columns = []
+    for step in _steps(matrix.shape[-1]):
+        column = rest[..., step : step + 1] / rest[..., step : step + 1, step : step + 1].sqrt()
         columns.append(column)
         rest = rest - column * column.mT
     lower = torch.cat(columns, -1).tril()
@@ -138,9 +159,10 @@ def _cholesky(matrix: Tensor, upper: bool = False, check_errors: bool = False) -
 
 @rewrite("cholesky_solve")
 def _solve_cholesky(sides: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
-    """torch gives the other triangle a gradient too, as if the factor were full."""
+    """Solves a system from its Cholesky factor. Like torch, it gives the factor's other triangle a gradient too."""
     lower = (factor.mT if upper else factor).detach().tril()
     solve = lambda sides: _substitute(lower.mT, _substitute(lower, sides, False), True)
+    # This is zero, and only carries the factor's gradient.
     change = factor - factor.detach()
     change = (change.mT if upper else change) @ lower.mT
     return solve(sides - (change + change.mT) @ solve(sides.detach()))
@@ -155,22 +177,24 @@ def _triangular_solve(
 
 
 def _reflected(matrix: Tensor, vector: Tensor, scale: Tensor) -> Tensor:
+    """Applies the Householder reflection ``I - scale * vector @ vector.mT`` to the matrix."""
     return matrix - scale * vector * (vector.mT @ matrix)
 
 
 @rewrite("geqrf")
 def _reflections(matrix: Tensor) -> Tuple[Tensor, Tensor]:
-    """Householder's, with LAPACK's signs."""
+    """Returns the QR factorization as packed Householder vectors and their scales, with LAPACK's signs."""
     rows, columns = torch.arange(matrix.shape[-2]).unsqueeze(-1), torch.arange(matrix.shape[-1])
     scales: List[Tensor] = []
-    for at in _steps(min(matrix.shape[-2:])):
-        below, first = torch.where(rows > at, matrix[..., at : at + 1], 0), matrix[..., at : at + 1, at : at + 1]
+    for step in _steps(min(matrix.shape[-2:])):
+        below = torch.where(rows > step, matrix[..., step : step + 1], 0)
+        first = matrix[..., step : step + 1, step : step + 1]
         squares = below.square().sum(-2, keepdim=True)
         norm = torch.where(first < 0, 1, -1) * _nonzero(squares + first.square()).sqrt()
         scales.append(torch.where(squares == 0, 0, (norm - first) / norm))
-        vector = below / _nonzero(first - norm) + (rows == at)
-        matrix = torch.where(columns < at, matrix, _reflected(matrix, vector, scales[-1]))
-        matrix = torch.where((rows > at) & (columns == at), vector, matrix)
+        vector = below / _nonzero(first - norm) + (rows == step)
+        matrix = torch.where(columns < step, matrix, _reflected(matrix, vector, scales[-1]))
+        matrix = torch.where((rows > step) & (columns == step), vector, matrix)
     return matrix, torch.cat(scales, -1).squeeze(-2)
 
 
@@ -178,9 +202,9 @@ def _reflections(matrix: Tensor) -> Tuple[Tensor, Tensor]:
 def _product_of_reflections(vectors: Tensor, scales: Tensor, columns: Optional[int] = None) -> Tensor:
     rows = torch.arange(vectors.shape[-2]).unsqueeze(-1)
     product = _eye(vectors, len(rows))[..., : columns or vectors.shape[-1]]
-    for at in reversed(_steps(scales.shape[-1])):
-        vector = torch.where(rows > at, vectors[..., at : at + 1], 0) + (rows == at)
-        product = _reflected(product, vector, scales[..., at, None, None])
+    for step in reversed(_steps(scales.shape[-1])):
+        vector = torch.where(rows > step, vectors[..., step : step + 1], 0) + (rows == step)
+        product = _reflected(product, vector, scales[..., step, None, None])
     return product
 
 
@@ -194,6 +218,7 @@ def _qr(matrix: Tensor, mode: str = "reduced") -> Tuple[Tensor, Tensor]:
 
 @rewrite("linalg_matrix_exp")
 def _exponential(matrix: Tensor) -> Tensor:
+    """Returns the matrix exponential: it scales the matrix down, sums Taylor's series, and squares the sum."""
     norm = matrix.detach().abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
     squarings = norm.clamp(min=1).log2().ceil().clamp(max=_MOST_SQUARINGS)
     small = matrix / squarings.exp2()

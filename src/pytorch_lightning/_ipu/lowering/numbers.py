@@ -1,4 +1,4 @@
-"""Calls whose Python numbers have become inputs of the device, and so arrive as tensors."""
+"""Lowers calls whose Python numbers change from step to step. They are inputs of the device, and arrive as tensors."""
 
 from functools import partial
 from typing import Any, Callable, Dict, Optional
@@ -15,7 +15,7 @@ from .terms import Unsupported
 _REDUCTIONS = ("none", "mean", "sum")
 
 
-def _with_factor(name: str, input: Tensor, other: Any, alpha: Any = 1) -> Tensor:
+def _with_alpha(name: str, input: Tensor, other: Any, alpha: Any = 1) -> Tensor:
     return REWRITES[name](input, other * alpha if isinstance(alpha, Tensor) or alpha != 1 else other)
 
 
@@ -28,7 +28,10 @@ def _dropout(input: Tensor, p: Any, training: bool = True, by_channel: bool = Fa
 
 
 def _channel_dropout(dims: int) -> Callable:
+    """Returns the replacement for ``F.dropout1d``, ``F.dropout2d`` or ``F.dropout3d``."""
+
     def drop(input: Tensor, p: Any, training: bool, inplace: bool) -> Tensor:
+        # `dropout2d` takes an input of three dimensions for a batch too.
         is_batched = input.dim() >= dims + 2 or (dims, input.dim()) == (2, 3)
         return _dropout(input if is_batched else input[None], p, training, True).reshape(input.shape)
 
@@ -36,10 +39,12 @@ def _channel_dropout(dims: int) -> Callable:
 
 
 def _reduction(reduction: str, size_average: Optional[bool], reduce: Optional[bool]) -> int:
-    """The last two are the old way to say it."""
+    """Returns ATen's number for a reduction. ``size_average`` and ``reduce`` are the deprecated way to name it."""
     if size_average is None and reduce is None:
         return _REDUCTIONS.index(reduction)
-    return _REDUCTIONS.index("none" if reduce is False else "sum" if size_average is False else "mean")
+    if reduce is False:
+        return _REDUCTIONS.index("none")
+    return _REDUCTIONS.index("sum" if size_average is False else "mean")
 
 
 def _huber(input: Tensor, target: Tensor, reduction: str, delta: Any, weight: Optional[Tensor] = None) -> Tensor:
@@ -60,9 +65,10 @@ def _triplet(
     if isinstance(p, Tensor):
         raise Unsupported("Its `p` changes from step to step, and a program has one norm. Keep `p` fixed.")
     distance = lambda first, second: torch.linalg.vector_norm(first - second + eps, p, -1)
-    away = distance(anchor, negative)
-    away = torch.minimum(away, distance(positive, negative)) if swap else away
-    return losses.reduced((margin + distance(anchor, positive) - away).clamp(min=0), _reduction(**reduction))
+    to_negative = distance(anchor, negative)
+    if swap:
+        to_negative = torch.minimum(to_negative, distance(positive, negative))
+    return losses.reduced((margin + distance(anchor, positive) - to_negative).clamp(min=0), _reduction(**reduction))
 
 
 def _batch_norm(*args: Any, **kwargs: Any) -> Tensor:
@@ -70,10 +76,10 @@ def _batch_norm(*args: Any, **kwargs: Any) -> Tensor:
     return layers.batch_norm(given.pop("input"), given.pop("weight"), given.pop("bias"), *given.values())
 
 
-#: None of them passes over an argument that it does not know.
-_FORMS: Dict[str, Callable] = {
-    "add": partial(_with_factor, "add"),
-    "sub": partial(_with_factor, "sub"),
+#: Replacements for the functions that accept only a Python number. None of them ignores an unknown argument.
+_TAKING_TENSORS: Dict[str, Callable] = {
+    "add": partial(_with_alpha, "add"),
+    "sub": partial(_with_alpha, "sub"),
     "rsub": lambda input, other, alpha=1: other - input * alpha,
     "addcdiv": REWRITES["addcdiv"],
     "addcmul": REWRITES["addcmul"],
@@ -95,9 +101,9 @@ _FORMS: Dict[str, Callable] = {
 
 
 def call(func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
-    """torch's other functions take a tensor wherever they take a number."""
-    form = _FORMS.get(name.rstrip("_") if not name.startswith("__") else name)
-    if form is None:
+    """Makes a call with tensors in place of some of its numbers. Most of torch's functions accept that as they are."""
+    function = _TAKING_TENSORS.get(name.rstrip("_") if not name.startswith("__") else name)
+    if function is None:
         return func(*args, **kwargs)
-    result = form(*args, **kwargs)
+    result = function(*args, **kwargs)
     return args[0].copy_(result) if name.endswith("_") or kwargs.get("inplace") else result

@@ -1,4 +1,7 @@
-"""Element by element. PopTorch promotes no types, keeps integers integers, and takes no Python bool."""
+"""Rewrites the elementwise operators, and has the helpers for types that all rewrites use.
+
+PopTorch promotes no types, keeps integers integers, and takes no Python bool.
+"""
 
 import math
 from functools import partial, reduce
@@ -12,11 +15,14 @@ from . import core
 from .builder import REWRITES, current, emit, has_gradient, is_constant, rewrite
 from .terms import Unsupported
 
+#: The device computes with these types only after a cast to int32.
 _NARROW = (torch.int8, torch.uint8, torch.int16, torch.bool)
+#: These functions of one operand give an integer for an integer.
 _OF_INTEGERS_TOO = {"abs", "neg", "relu", "sign"}
 
 
 def broadcast(*operands: Any) -> List[int]:
+    """Returns the shape to which the tensors among the operands broadcast."""
     shapes = [each.shape for each in operands if isinstance(each, Tensor)]
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes))
@@ -24,11 +30,13 @@ def broadcast(*operands: Any) -> List[int]:
 
 
 def promoted(first: Any, second: Any) -> torch.dtype:
+    """Returns the type that torch gives the result of two operands, each a tensor or a Python number."""
     with no_dispatch():
         return torch.result_type(first, second)
 
 
 def as_tensor(operand: Any, dtype: torch.dtype) -> Tensor:
+    """Returns a tensor or a Python number as a tensor of the type. A finite number is clamped to a float's range."""
     if isinstance(operand, Tensor):
         return cast(operand, dtype)
     if isinstance(operand, complex):
@@ -39,7 +47,10 @@ def as_tensor(operand: Any, dtype: torch.dtype) -> Tensor:
 
 
 def with_ends_of_float16(tensor: Tensor) -> Tensor:
-    """Puts them in place of the lowest and the largest values of the tensor's own type."""
+    """Returns the tensor with float16's lowest and largest value in place of those of its own type.
+
+    Masks use these values, which a plain cast would turn into infinities.
+    """
     if tensor.dtype == torch.half:
         return tensor
     is_end = tensor.isfinite() & (tensor.abs() >= torch.finfo(tensor.dtype).max / 2)
@@ -47,6 +58,7 @@ def with_ends_of_float16(tensor: Tensor) -> Tensor:
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the tensor in the given type. That may be the tensor itself."""
     if dtype == torch.half and tensor.is_floating_point() and is_constant(tensor):
         return with_ends_of_float16(tensor).to(dtype)
     if tensor.dtype == dtype or is_constant(tensor):
@@ -55,7 +67,10 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The device holds bfloat16 in float32. Veltkamp's splitting keeps its 8 leading bits."""
+    """Casts a tensor, and rounds it as torch would if the type is bfloat16.
+
+    The device holds bfloat16 in float32. Veltkamp's splitting keeps the 8 leading bits.
+    """
     if dtype != torch.bfloat16 or is_constant(tensor):
         return cast(tensor, dtype)
     wide = cast(tensor, torch.float)
@@ -65,15 +80,20 @@ def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def real(tensor: Tensor) -> Tensor:
+    """Returns a floating-point tensor as it is, and any other in float32."""
     return tensor if tensor.is_floating_point() else cast(tensor, torch.float)
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """For a sum of many elements. PopART keeps that, and the count of a mean, in the operand's type."""
+    """Returns a float16 tensor in float32, and any other as it is.
+
+    Use it before summing many elements: PopART keeps a sum, and the count of a mean, in the operand's type.
+    """
     return cast(tensor, torch.float) if tensor.dtype == torch.half else tensor
 
 
 def copy_of(tensor: Tensor) -> Tensor:
+    """Returns a tensor with the same values and a storage of its own. The device copies nothing for that."""
     return tensor.clone() if is_constant(tensor) else current().tensor(current().term(tensor))
 
 
@@ -84,7 +104,7 @@ def _clone(tensor: Tensor, *size: Any, **_: Any) -> Tensor:
 
 @rewrite("view")
 def _view(tensor: Tensor, size: Any) -> Any:
-    """The strides here are not always torch's."""
+    """Returns a view, or a copy if the strides allow none. The builder's strides are not always those of the step."""
     try:
         with no_dispatch():
             return tensor.view(size)
@@ -105,9 +125,8 @@ def _detach(tensor: Tensor) -> Any:
 @rewrite("copy_ fill_")
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     source = as_tensor(source, target.dtype)
-    return current().write(
-        target, source.reshape(source.shape[max(source.dim() - target.dim(), 0) :]).expand(target.shape)
-    )
+    extra_dims = max(source.dim() - target.dim(), 0)  # torch allows leading dimensions of size one
+    return current().write(target, source.reshape(source.shape[extra_dims:]).expand(target.shape))
 
 
 @rewrite("zero_")
@@ -116,6 +135,7 @@ def _zero(target: Tensor) -> Tensor:
 
 
 def _unary(name: str, tensor: Tensor, decimals: int = 0) -> Tensor:
+    """Lowers a function of ``core.UNARY`` for an operand of any type. Only ``round`` takes ``decimals``."""
     if decimals:
         return (tensor * 10.0**decimals).round() / 10.0**decimals
     if name == "round":  # Poplar rounds halves away from zero
@@ -137,11 +157,18 @@ REWRITES.update({name: partial(_unary, name) for name in core.UNARY})
 
 
 def _fits_half(operand: Any) -> bool:
-    return isinstance(operand, Tensor) or not 0 < abs(operand) < math.inf or 6e-5 < abs(operand) < 65504
+    """Tells whether an operand is a tensor, or a number that neither overflows nor underflows in float16."""
+    if isinstance(operand, Tensor):
+        return True
+    is_ordinary = 0 < abs(operand) < math.inf  # float16 has zero, the infinities and NaN too
+    return not is_ordinary or 6e-5 < abs(operand) < 65504
 
 
 def _aligned(first: Any, second: Any, dtype: torch.dtype) -> Tuple[Tensor, Tensor]:
-    """In the type that the device computes in. torch takes a Python number or a scalar at its own precision."""
+    """Returns both operands as tensors of the type in which the device computes a result of ``dtype``.
+
+    That is float32 for float16 if a Python number or a scalar needs it, since torch takes those at their own precision.
+    """
     has_wide_scalar = any(
         isinstance(each, Tensor) and not each.dim() and each.dtype != dtype for each in (first, second)
     )
@@ -152,6 +179,7 @@ def _aligned(first: Any, second: Any, dtype: torch.dtype) -> Tuple[Tensor, Tenso
 
 
 def binary(name: str, first: Any, second: Any, dtype: Optional[torch.dtype] = None) -> Tensor:
+    """Emits an operator of the core on two operands, after promoting them as torch does, or to ``dtype``."""
     dtype = dtype or promoted(first, second)
     first, second = _aligned(first, second, dtype)
     if name in core.COMPARISONS:
@@ -185,7 +213,9 @@ def _div(first: Any, second: Any, rounding_mode: Optional[str] = None) -> Tensor
             return ((first - torch.remainder(first, second)) / second).round().detach()
         quotient = binary("div", first, second, dtype if dtype.is_floating_point else torch.float)
         return quotient if rounding_mode is None else quotient.trunc()
-    return binary("div_integers", first - torch.remainder(first, second) if rounding_mode == "floor" else first, second)
+    if rounding_mode == "floor":
+        first = first - torch.remainder(first, second)
+    return binary("div_integers", first, second)
 
 
 @rewrite("floor_divide")
@@ -205,6 +235,7 @@ def _fmod(first: Any, second: Any) -> Tensor:
     rest = binary("fmod", first, second)
     if not has_gradient(first, second):
         return rest
+    # The core's `fmod` has no gradient, so an equal expression provides it.
     slope = first - ((first - rest) / second).round() * second
     return rest + (slope - slope.detach())
 
@@ -218,19 +249,18 @@ def _remainder(first: Any, second: Any) -> Tensor:
 @rewrite("pow")
 def _pow(base: Any, exponent: Any) -> Tensor:
     dtype = promoted(base, exponent)
-    if not isinstance(exponent, Tensor) and (exponent in (0, 1, 2, 3) or not dtype.is_floating_point):
-        return (
-            copy_of(reduce(torch.mul, [cast(base, dtype)] * int(exponent)))
-            if exponent
-            else torch.ones_like(base, dtype=dtype)
-        )
+    if not isinstance(exponent, Tensor):
+        if exponent == 0:
+            return torch.ones_like(base, dtype=dtype)
+        if exponent in (1, 2, 3) or not dtype.is_floating_point:
+            return copy_of(reduce(torch.mul, [cast(base, dtype)] * int(exponent)))
     if not dtype.is_floating_point:
         return cast(binary("pow", base, exponent, torch.float).round(), dtype)
     base, exponent = as_tensor(base, dtype), as_tensor(exponent, dtype)
     if has_gradient(exponent):  # its gradient has the logarithm of the base
         is_zero = base == 0
-        fixed = binary("pow", base.detach(), exponent.detach())
-        return torch.where(is_zero, fixed, binary("pow", torch.where(is_zero, 1, base), exponent))
+        detached = binary("pow", base.detach(), exponent.detach())
+        return torch.where(is_zero, detached, binary("pow", torch.where(is_zero, 1, base), exponent))
     return binary("pow", base, exponent)
 
 
@@ -251,7 +281,7 @@ def _masked_fill(tensor: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 
 def _extreme(name: str, is_beyond: Callable, first: Tensor, second: Tensor) -> Tensor:
-    """At a tie, torch gives each operand half of the gradient."""
+    """Returns the elementwise maximum or minimum. At a tie each operand gets half of the gradient, as in torch."""
     if not has_gradient(first, second):
         return binary(name, first, second)
     return where(is_beyond(first, second), first, where(is_beyond(second, first), second, first / 2 + second / 2))
@@ -272,12 +302,10 @@ def _clamp_max(tensor: Tensor, max: Any) -> Tensor:
 
 
 def _logical(name: str, first: Tensor, second: Any) -> Tensor:
-    operands = cast(first, torch.bool), as_tensor(second, torch.bool)
-    return (
-        operands[0] != operands[1]
-        if name == "xor"
-        else emit(f"logical_{name}", operands, broadcast(*operands), torch.bool)
-    )
+    first, second = cast(first, torch.bool), as_tensor(second, torch.bool)
+    if name == "xor":
+        return first != second
+    return emit(f"logical_{name}", [first, second], broadcast(first, second), torch.bool)
 
 
 def _bitwise(name: str, first: Any, second: Any) -> Tensor:
@@ -313,14 +341,16 @@ def _isinf(tensor: Tensor) -> Tensor:
 @rewrite("atan2")
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
     y, x = real(y), real(x)
-    is_steep, side = y.abs() > x.abs(), where(y < 0, -math.pi, math.pi)
+    is_steep = y.abs() > x.abs()
+    side = where(y < 0, -math.pi, math.pi)
     angle = (where(is_steep, x, y) / where(is_steep, y, where(x == 0, 1, x))).atan()
     return where(is_steep, side / 2 - angle, where(x < 0, angle + side, angle)).to(promoted(y, x))
 
 
 def _logaddexp(base: float, first: Tensor, second: Tensor) -> Tensor:
     shift = torch.maximum(first.detach(), second.detach())
-    shift, scale = where(shift.isinf(), 0, shift), math.log(base)
+    shift = where(shift.isinf(), 0, shift)
+    scale = math.log(base)
     return (((first - shift) * scale).exp() + ((second - shift) * scale).exp()).log() / scale + shift
 
 

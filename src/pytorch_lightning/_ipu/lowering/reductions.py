@@ -1,5 +1,8 @@
-"""Along dimensions. Indices come from the detached operand, and values by gathering: PopART cannot differentiate an
-operator if one of its outputs has no gradient."""
+"""Rewrites the operators that reduce, sort or scan along dimensions.
+
+PopART cannot derive an operator if one of its outputs has no gradient. So indices come from the detached operand, and
+the values are gathered with them.
+"""
 
 import math
 from functools import partial
@@ -13,24 +16,29 @@ from .pointwise import cast, copy_of, real, widened
 
 
 def axis(tensor: Tensor, dim: int) -> int:
+    """Returns ``dim`` counted from the front."""
     return dim % max(tensor.dim(), 1)
 
 
 def _axes(tensor: Tensor, dim: Any) -> List[int]:
+    """Returns the dimensions that a reduction's ``dim`` names, in order. ``None`` and an empty list name all."""
     dims = [dim] if isinstance(dim, int) else dim or range(tensor.dim())
     return sorted(axis(tensor, each) for each in dims) if tensor.dim() else []
 
 
 def _count(tensor: Tensor, dim: Any) -> int:
+    """Returns how many elements go into each result of a reduction."""
     return torch.Size([tensor.shape[each] for each in _axes(tensor, dim)]).numel()
 
 
 def _squeezed(kept: Tensor, tensor: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    """Removes the reduced dimensions from ``kept``, which is a reduction of ``tensor``, unless ``keepdim`` is set."""
     dims = _axes(tensor, dim)
     return kept if keepdim else kept.reshape([size for each, size in enumerate(kept.shape) if each not in dims])
 
 
 def _reduce(name: str, tensor: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    """Emits the named reduction of the core, over those of the dimensions that have more than one element."""
     dims = [each for each in _axes(tensor, dim) if tensor.shape[each] > 1]
     shape = [1 if each in dims else size for each, size in enumerate(tensor.shape)]
     kept = emit(name, [tensor, dims, True], shape, tensor.dtype) if dims else copy_of(tensor)
@@ -38,6 +46,7 @@ def _reduce(name: str, tensor: Tensor, dim: Any, keepdim: bool) -> Tensor:
 
 
 def _summable(tensor: Tensor, dtype: Optional[torch.dtype]) -> Tensor:
+    """Returns the tensor in the type in which torch sums it. Integers and booleans become int64."""
     tensor = cast(tensor, dtype or tensor.dtype)
     return tensor if tensor.is_floating_point() else cast(tensor, torch.long)
 
@@ -55,46 +64,44 @@ def _mean(tensor: Tensor, dim: Any = None, keepdim: bool = False, dtype: Optiona
 
 
 def _extreme(name: str, tensor: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    """torch shares the gradient among ties, and PopART gives each all of it."""
-    best = cast(
-        _reduce(name, tensor.detach() if tensor.is_floating_point() else cast(tensor, torch.long), dim, True),
-        tensor.dtype,
-    )
+    """Lowers ``amax`` or ``amin``. Ties share the gradient as in torch, whereas PopART would give each all of it."""
+    values = tensor.detach() if tensor.is_floating_point() else cast(tensor, torch.long)
+    best = cast(_reduce(name, values, dim, True), tensor.dtype)
     if has_gradient(tensor):
         is_best = (tensor == best) & ~best.isinf()
         dims = _axes(tensor, dim)
-        nothing = torch.where(is_best, tensor - tensor.detach(), 0).sum(dims, True)
-        best = best + cast(widened(nothing) / is_best.sum(dims, True).clamp(min=1), tensor.dtype)
+        zero_with_gradient = torch.where(is_best, tensor - tensor.detach(), 0).sum(dims, True)
+        best = best + cast(widened(zero_with_gradient) / is_best.sum(dims, True).clamp(min=1), tensor.dtype)
     return _squeezed(best, tensor, dim, keepdim)
 
 
-def _position(name: str, tensor: Tensor, dim: Optional[int] = None, keepdim: bool = False) -> Tensor:
+def _arg_extreme(name: str, tensor: Tensor, dim: Optional[int] = None, keepdim: bool = False) -> Tensor:
+    """Lowers ``argmax`` or ``argmin``."""
     if dim is None or not tensor.dim():
-        return _position(name, tensor.reshape(-1), 0).reshape([1] * tensor.dim() * keepdim)
+        return _arg_extreme(name, tensor.reshape(-1), 0).reshape([1] * tensor.dim() if keepdim else [])
     dim = axis(tensor, dim)
     shape = [1 if each == dim else size for each, size in enumerate(tensor.shape)]
     wide = tensor if tensor.is_floating_point() else cast(tensor, torch.long)
     return _squeezed(emit(name, [wide, dim, True], shape, torch.long), tensor, dim, keepdim)
 
 
-def _at(tensor: Tensor, dim: int, indices: Tensor, keepdim: bool) -> Tuple[Tensor, Tensor]:
+def _values_and_indices(tensor: Tensor, dim: int, indices: Tensor, keepdim: bool) -> Tuple[Tensor, Tensor]:
+    """Returns the tensor's values at ``indices`` along ``dim``, and the indices."""
     return _squeezed(tensor.gather(dim, indices), tensor, dim, keepdim), _squeezed(indices, tensor, dim, keepdim)
 
 
-def _best(name: str, tensor: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def _max_or_min(name: str, tensor: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     if dim is None:
         return _extreme(f"a{name}", tensor)
-    return (
-        NotImplemented
-        if isinstance(dim, Tensor)
-        else _at(tensor, dim, _position(f"arg{name}", tensor, dim, True), keepdim)
-    )
+    if isinstance(dim, Tensor):  # the elementwise overload, which torch turns into `maximum` or `minimum`
+        return NotImplemented
+    return _values_and_indices(tensor, dim, _arg_extreme(f"arg{name}", tensor, dim, True), keepdim)
 
 
 for _name in ("max", "min"):
-    REWRITES[_name] = partial(_best, _name)
+    REWRITES[_name] = partial(_max_or_min, _name)
     REWRITES[f"a{_name}"] = partial(_extreme, f"a{_name}")
-    REWRITES[f"arg{_name}"] = partial(_position, f"arg{_name}")
+    REWRITES[f"arg{_name}"] = partial(_arg_extreme, f"arg{_name}")
 
 
 @rewrite("topk")
@@ -104,25 +111,31 @@ def _topk(tensor: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: b
     dim = axis(tensor, dim)
     shape = [k if each == dim else size for each, size in enumerate(tensor.shape)]
     wide = tensor if tensor.is_floating_point() else cast(tensor, torch.long)
-    return _at(tensor, dim, emit("top_indices", [wide, k, dim, largest], shape, torch.long), True)
+    return _values_and_indices(tensor, dim, emit("top_indices", [wide, k, dim, largest], shape, torch.long), True)
 
 
 @rewrite("sort")
 def _sort(tensor: Tensor, dim: int = -1, descending: bool = False, stable: Optional[bool] = None) -> Any:
-    """On the CPU every sort is stable. Each element's rank is the number of those that come before it."""
+    """Sorts floats by ``topk``, unless a stable order is asked for. Integers always get one, as on the CPU.
+
+    For a stable order, each element's rank is the number of those that come before it.
+    """
     if not tensor.dim() or (tensor.is_floating_point() and not stable):
         return _topk(tensor, tensor.shape[dim] if tensor.dim() else 1, dim, descending)
     rows = tensor.detach().transpose(dim, -1)
-    own, other, order = rows.unsqueeze(-1), rows.unsqueeze(-2), torch.arange(rows.shape[-1])
-    ranks = ((other > own if descending else other < own) | ((other == own) & (order < order.unsqueeze(1)))).sum(-1)
+    own, other = rows.unsqueeze(-1), rows.unsqueeze(-2)
+    order = torch.arange(rows.shape[-1])
+    comes_before = other > own if descending else other < own
+    is_earlier_tie = (other == own) & (order < order.unsqueeze(1))
+    ranks = (comes_before | is_earlier_tie).sum(-1)
     indices = torch.zeros_like(ranks).scatter(-1, ranks, order.expand_as(ranks))
-    return _at(tensor, dim, indices.transpose(dim, -1), True)
+    return _values_and_indices(tensor, dim, indices.transpose(dim, -1), True)
 
 
 @rewrite("kthvalue")
 def _kthvalue(tensor: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Tuple[Tensor, Tensor]:
     indices = _topk(tensor, k, dim, largest=False)[1]
-    return _at(tensor, dim, indices.narrow(dim, k - 1, 1) if tensor.dim() else indices, keepdim)
+    return _values_and_indices(tensor, dim, indices.narrow(dim, k - 1, 1) if tensor.dim() else indices, keepdim)
 
 
 @rewrite("median")
@@ -139,7 +152,7 @@ def _median_of_numbers(tensor: Tensor, dim: Optional[int] = None, keepdim: bool 
         return median if dim is None else (median, index)
     order = _sort(torch.where(tensor.isnan(), math.inf, tensor), dim)[1]
     middle = ((~tensor.isnan()).sum(dim, True) - 1).clamp(min=0) // 2
-    return _at(tensor, dim, order.gather(dim, middle), keepdim)
+    return _values_and_indices(tensor, dim, order.gather(dim, middle), keepdim)
 
 
 @rewrite("histc")
@@ -148,10 +161,9 @@ def _histogram(tensor: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> 
     if low == high:
         spread = (values.min() == values.max()).to(tensor.dtype)
         low, high = values.min() - spread, values.max() + spread
-    places = ((values - low) * bins / (high - low)).clamp(0, bins - 1).long()
-    return torch.zeros(bins, dtype=tensor.dtype).scatter_add(
-        0, places, ((values >= low) & (values <= high)).to(tensor.dtype)
-    )
+    bin_numbers = ((values - low) * bins / (high - low)).clamp(0, bins - 1).long()
+    is_counted = (values >= low) & (values <= high)
+    return torch.zeros(bins, dtype=tensor.dtype).scatter_add(0, bin_numbers, is_counted.to(tensor.dtype))
 
 
 @rewrite("any")
@@ -166,7 +178,7 @@ def _all(tensor: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 
 def _root(tensor: Tensor, power: float = 2) -> Tensor:
-    """At zero, torch gives a norm the gradient zero."""
+    """Returns the root of the given power, with the gradient zero at zero, as torch's norms have it."""
     safe = torch.where(tensor == 0, 1, tensor) if has_gradient(tensor) else tensor
     root = safe.sqrt() if power == 2 else safe.pow(1 / power)
     return root if safe is tensor else torch.where(tensor == 0, 0, root)
@@ -175,26 +187,29 @@ def _root(tensor: Tensor, power: float = 2) -> Tensor:
 def _variance(tensor: Tensor, *args: Any, correction: Any = None, keepdim: bool = False) -> Any:
     if len(args) > 1 or (args and isinstance(args[0], bool)):  # the overloads with `unbiased`
         return NotImplemented
-    dim, wide = args[0] if args else None, cast(tensor, torch.float)
+    dim = args[0] if args else None
+    wide = cast(tensor, torch.float)
     deviations = wide - _mean(wide, dim, True)
     freedom = max(_count(tensor, dim) - (1 if correction is None else correction), 0)
     return _sum(deviations * deviations, dim, keepdim) / freedom
 
 
-def _spread(takes_root: bool, with_mean: bool, tensor: Tensor, *args: Any, **settings: Any) -> Any:
+def _var_or_std(tensor: Tensor, *args: Any, takes_root: bool, with_mean: bool, **settings: Any) -> Any:
     spread = _variance(tensor, *args, **settings)
     if spread is NotImplemented:
         return spread
     spread = cast(_root(spread) if takes_root else spread, tensor.dtype)
-    return (spread, _mean(tensor, args[0] if args else None, settings.get("keepdim", False))) if with_mean else spread
+    if not with_mean:
+        return spread
+    dim = args[0] if args else None
+    return spread, _mean(tensor, dim, settings.get("keepdim", False))
 
 
 REWRITES.update(
-    {
-        f"{name}{'_mean' * mean}": partial(_spread, name == "std", mean)
-        for name in ("std", "var")
-        for mean in (False, True)
-    }
+    std=partial(_var_or_std, takes_root=True, with_mean=False),
+    std_mean=partial(_var_or_std, takes_root=True, with_mean=True),
+    var=partial(_var_or_std, takes_root=False, with_mean=False),
+    var_mean=partial(_var_or_std, takes_root=False, with_mean=True),
 )
 
 
@@ -226,7 +241,7 @@ def _logsumexp(tensor: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 
 @rewrite("cumsum")
 def _cumsum(tensor: Tensor, dim: int, dtype: Optional[torch.dtype] = None) -> Tensor:
-    """PopART multiplies by a triangle, which is float32."""
+    """Sums floats in float32, since PopART multiplies them by a triangle of that type. Integers are scanned."""
     tensor = _summable(tensor, dtype)
     if tensor.is_floating_point() and tensor.dim():
         wide = widened(tensor)
@@ -235,26 +250,30 @@ def _cumsum(tensor: Tensor, dim: int, dtype: Optional[torch.dtype] = None) -> Te
 
 
 def _scan(combine: Callable, tensor: Tensor, dim: int) -> Tensor:
-    size, reach = _count(tensor, dim), 1
+    """Returns the running result of ``combine`` along ``dim``, in rounds that each reach twice as far."""
+    size = _count(tensor, dim)
+    reach = 1
     while reach < size:
         later = combine(tensor.narrow(dim, 0, size - reach), tensor.narrow(dim, reach, size - reach))
-        tensor, reach = torch.cat([tensor.narrow(dim, 0, reach), later], dim), 2 * reach
+        tensor = torch.cat([tensor.narrow(dim, 0, reach), later], dim)
+        reach *= 2
     return copy_of(tensor)
 
 
 def _running_best(combine: Callable, tensor: Tensor, dim: int) -> Tuple[Tensor, Tensor]:
+    """Lowers ``cummax`` or ``cummin``. Each index is that of the latest element which equals the best so far."""
     if not tensor.dim():
         return _topk(tensor, 1)
     order = torch.arange(tensor.shape[dim]).view(
         [-1 if each == axis(tensor, dim) else 1 for each in range(tensor.dim())]
     )
     is_record = tensor == _scan(combine, tensor.detach(), dim)
-    return _at(tensor, dim, _scan(torch.maximum, torch.where(is_record, order, 0), dim), True)
+    return _values_and_indices(tensor, dim, _scan(torch.maximum, torch.where(is_record, order, 0), dim), True)
 
 
 @rewrite("prod")
 def _prod(tensor: Tensor, dim: Optional[int] = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    """In halves, which has the right gradient at zeros too."""
+    """Multiplies one half by the other until one element is left, which gives the right gradient at zeros too."""
     if dim is None or not tensor.dim():
         return _prod(tensor.reshape(-1), 0, dtype=dtype)
     product = _summable(tensor, dtype)

@@ -1,4 +1,7 @@
-"""Pooling, resizing and padding. What is linear in each dimension becomes a constant matrix, which torch works out."""
+"""Rewrites pooling, resizing and padding.
+
+An operator that is linear along each dimension becomes a constant matrix, which torch's own operator works out.
+"""
 
 import itertools
 import math
@@ -14,15 +17,22 @@ from .indexing import along
 from .terms import Unsupported
 
 aten = torch.ops.aten
+# These are ATen's numbers for the modes of `grid_sample`.
+_BILINEAR, _NEAREST, _BICUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-def _for_each(setting: Any, dims: int) -> List[int]:
+def _per_dimension(setting: Any, dims: int) -> List[int]:
+    """Returns a setting, such as a stride, as a list with an entry for each of ``dims`` dimensions."""
     setting = [setting] if isinstance(setting, int) else list(setting)
     return setting * (dims // len(setting))
 
 
-def _mixed(tensor: Tensor, dim: int, matrix: Tensor) -> Tensor:
-    """``matrix`` has a row for each element along ``dim``, and a column for each of the result."""
+def _times_matrix(tensor: Tensor, dim: int, matrix: Tensor) -> Tensor:
+    """Multiplies the tensor along ``dim`` by a constant matrix, with a cheaper operator if the matrix allows it.
+
+    ``matrix`` has a row for each element along ``dim``, and a column for each element of the result.
+    """
     size, count = matrix.shape
     if size == 1:
         return tensor.expand([count if each == dim else size for each, size in enumerate(tensor.shape)])
@@ -39,24 +49,29 @@ def _mixed(tensor: Tensor, dim: int, matrix: Tensor) -> Tensor:
 
 
 def _separably(tensor: Tensor, dims: int, apply: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """``apply`` does to an example what is asked for along one of the last ``dims`` dimensions."""
+    """Lowers an operator that is linear along each of the last ``dims`` dimensions, one dimension at a time.
+
+    ``apply(example, position)`` runs torch's operator along one of them. On an identity matrix, that gives its matrix.
+    """
     for position in range(dims):
         dim = tensor.dim() - dims + position
         size = tensor.shape[dim]
         # The other dimensions have two elements, since torch treats a single one in its own way.
         example = torch.eye(size).reshape(size, 1, *(size if each == position else 1 for each in range(dims)))
         example = example.expand(size, 1, *(size if each == position else 2 for each in range(dims))).contiguous()
-        tensor = _mixed(tensor, dim, apply(example, position).movedim(2 + position, 1).flatten(2)[:, :, 0])
+        tensor = _times_matrix(tensor, dim, apply(example, position).movedim(2 + position, 1).flatten(2)[:, :, 0])
     return tensor
 
 
 def _only(settings: Sequence[Any], position: int, others: Any) -> List[Any]:
+    """Returns the settings with ``others`` in place of all but the one at ``position``."""
     return [setting if each == position else others for each, setting in enumerate(settings)]
 
 
 def _resize(name: str, tensor: Tensor, size: Optional[List[int]], *settings: Any) -> Any:
     if size is None:  # this overload works out the size from the scales, and calls the other
         return NotImplemented
+    # The settings are `align_corners`, if the operator has it, and then the scales that were given.
     flags = [each for each in settings if isinstance(each, bool)]
     scales = [*settings[len(flags) :], *[None] * len(size)][: len(size)]
     resize = getattr(aten, name).default
@@ -100,66 +115,79 @@ for _dims in (1, 2, 3):
     REWRITES[f"replication_pad{_dims}d"] = partial(_pad, "replicate")
 
 
-class _Windows:
-    """Where a kernel lies on the last dimensions of a tensor."""
+class _KernelPositions:
+    """The positions that a sliding kernel takes on the last dimensions of a tensor, whose sizes are ``shape``."""
 
-    def __init__(self, shape: Sequence[int], kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> None:
+    def __init__(
+        self, shape: Sequence[int], kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    ) -> None:
         dims = len(shape)
-        self.kernel, self.padding, self.dilation = (_for_each(each, dims) for each in (kernel, padding, dilation))
-        self.stride = _for_each(stride or kernel, dims)
-        self.counts: List[int] = []
-        self.widths: List[int] = []  #: as `F.pad` takes them
+        self.kernel, self.padding, self.dilation = (_per_dimension(each, dims) for each in (kernel, padding, dilation))
+        self.stride = _per_dimension(stride or kernel, dims)
+        self.counts: List[int] = []  #: the number of positions along each dimension, which is the result's size
+        self.widths: List[int] = []  #: the padding that they need, as `F.pad` takes it
         for size, length, step, pad, gap in zip(shape, self.kernel, self.stride, self.padding, self.dilation):
             reach = gap * (length - 1) + 1
-            count = (size + 2 * pad - reach + (step - 1) * ceil) // step + 1
-            count -= ceil and (count - 1) * step >= size + pad
+            room = size + 2 * pad - reach
+            count = (room + step - 1 if ceil_mode else room) // step + 1
+            if ceil_mode and (count - 1) * step >= size + pad:  # no window may start in the padding at the end
+                count -= 1
             self.counts.append(count)
             self.widths = [pad, max((count - 1) * step + reach - size - pad, 0), *self.widths]
 
     def slices(self) -> List[Tuple[Any, ...]]:
-        """For each place in the kernel, what it meets of the padded tensor."""
-        places = itertools.product(*(range(0, length * gap, gap) for length, gap in zip(self.kernel, self.dilation)))
-        return [
-            (
-                ...,
-                *(
-                    slice(start, start + (count - 1) * step + 1, step)
-                    for start, count, step in zip(place, self.counts, self.stride)
-                ),
-            )
-            for place in places
-        ]
+        """Returns an index for each element of the kernel, which picks all that it meets of the padded tensor."""
+        offsets = [range(0, length * gap, gap) for length, gap in zip(self.kernel, self.dilation)]
+        indices = []
+        for starts in itertools.product(*offsets):
+            runs = zip(starts, self.counts, self.stride)
+            indices.append((..., *(slice(start, start + (count - 1) * step + 1, step) for start, count, step in runs)))
+        return indices
 
     def stacked(self, tensor: Tensor, fill: float, dim: int) -> Tensor:
+        """Pads the tensor with ``fill``, and returns the elements of every window along a new dimension ``dim``."""
         padded = F.pad(tensor, self.widths, value=fill)
         return torch.stack([padded[each] for each in self.slices()], dim)
 
 
 def _batched(pool: Callable, dims: int, tensor: Tensor) -> Tensor:
+    """Applies ``pool``, which needs a batch dimension, to a tensor that may lack one."""
     return pool(tensor) if tensor.dim() == dims + 2 else pool(tensor.unsqueeze(0)).squeeze(0)
 
 
-def max_pool_with_indices(
-    dims: int, tensor: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+def _max_pool_with_indices(
+    dims: int,
+    tensor: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
 ) -> Tuple[Tensor, Tensor]:
     shape = tensor.shape[-dims:]
-    windows = _Windows(shape, kernel, stride, padding, dilation, ceil)
+    windows = _KernelPositions(shape, kernel, stride, padding, dilation, ceil_mode)
     values, best = windows.stacked(tensor, -math.inf, -1).max(-1, keepdim=True)
-    places = windows.stacked(torch.arange(shape.numel()).view(shape), 0, -1)
-    return values.squeeze(-1), places.expand(*best.shape[:-1], -1).gather(-1, best).squeeze(-1)
+    positions = windows.stacked(torch.arange(shape.numel()).view(shape), 0, -1)
+    return values.squeeze(-1), positions.expand(*best.shape[:-1], -1).gather(-1, best).squeeze(-1)
 
 
 def _max_pool(
-    dims: int, tensor: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+    dims: int,
+    tensor: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
 ) -> Tensor:
-    windows = _Windows(tensor.shape[-dims:], kernel, stride, padding, dilation, ceil)
-    if current().spells_out:
+    windows = _KernelPositions(tensor.shape[-dims:], kernel, stride, padding, dilation, ceil_mode)
+    if current().avoids_fused_operators:
         stacked = windows.stacked(tensor, -math.inf, -1)
         return torch.where(stacked.argmax(-1, keepdim=True) == torch.arange(stacked.shape[-1]), stacked, 0).sum(-1)
     if set(windows.dilation) != {1} or not tensor.is_floating_point():
-        return max_pool_with_indices(dims, tensor, kernel, stride, padding, dilation, ceil)[0]
+        return _max_pool_with_indices(dims, tensor, kernel, stride, padding, dilation, ceil_mode)[0]
     padding = windows.padding
-    if ceil:
+    if ceil_mode:
         tensor, padding = F.pad(tensor, windows.widths, value=-math.inf), [0] * dims
     pool = lambda batch: emit(
         "max_pool", [batch, windows.kernel, windows.stride, padding], [*batch.shape[:2], *windows.counts], batch.dtype
@@ -168,33 +196,38 @@ def _max_pool(
 
 
 def _avg_pool(
-    dims: int, tensor: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, ceil: bool = False, *rest: Any
+    dims: int, tensor: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False, *rest: Any
 ) -> Tensor:
-    """The device averages whole windows, and a constant makes up for any other divisor."""
-    windows = _Windows(tensor.shape[-dims:], kernel, stride, padding, 1, ceil)
+    """Lowers average pooling. The device averages whole windows, and a constant corrects for any other divisor."""
+    windows = _KernelPositions(tensor.shape[-dims:], kernel, stride, padding, 1, ceil_mode)
     pool = lambda batch: emit(
         "avg_pool", [batch, windows.kernel, windows.stride], [*batch.shape[:2], *windows.counts], batch.dtype
     )
     pooled = _batched(pool, dims, F.pad(tensor, windows.widths))
-    ones, reference = torch.ones(1, 1, *tensor.shape[-dims:]), getattr(aten, f"avg_pool{dims}d")
-    wanted = reference(ones, windows.kernel, windows.stride, windows.padding, ceil, *rest)
+    reference = getattr(aten, f"avg_pool{dims}d")
+    ones = torch.ones(1, 1, *tensor.shape[-dims:])
+    wanted = reference(ones, windows.kernel, windows.stride, windows.padding, ceil_mode, *rest)
     factors = (wanted / reference(F.pad(ones, windows.widths), windows.kernel, windows.stride))[0, 0]
     return pooled if bool((factors == 1).all()) else pooled * factors.to(tensor.dtype)
 
 
 def _adaptive_max_pool(tensor: Tensor, size: List[int]) -> Tuple[Tensor, Tensor]:
-    shape, places = tensor.shape[-len(size) :], torch.zeros((1,) * 2 * len(size), dtype=torch.long)
+    """Gathers the elements of every window with a constant index, and returns their maxima and indices."""
+    shape = tensor.shape[-len(size) :]
+    # For each dimension, the index has one dimension that counts the windows and one that runs through a window.
+    positions = torch.zeros([1] * (2 * len(size)), dtype=torch.long)
     for position, (length, count) in enumerate(zip(shape, size)):
-        starts, ends = torch.arange(count) * length // count, (torch.arange(1, count + 1) * length + count - 1) // count
+        starts = torch.arange(count) * length // count
+        ends = (torch.arange(1, count + 1) * length + count - 1) // count
         offsets = torch.arange(int((ends - starts).max()))  # a shorter window repeats its last element
         own = torch.minimum(
-            along(starts, position, places) + along(offsets, len(size) + position, places),
-            along(ends - 1, position, places),
+            along(starts, position, positions) + along(offsets, len(size) + position, positions),
+            along(ends - 1, position, positions),
         )
-        places = places * length + own
-    places = places.flatten(len(size))
-    values, best = tensor.flatten(-len(size))[..., places].max(-1, keepdim=True)
-    return values.squeeze(-1), places.expand(*best.shape[:-1], -1).gather(-1, best).squeeze(-1)
+        positions = positions * length + own
+    positions = positions.flatten(len(size))
+    values, best = tensor.flatten(-len(size))[..., positions].max(-1, keepdim=True)
+    return values.squeeze(-1), positions.expand(*best.shape[:-1], -1).gather(-1, best).squeeze(-1)
 
 
 def _max_unpool(tensor: Tensor, indices: Tensor, size: List[int], *_: Any) -> Tensor:
@@ -204,7 +237,7 @@ def _max_unpool(tensor: Tensor, indices: Tensor, size: List[int], *_: Any) -> Te
 
 for _dims in (1, 2, 3):
     REWRITES[f"max_pool{_dims}d"] = partial(_max_pool, _dims)
-    REWRITES[f"max_pool{_dims}d_with_indices"] = partial(max_pool_with_indices, _dims)
+    REWRITES[f"max_pool{_dims}d_with_indices"] = partial(_max_pool_with_indices, _dims)
 for _dims in (2, 3):
     REWRITES[f"avg_pool{_dims}d"] = partial(_avg_pool, _dims)
     REWRITES.update({f"adaptive_max_pool{_dims}d": _adaptive_max_pool, f"max_unpool{_dims}d": _max_unpool})
@@ -212,16 +245,16 @@ for _dims in (2, 3):
 
 @rewrite("im2col")
 def _unfold(tensor: Tensor, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
-    stacked = _Windows(tensor.shape[-2:], kernel, stride, padding, dilation, False).stacked(tensor, 0, -3)
+    stacked = _KernelPositions(tensor.shape[-2:], kernel, stride, padding, dilation, False).stacked(tensor, 0, -3)
     return stacked.flatten(-4, -3).flatten(-2)
 
 
 @rewrite("col2im")
 def _fold(columns: Tensor, size: List[int], *settings: Any) -> Tensor:
     area = math.prod(size)
-    places = _unfold(torch.arange(1, area + 1).view(1, *size), *settings).reshape(-1)  # 0 is the padding
-    columns = columns.reshape(*columns.shape[:-2], -1, len(places))
-    summed = torch.zeros(*columns.shape[:-1], area + 1, dtype=columns.dtype).index_add(-1, places, columns)
+    positions = _unfold(torch.arange(1, area + 1).view(1, *size), *settings).reshape(-1)  # 0 is the padding
+    columns = columns.reshape(*columns.shape[:-2], -1, len(positions))
+    summed = torch.zeros(*columns.shape[:-1], area + 1, dtype=columns.dtype).index_add(-1, positions, columns)
     return summed[..., 1:].unflatten(-1, size)
 
 
@@ -239,38 +272,50 @@ def _pixel_unshuffle(tensor: Tensor, factor: int) -> Tensor:
     return cells.reshape(*batch, -1, height // factor, width // factor).clone()
 
 
-def _coordinate(grid: Tensor, size: int, padding: int, aligns: bool) -> Tensor:
-    place = (grid + 1) / 2 * (size - 1) if aligns else ((grid + 1) * size - 1) / 2
-    if padding == 2:  # reflection
-        low, span = (0, size - 1) if aligns else (-0.5, size)
-        folded = (place - low).abs().fmod(2 * span) if span else place * 0
-        place = torch.where(folded < span, folded, 2 * span - folded) + low
-    return F.hardtanh(place, 0, size - 1) if padding and size > 1 else place * 0 if padding else place
+def _coordinate(grid: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:
+    """Turns a grid's coordinates, which run from -1 to 1, into pixels, and applies the padding mode."""
+    pixel = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
+    if padding == _REFLECTION:
+        low, span = (0, size - 1) if align_corners else (-0.5, size)
+        folded = (pixel - low).abs().fmod(2 * span) if span else pixel * 0
+        pixel = torch.where(folded < span, folded, 2 * span - folded) + low
+    if padding == _ZEROS:
+        return pixel
+    return F.hardtanh(pixel, 0, size - 1) if size > 1 else pixel * 0
 
 
 @rewrite("grid_sampler grid_sampler_2d grid_sampler_3d")
-def _grid_sample(tensor: Tensor, grid: Tensor, interpolation: int, padding: int, aligns: bool) -> Tensor:
-    if interpolation == 2:
+def _grid_sample(tensor: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Tensor:
+    if interpolation == _BICUBIC:
         raise Unsupported("An IPU has no bicubic `grid_sample`. Use the bilinear one.")
     sides = []  # for each dimension, the neighbours and their weights
     for size, coordinate in zip(tensor.shape[2:], grid.flatten(1, -2).unbind(-1)[::-1]):
-        place = _coordinate(coordinate, size, padding, aligns)
-        below = place.floor()
-        pairs = [(place.round(), 1)] if interpolation else [(below, 1 - (place - below)), (below + 1, place - below)]
-        sides.append([(at.clamp(0, size - 1).long(), share * ((at >= 0) & (at < size)), size) for at, share in pairs])
+        pixel = _coordinate(coordinate, size, padding, align_corners)
+        below = pixel.floor()
+        pairs: List[Tuple[Tensor, Any]]
+        if interpolation == _NEAREST:
+            pairs = [(pixel.round(), 1)]
+        else:
+            pairs = [(below, 1 - (pixel - below)), (below + 1, pixel - below)]
+        side = []
+        for neighbour, share in pairs:
+            clamped = neighbour.clamp(0, size - 1).long()
+            is_inside = (neighbour >= 0) & (neighbour < size)
+            side.append((clamped, share * is_inside, size))
+        sides.append(side)
     total: Any = 0
     for corner in itertools.product(*sides):
         index: Any = 0
         weight: Any = 1
-        for at, share, size in corner:
-            index, weight = index * size + at, weight * share
+        for neighbour, share, size in corner:
+            index, weight = index * size + neighbour, weight * share
         picked = tensor.flatten(2).gather(2, index.unsqueeze(1).expand(-1, tensor.shape[1], -1))
         total = total + picked * weight.unsqueeze(1)
     return total.unflatten(2, grid.shape[1:-1])
 
 
 @rewrite("affine_grid_generator")
-def _affine_grid(theta: Tensor, size: List[int], aligns: bool) -> Tensor:
+def _affine_grid(theta: Tensor, size: List[int], align_corners: bool) -> Tensor:
     identity = torch.eye(*theta.shape[1:]).unsqueeze(0)
-    base = F.pad(aten.affine_grid_generator(identity, [1, *size[1:]], aligns), (0, 1), value=1)
+    base = F.pad(aten.affine_grid_generator(identity, [1, *size[1:]], align_corners), (0, 1), value=1)
     return (base.flatten(1, -2).to(theta.dtype) @ theta.transpose(1, 2)).unflatten(1, size[2:])

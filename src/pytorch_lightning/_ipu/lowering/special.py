@@ -1,8 +1,11 @@
-"""The gamma, error and Bessel functions that distributions need, by their textbook series, to float32's precision."""
+"""Rewrites the gamma, error and Bessel functions that distributions need.
+
+They are computed by their textbook series, to float32's precision.
+"""
 
 import math
 from functools import partial
-from typing import Any
+from typing import Callable
 
 import torch
 from numpy.polynomial import Polynomial
@@ -11,21 +14,25 @@ from torch import Tensor
 from .builder import REWRITES, rewrite
 from .pointwise import cast, real
 
-_SHIFT = 6  # from here on the asymptotic series are exact enough
+_SHIFT = 6  # arguments are raised by this much, from where the asymptotic series are exact enough
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30}
-_FRACTION_TERMS, _NEWTON_STEPS, _NODES = 16, 5, 32
+_FRACTION_TERMS = 16  # the depth of the continued fraction for `erfc`
+_NEWTON_STEPS = 5
+_NODES = 32  # the points at which a Bessel function's integrand is sampled
 
 
-def _in_float32(function: Any) -> Any:
+def _in_float32(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Wraps a function so that it computes in float32, and returns the floating-point type of its operand."""
     return lambda tensor: cast(function(cast(tensor, torch.float)), real(tensor).dtype)
 
 
 def _angle(tensor: Tensor) -> Tensor:
-    """For the reflection of negative arguments. Elsewhere it is harmless."""
+    """Returns the angle in the reflection formula for negative arguments, and a harmless one for the others."""
     return torch.where(tensor < 0, tensor - tensor.round(), 0.5) * math.pi
 
 
 def _log_gamma(tensor: Tensor) -> Tensor:
+    """Returns the logarithm of the gamma function's magnitude, by Stirling's series at a shifted argument."""
     positive = torch.where(tensor < 0, 1 - tensor, tensor)
     large = positive + _SHIFT
     series = sum(number / (order * (order - 1)) * large ** (1 - order) for order, number in _BERNOULLI.items())
@@ -37,24 +44,26 @@ def _log_gamma(tensor: Tensor) -> Tensor:
 
 
 def _polygamma(order: int, tensor: Tensor) -> Tensor:
-    positive, factorial = torch.where(tensor < 0, 1 - tensor, tensor), math.factorial
+    """Returns the derivative of the given order of the digamma function, by its series at a shifted argument."""
+    positive = torch.where(tensor < 0, 1 - tensor, tensor)
     inverse = (positive + _SHIFT).reciprocal()
-    total = factorial(order - 1) * inverse**order if order else inverse.log()
-    total = total + factorial(order) * (inverse ** (order + 1) / 2)
+    total = math.factorial(order - 1) * inverse**order if order else inverse.log()
+    total = total + math.factorial(order) * (inverse ** (order + 1) / 2)
     for power, number in _BERNOULLI.items():
-        total = total + number * factorial(power + order - 1) / factorial(power) * inverse ** (power + order)
-    total = total + factorial(order) * sum((positive + step).reciprocal() ** (order + 1) for step in range(_SHIFT))
+        total = total + number * math.factorial(power + order - 1) / math.factorial(power) * inverse ** (power + order)
+    total = total + math.factorial(order) * sum((positive + step).reciprocal() ** (order + 1) for step in range(_SHIFT))
     derivative = Polynomial([0, math.pi])  # of pi * cot(pi * x), as a polynomial in the cotangent
     for _ in range(order):
         derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
-    cotangent, reflection = _angle(tensor).cos() / _angle(tensor).sin(), torch.zeros(())
+    cotangent = _angle(tensor).cos() / _angle(tensor).sin()
+    reflection = torch.zeros(())
     for coefficient in derivative.coef[::-1]:
         reflection = reflection * cotangent + float(coefficient)
     return torch.where(tensor < 0, -total - reflection, total if order % 2 else -total)
 
 
 def _scaled_erfc(tensor: Tensor) -> Tensor:
-    """``exp(x²) * erfc(x)``. In the tail it comes from Laplace's continued fraction."""
+    """Returns ``exp(x²) * erfc(x)``. In the tail it comes from Laplace's continued fraction."""
     near, far = torch.where(tensor < 2, tensor, 0), torch.where(tensor < 2, 2, tensor)
     fraction = far
     for term in range(_FRACTION_TERMS, 0, -1):
@@ -63,7 +72,10 @@ def _scaled_erfc(tensor: Tensor) -> Tensor:
 
 
 def _inverse_erfc(log_value: Tensor) -> Tensor:
-    """By Newton's method on the logarithm. Only its last step needs a gradient."""
+    """Returns the ``x`` for which ``log(erfc(x))`` is ``log_value``, by Newton's method.
+
+    Only the last step of the method needs a gradient.
+    """
     target = torch.where(log_value.isinf(), 0, log_value)
     guess = (-target).sqrt()
     for _ in range(_NEWTON_STEPS):
@@ -90,10 +102,15 @@ def _log_normal_cdf(tensor: Tensor) -> Tensor:
 
 
 def _scaled_bessel(order: int, tensor: Tensor) -> Tensor:
-    """``exp(-|x|) * I(x)``: the mean of its integrand over a half turn, or far out the asymptotic series."""
-    size, angles = tensor.abs(), (torch.arange(_NODES) + 0.5) * (math.pi / _NODES)
+    """Returns ``exp(-|x|) * I(x)``, where ``I`` is the modified Bessel function of the order 0 or 1.
+
+    Near zero that is the mean of its integrand over a half turn, and far out it is the asymptotic series.
+    """
+    size = tensor.abs()
+    angles = (torch.arange(_NODES) + 0.5) * (math.pi / _NODES)
     near = ((tensor.unsqueeze(-1) * angles.cos() - size.unsqueeze(-1)).exp() * (order * angles).cos()).mean(-1)
-    far, term, series = size.clamp(min=_NODES), torch.ones(()), torch.ones(())
+    far = size.clamp(min=_NODES)
+    term, series = torch.ones(()), torch.ones(())
     for count in range(1, 4):
         term = term * ((2 * count - 1) ** 2 - 4 * order**2) / (8 * count * far)
         series = series + term
@@ -111,9 +128,8 @@ for _order, _name in enumerate(("i0", "special_i1")):
 
 @rewrite("mvlgamma")
 def _multivariate_log_gamma(tensor: Tensor, dims: int) -> Tensor:
-    return (real(tensor).unsqueeze(-1) - torch.arange(dims) / 2).lgamma().sum(-1) + dims * (dims - 1) / 4 * math.log(
-        math.pi
-    )
+    constant = dims * (dims - 1) / 4 * math.log(math.pi)
+    return (real(tensor).unsqueeze(-1) - torch.arange(dims) / 2).lgamma().sum(-1) + constant
 
 
 REWRITES.update(

@@ -1,4 +1,8 @@
-"""Reads and replaces a part of a term that is given by its strides, with operators that share no memory."""
+"""Reads and replaces a window of a term, with operators that share no memory.
+
+A window is a view, given by its shape, strides and offset. Where it is a slice along each dimension it is lowered to
+slices, and otherwise to an ``index_select`` with a constant index.
+"""
 
 from typing import List, NamedTuple, Optional, Sequence, Tuple
 
@@ -9,27 +13,32 @@ from .terms import Term, Terms
 
 
 class _Box(NamedTuple):
-    """The window as slices of the whole."""
+    """A window that is one slice along each dimension, once the whole term has been reshaped."""
 
     whole: Tuple[int, ...]  #: the shape in which the whole is sliced
-    ranges: List[range]
+    ranges: List[range]  #: the slice along each dimension of that shape
 
 
 def _moving_dims(window: Window) -> List[int]:
-    """Those along which it moves through memory, the outermost first."""
+    """Returns the dimensions along which the window moves through memory, the largest stride first."""
     dims = [dim for dim, size in enumerate(window.shape) if size > 1 and window.stride[dim]]
     return sorted(dims, key=lambda dim: -window.stride[dim])
 
 
 def _box_in(whole: Sequence[int], window: Window) -> Optional[_Box]:
-    ranges, offset, unit, waiting = [], window.offset, torch.Size(whole).numel(), _moving_dims(window)
+    """Returns the window as slices of a contiguous tensor of the shape ``whole``, or ``None`` if it is not that."""
+    ranges = []
+    offset = window.offset
+    unit = torch.Size(whole).numel()  # becomes the stride of each dimension of the whole in turn
+    waiting = _moving_dims(window)
     for size in whole:
         unit //= size
         start, offset = divmod(offset, unit)
         count, step = 1, 1
         if waiting and size > 1 and window.stride[waiting[0]] >= unit:
             dim = waiting.pop(0)
-            count, (step, rest) = window.shape[dim], divmod(window.stride[dim], unit)
+            count = window.shape[dim]
+            step, rest = divmod(window.stride[dim], unit)
             if rest:
                 return None
         ranges.append(range(start, start + count * step, step))
@@ -39,6 +48,7 @@ def _box_in(whole: Sequence[int], window: Window) -> Optional[_Box]:
 
 
 def _boxes(whole: Term, window: Window) -> List[_Box]:
+    """Returns the ways to slice the window: from the term's own shape, and from the one that the strides imply."""
     strides = [whole.size, *(window.stride[dim] for dim in _moving_dims(window)), 1]
     shapes = [whole.shape]
     if all(outer % inner == 0 for outer, inner in zip(strides, strides[1:])):
@@ -47,10 +57,12 @@ def _boxes(whole: Term, window: Window) -> List[_Box]:
 
 
 def _positions(size: int, window: Window) -> torch.Tensor:
+    """Returns the position of each of the window's elements in a storage of ``size`` elements."""
     return torch.arange(size).as_strided(*window).reshape(-1)
 
 
 def read(terms: Terms, whole: Term, window: Window) -> Term:
+    """Returns the term for the part of ``whole`` that the window shows."""
     moving = _moving_dims(window)
     compact = [size if dim in moving else 1 for dim, size in enumerate(window.shape)]
     boxes = _boxes(whole, window)
@@ -70,6 +82,7 @@ def read(terms: Terms, whole: Term, window: Window) -> Term:
 
 
 def replace(terms: Terms, whole: Term, window: Window, part: Term) -> Term:
+    """Returns a term with the elements of ``whole``, but with ``part`` in the window. Its shape may be another."""
     box = next((box for box in _boxes(whole, window) if all(each.step == 1 for each in box.ranges)), None)
     if box is None:
         sources = torch.arange(whole.size)
@@ -84,9 +97,14 @@ def replace(terms: Terms, whole: Term, window: Window, part: Term) -> Term:
 
 
 def _with_block(terms: Terms, whole: Term, ranges: List[range], block: Term, dim: int) -> Term:
+    """Returns ``whole`` with ``block`` in place of the slices ``ranges``, from the dimension ``dim`` on."""
     if dim == len(ranges):
         return block
     middle = _with_block(terms, terms.slice(whole, dim, ranges[dim]), ranges, block, dim + 1)
     before, after = range(ranges[dim].start), range(ranges[dim].stop, whole.shape[dim])
-    sides = [[terms.slice(whole, dim, side)] if side else [] for side in (before, after)]
-    return terms.cat([*sides[0], middle, *sides[1]], dim)
+    parts = [middle]
+    if before:
+        parts.insert(0, terms.slice(whole, dim, before))
+    if after:
+        parts.append(terms.slice(whole, dim, after))
+    return terms.cat(parts, dim)
