@@ -1,4 +1,4 @@
-"""Which of PopTorch's optimizers does what the user's optimizer does."""
+"""Finds which of PopTorch's optimizers does what the user's optimizer does. Its name is the optimizer's *kind*."""
 
 import inspect
 from typing import Any, Dict
@@ -9,7 +9,9 @@ from ...utilities.exceptions import MisconfigurationException
 from ..base.imports import import_poptorch
 from ..base.private import has_step_hooks
 
-_STOCK = ("poptorch", "torch.")  # their schedulers wrap `step`
+#: The schedulers of these packages wrap an optimizer's ``step``, which does no harm.
+_STOCK = ("poptorch", "torch.")
+#: PopART cannot make the update if a parameter group turns one of these on.
 SWITCHES = ("amsgrad", "maximize", "differentiable")
 _ADAM_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 #: What the device reads from each parameter group.
@@ -32,7 +34,10 @@ _DEVICE_ATTRIBUTES = (
 
 
 class NotNative(MisconfigurationException):
-    """PopART's update would not be torch's."""
+    """Says that PopART's update would differ from torch's. The fit then changes to a whole step, if it can.
+
+    ``reason`` is a clause that follows "since", and ``remedy`` is a sentence without its full stop.
+    """
 
     def __init__(
         self, reason: str, remedy: str = "Leave the gradients to `gradient_clip_val` and the optimizer"
@@ -42,7 +47,10 @@ class NotNative(MisconfigurationException):
 
 
 def kind_of(optimizer: Any) -> str:
-    """Refuses an optimizer, or a setting of it, that the device would not follow."""
+    """Returns the name of the matching optimizer in ``poptorch.optim``.
+
+    It raises ``NotNative`` for an optimizer, or a setting of one, that the device would not follow.
+    """
     # AdamW comes before Adam, from which a newer torch derives it.
     bases = {name: getattr(torch.optim, name) for name in ("SGD", "AdamW", "Adam", "RMSprop")}
     bases["LAMB"] = import_poptorch().optim.LAMB
@@ -70,15 +78,20 @@ def kind_of(optimizer: Any) -> str:
 
 
 def has_more_than_step(optimizer: Any) -> bool:
+    """Tells whether the optimizer's ``step`` has hooks, or a wrapper that is not torch's or PopTorch's."""
     if has_step_hooks(optimizer):
         return True
     step = vars(optimizer).get("step")
-    while step is not None and getattr(step, "__globals__", {"__name__": "torch."})["__name__"].startswith(_STOCK):
+    while step is not None:
+        # A callable that is no function has no module to judge by, so only what it wraps counts.
+        if hasattr(step, "__globals__") and not step.__globals__["__name__"].startswith(_STOCK):
+            return True
         step = getattr(step, "__wrapped__", None)
-    return step is not None
+    return False
 
 
 def _defining_class(cls: type, attribute: str) -> type:
+    """Returns the class that has written the method which ``cls`` uses for ``attribute``."""
     # torch wraps `step` anew on every subclass that it instantiates, so the wrappers have to come off first.
     function = inspect.unwrap(getattr(cls, attribute))
     owners = [base for base in cls.__mro__ if attribute in vars(base)]
@@ -86,20 +99,21 @@ def _defining_class(cls: type, attribute: str) -> type:
 
 
 def device_attributes(optimizer: Any) -> Dict[str, Any]:
-    """What only a ``poptorch.optim`` optimizer has."""
+    """Returns the settings that only a ``poptorch.optim`` optimizer has. A torch optimizer gives none."""
     return {name: getattr(optimizer, name) for name in _DEVICE_ATTRIBUTES if hasattr(optimizer, name)}
 
 
 def check_clipping(kind: str, optimizer: Any, adapts_scale: bool) -> None:
-    """PopART clips whatever it is about to apply, which is the gradient only for some optimizers."""
+    """Raises ``NotNative`` unless PopART's clipping by norm equals torch's for this optimizer.
+
+    PopART clips whatever it is about to apply, which is the gradient only for some optimizers.
+    """
     groups = optimizer.param_groups
     if kind in ("RMSprop", "LAMB"):
         reason, remedy = f"PopART's {kind} has no clipping", "Use AdamW"
     elif kind == "Adam" and any(group["weight_decay"] for group in groups):
-        reason, remedy = (
-            "PopART would clip Adam's weight decay along with the gradient",
-            "Use AdamW, or `weight_decay=0`",
-        )
+        reason = "PopART would clip Adam's weight decay along with the gradient"
+        remedy = "Use AdamW, or `weight_decay=0`"
     elif kind == "SGD" and any(group["momentum"] for group in groups):
         reason, remedy = "PopART would clip SGD's velocity rather than the gradient", "Use AdamW, or `momentum=0`"
     elif kind == "SGD" and adapts_scale:

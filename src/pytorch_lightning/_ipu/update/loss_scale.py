@@ -1,4 +1,4 @@
-"""The factor that keeps float16 gradients from underflowing."""
+"""Chooses the loss scale, which is the factor that keeps float16 gradients from underflowing."""
 
 import math
 from functools import partial
@@ -15,25 +15,44 @@ from ..tape.graph import Call, Value, ancestors
 from ..tape.step import HAVE_NO_CPU_FORM
 from ..tape.widening import Widening
 
-# The largest gradient becomes 32: it may grow 2,000 times, and one that is 5e8 times smaller still counts.
+#: The scale brings the largest gradient to this size. It may then grow 2,000 times, and one that is 5e8 times smaller
+#: still counts.
 _LARGEST_GRADIENT = 32.0
-# A tiny gradient may be the start of a warm-up. So a scale beyond the first number lifts it only to the second.
-_USUAL_SCALE, _LARGEST_TINY_GRADIENT = 4096.0, 0.125
+#: A tiny gradient may be the start of a warm-up. So a scale above the usual one lifts it only to the smaller size.
+_USUAL_SCALE = 4096.0
+_LARGEST_TINY_GRADIENT = 0.125
+#: No scale that we choose is above this, and no measured one is below its inverse.
 _LIMIT = 2.0**40
-_WIDER = {torch.half: torch.float}
-# A float16 loss is one number, whose gradient is the scale itself. That does not grow, and so needs less room.
+#: A float16 loss is one number, whose gradient is the scale itself. That does not grow, and so needs less room.
 _SHARE_OF_A_SCALAR = 1 / 128
-_CALM_UPDATES, _MOST_OVERFLOWS = 2000, 50
 _LARGEST_HALF = torch.finfo(torch.half).max
-# PopART's update is measured again if the loss has risen or fallen so far in so many calls on end,
-_RISE, _FALL, _CALLS_ON_END = 32.0, 1024.0, 4
-# and when the number of updates has doubled, from this one on. Only a scale that is far off is replaced.
-_FIRST_CHECK, _TOLERANCE, _MOST_GROWTH = 4096, 8.0, 256.0
+_WIDER = {torch.half: torch.float}
+
+#: In a whole step, the scale doubles after this many updates without an overflow.
+_CALM_UPDATES = 2000
+#: The fit ends with an error after this many overflows in a row.
+_MOST_OVERFLOWS = 50
+
+#: In a native update, the scale is measured again once the loss has been this many times higher, or lower, than at the
+#: last measurement, for several calls in a row.
+_RISE = 32.0
+_FALL = 1024.0
+_CALLS_IN_A_ROW = 4
+#: It is also measured after this many updates, and again whenever their number has doubled.
+_FIRST_CHECK = 4096
+#: A measured scale is adopted only if it differs from the current one by this factor or more.
+_TOLERANCE = 8.0
+#: One measurement raises the scale by this factor at most.
+_MOST_GROWTH = 256.0
 
 
 @in_plain_torch
 def measure(leaf: Callable[[Value], Any], roots: Sequence[Value]) -> Optional[float]:
-    """The power of two that suits a step, from a backward pass on the host in float32, if any."""
+    """Returns the power of two that suits a step as its loss scale, from a float32 backward pass on the host.
+
+    ``roots`` are the step's losses, and ``leaf`` returns the value of a weight, an input or a number. The result is
+    ``None`` if the host cannot run the step, or if no float16 tensor gets a finite gradient other than zero.
+    """
     nodes = ancestors(roots)
     if any(node.name in HAVE_NO_CPU_FORM for node in nodes):
         return None
@@ -44,7 +63,8 @@ def measure(leaf: Callable[[Value], Any], roots: Sequence[Value]) -> Optional[fl
         if gradient is not None:
             largest.append(share * float(gradient.to_dense().norm(math.inf)))
 
-    def watched(tensor: Tensor, share: float = 1.0) -> Tensor:
+    def watch(tensor: Tensor, share: float = 1.0) -> Tensor:
+        """Returns the tensor with a hook that notes the size of its gradient, multiplied by ``share``."""
         if tensor.requires_grad:
             tensor = tensor.clone()
             tensor.register_hook(partial(note, share))
@@ -55,7 +75,8 @@ def measure(leaf: Callable[[Value], Any], roots: Sequence[Value]) -> Optional[fl
             if isinstance(node, Call):
                 operands = [tensors[value] for value in node.operands]
                 for index, dtype in node.casts.items():
-                    operands[index] = watched(operands[index]) if dtype == torch.half else operands[index]
+                    if dtype == torch.half:
+                        operands[index] = watch(operands[index])
                 wide = node.in_float32()
                 wide.arguments = substitute(wide.arguments, torch.dtype, lambda each: _WIDER.get(each, each))
                 results = wide.run(operands)
@@ -63,11 +84,10 @@ def measure(leaf: Callable[[Value], Any], roots: Sequence[Value]) -> Optional[fl
                 results = [leaf(node.results[0])]
             for value, result in zip(node.results, results):
                 if isinstance(result, Tensor):
-                    result = _with_flag(result.float() if result.dtype == torch.half else result, value)
+                    result = _with_requires_grad_of(result.float() if result.dtype == torch.half else result, value)
                     if value.form.dtype == torch.half and result.numel():
-                        result = watched(
-                            result, _SHARE_OF_A_SCALAR if isinstance(node, Call) and not result.dim() else 1
-                        )
+                        is_computed_scalar = isinstance(node, Call) and not result.dim()
+                        result = watch(result, _SHARE_OF_A_SCALAR if is_computed_scalar else 1)
                 tensors[value] = result
         torch.autograd.backward([tensors[root].sum() for root in roots])
     peak = max(filter(math.isfinite, largest), default=0.0)
@@ -77,35 +97,57 @@ def measure(leaf: Callable[[Value], Any], roots: Sequence[Value]) -> Optional[fl
     return min(max(2.0 ** math.floor(math.log2(scale)), 1 / _LIMIT), _LIMIT)
 
 
-def _with_flag(tensor: Tensor, value: Value) -> Tensor:
+def _with_requires_grad_of(tensor: Tensor, value: Value) -> Tensor:
+    """Returns the tensor, or a detached copy, so that it requires a gradient exactly if ``value`` does."""
     needs = value.form.requires_grad
     return tensor if needs == tensor.requires_grad else tensor.detach().clone().requires_grad_(needs)
 
 
 class LossScale:
-    """A number that the user has chosen stays. Any other follows the gradients.
+    """The loss scale of one fit. A number that the user has chosen stays, and any other follows the gradients.
 
-    A whole step tells of each overflow. PopART's update tells nothing, so the host measures again from time to time.
+    A whole step reports each overflow to ``note_update``. A native update reports none, so ``is_due`` tells when the
+    host has to measure again. ``trainer/stages.py`` makes the object, and checkpoints hold its state.
     """
 
     def __init__(self, setting: Union[float, str, None], precision: str) -> None:
-        self.setting, self._has_half = setting, precision != "32-true"
+        #: The user's ``IPUPrecision(loss_scaling=...)``.
+        self.setting = setting
+        self._has_half = precision != "32-true"
+        #: Whether the fit scales its loss at all.
         self.is_needed = setting is not None or self._has_half
         self._is_fixed = isinstance(setting, (int, float))
-        #: ``None`` until the first step has been measured.
+        #: The current scale. Unless the user has chosen it, it is ``None`` until the first step has been measured.
         self.value: Optional[float] = float(setting) if isinstance(setting, (int, float)) else None
-        self._calm = self._overflows = 0
-        self._updates, self._next_check = 0, _FIRST_CHECK
-        self._measured_loss, self._calls_away = 0.0, 0
+        #: For a whole step: the latest updates in a row without an overflow, and with one.
+        self._calm_updates = 0
+        self._overflows = 0
+        #: For a native update: the updates so far, and the number at which the scale is measured again.
+        self._updates = 0
+        self._next_check = _FIRST_CHECK
+        #: The first loss since the last measurement, or zero, and how many calls in a row have been far from it.
+        self._measured_loss = 0.0
+        self._calls_away = 0
 
     @property
     def limit(self) -> Optional[float]:
-        """From this size on, a float16 gradient counts as an overflow. The margin is for those within an operator."""
-        return None if not self._has_half else _LARGEST_HALF if self._is_fixed else _LARGEST_HALF / 8
+        """Returns the size from which a float16 gradient counts as an overflow, or ``None`` in float32.
+
+        A scale that adapts leaves a margin for the gradients within an operator, which nothing can watch.
+        """
+        if not self._has_half:
+            return None
+        return _LARGEST_HALF if self._is_fixed else _LARGEST_HALF / 8
 
     def note_update(self, is_finite: bool) -> None:
+        """Notes whether a whole step's gradients were finite, and halves or doubles the scale if that is due."""
         assert self.value is not None
-        self._calm, self._overflows = (self._calm + 1, 0) if is_finite else (0, self._overflows + 1)
+        if is_finite:
+            self._calm_updates += 1
+            self._overflows = 0
+        else:
+            self._calm_updates = 0
+            self._overflows += 1
         if self._overflows == 1:
             rank_zero_info(f"IPU: an update is skipped, since its gradients overflow at the loss scale {self.value:g}")
         if self._overflows == _MOST_OVERFLOWS:
@@ -113,24 +155,28 @@ class LossScale:
                 f"The gradients of the last {_MOST_OVERFLOWS} updates were not finite, so all were skipped. The loss"
                 f" scale is {self.value:g}. Look for NaN in the data, or use `precision='32-true'`."
             )
-        if not self._is_fixed and (self._overflows or self._calm == _CALM_UPDATES):
-            self.value, self._calm = min(self.value * (2 if is_finite else 0.5), _LIMIT), 0
+        if not self._is_fixed and (self._overflows or self._calm_updates == _CALM_UPDATES):
+            self.value = min(self.value * (2 if is_finite else 0.5), _LIMIT)
+            self._calm_updates = 0
 
     def is_due(self, updates: int, loss: float) -> bool:
-        """Notes a call of PopART's update, and tells whether to measure again. A loss of zero tells nothing."""
+        """Notes a device call with native updates, and tells whether to measure again. A loss of zero is ignored."""
         self._updates += updates
         if loss and math.isfinite(loss):
             self._measured_loss = self._measured_loss or abs(loss)
             is_near = self._measured_loss / _FALL < abs(loss) < self._measured_loss * _RISE
             self._calls_away = 0 if is_near else self._calls_away + 1
-        if self._calls_away < _CALLS_ON_END and self._updates < self._next_check:
+        if self._calls_away < _CALLS_IN_A_ROW and self._updates < self._next_check:
             return False
         self._measured_loss, self._calls_away = 0.0, 0
         self._next_check = max(self._next_check, 2 * self._updates)
         return True
 
     def after(self, measured: float) -> float:
-        """The scale to go on with. One batch may be much easier than the next, so it grows only by steps."""
+        """Returns the scale to go on with after a measurement.
+
+        One batch may be much easier than the next, so the scale grows only by steps.
+        """
         assert self.value is not None
         is_near = self.value / _TOLERANCE < measured < self.value * _TOLERANCE
         return self.value if is_near else min(measured, self.value * _MOST_GROWTH)
@@ -138,11 +184,11 @@ class LossScale:
     def state_dict(self) -> Dict[str, Any]:
         if self.value is None:
             return {}
-        watch = [self._updates, self._next_check, self._measured_loss, self._calls_away]
-        return {"loss_scale": self.value, "calm_updates": self._calm, "scale_watch": watch}
+        counters = [self._updates, self._next_check, self._measured_loss, self._calls_away]
+        return {"loss_scale": self.value, "calm_updates": self._calm_updates, "scale_watch": counters}
 
     def load_state_dict(self, saved: Dict[str, Any]) -> None:
         if "loss_scale" in saved and self.is_needed and not self._is_fixed:
-            self.value, self._calm = saved["loss_scale"], saved["calm_updates"]
-            watch = saved.get("scale_watch", (0, _FIRST_CHECK, 0.0, 0))
-            self._updates, self._next_check, self._measured_loss, self._calls_away = watch
+            self.value, self._calm_updates = saved["loss_scale"], saved["calm_updates"]
+            counters = saved.get("scale_watch", (0, _FIRST_CHECK, 0.0, 0))
+            self._updates, self._next_check, self._measured_loss, self._calls_away = counters

@@ -1,9 +1,10 @@
-"""The update that PopART makes itself, with its own backward pass and optimizer."""
+"""Holds the settings of a native update, which PopART makes with its own backward pass and optimizer."""
 
 import math
 from typing import Any, Callable, Dict, FrozenSet, List, Optional, Protocol
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..base.imports import import_poptorch
 from ..base.options import Geometry
@@ -14,14 +15,19 @@ from .watch import HyperparameterWatch
 
 
 class OptimizerOwner(Protocol):
-    """Has the optimizers, which a callback may replace during a fit."""
+    """Anything that has the optimizers, such as the Trainer. A callback may replace them during a fit."""
 
     @property
-    def optimizers(self) -> List[Any]: ...
+    def optimizers(self) -> List[Optimizer]: ...
 
 
 class NativeUpdate:
-    """Follows the user's optimizer, and tells what the next update is to be."""
+    """Follows the user's optimizer, and tells what PopART's next update has to be.
+
+    ``trainer/stages.py`` makes one for a fit. ``recipe`` has what a program is compiled for, and ``groups`` has the
+    settings that are sent to a compiled program. Whatever may change the recipe discards it, and the next use makes it
+    anew.
+    """
 
     def __init__(
         self,
@@ -31,95 +37,142 @@ class NativeUpdate:
         clip_norm: Optional[float],
         agree: Optional[Callable[[int], int]],
     ) -> None:
-        """With several processes, ``agree`` gives the first one's number."""
-        self._owner, self._weights, self.scale, self._agree = owner, weights, scale, agree or int
-        self._is_alone = agree is None
-        self.clip_norm, self._watch = clip_norm, HyperparameterWatch()
+        """With several processes, ``agree`` takes a number from each and returns that of the first process."""
+        self._owner, self._weights = owner, weights
+        self._agree = agree
+        self.scale = scale
+        #: The norm to which the gradients are clipped, as torch would apply it.
+        self.clip_norm = clip_norm
+        self._watch = HyperparameterWatch()
         self._recipe: Optional[Recipe] = None
+        #: Copies of the parameter groups from the last ``optimizer.step()``, until the device has been called.
         self._held_groups: Optional[List[Dict[str, Any]]] = None
+        #: The weights that the recipe trains.
         self._trained: FrozenSet[str] = frozenset()
+        #: The weights that a backward pass has reached. They are trained even if they have been frozen since.
         self._reached: FrozenSet[str] = frozenset()
         self._accumulates = False
-        self.is_unsent = False  #: whether the device has other settings
+        #: Whether the optimizer's settings have changed since the device last got them.
+        self.is_unsent = False
 
     @property
-    def optimizer(self) -> Any:
+    def optimizer(self) -> Optimizer:
         return self._owner.optimizers[0]
 
     @property
     def groups(self) -> List[Dict[str, Any]]:
+        """Returns the parameter groups whose settings the next device call is to use."""
         return self._held_groups or self.optimizer.param_groups
 
     @property
     def recipe(self) -> Recipe:
-        if self._recipe is None:
-            scaling = self.scale.setting or ((self.scale.value or 1.0) if self.takes_measured_scale else None)
-            self._recipe = make_recipe(
-                self.optimizer, self._weights.tensors, self._reached, scaling, self.clip_norm, self._accumulates
-            )
-            self._trained = frozenset(self._recipe.trained)
-        return self._recipe
+        """Returns what a program for this update is compiled with, or raises ``NotNative``."""
+        return self._recipe or self._make_recipe()
 
     @property
     def trained(self) -> FrozenSet[str]:
-        return self._trained if self.recipe else frozenset()
+        """Returns the names of the weights that the current recipe trains."""
+        if self._recipe is None:
+            self._make_recipe()
+        return self._trained
+
+    def _make_recipe(self) -> Recipe:
+        scaling = self.scale.setting
+        if self.takes_measured_scale:
+            scaling = self.scale.value or 1.0
+        self._recipe = make_recipe(
+            self.optimizer, self._weights.tensors, self._reached, scaling, self.clip_norm, self._accumulates
+        )
+        self._trained = frozenset(self._recipe.trained)
+        return self._recipe
 
     @property
     def takes_measured_scale(self) -> bool:
+        """Tells whether the loss needs a scale that the user has given to neither the plugin nor the optimizer."""
         return self.scale.is_needed and self.scale.setting is None and getattr(self.optimizer, "loss_scaling", 1.0) == 1
 
     def follow_gradients(self, updates: int, loss: float, measure: Callable[[], Optional[float]]) -> None:
-        """After a call. Each process has its own loss, so several go by the number of updates alone."""
+        """Notes a device call, and measures the loss scale again if that is due.
+
+        Several processes have different losses and must decide alike, so they go by the number of updates alone.
+        """
         scale = self.scale
-        if scale.value is not None and scale.is_due(updates, loss * self._is_alone) and self.takes_measured_scale:
+        if self._agree is not None:
+            loss = 0.0
+        if scale.value is not None and scale.is_due(updates, loss) and self.takes_measured_scale:
             self.adopt_scale(scale.after(measure() or scale.value))
 
     def adopt_scale(self, scale: float) -> None:
-        self.scale.value, self._recipe = 2.0 ** self._agree(int(math.log2(scale))), None
+        """Makes a power of two the loss scale. Several processes all take that of the first."""
+        exponent = int(math.log2(scale))
+        if self._agree is not None:
+            exponent = self._agree(exponent)
+        self.scale.value = 2.0**exponent
+        self._recipe = None
 
     def use_accumulation(self, steps: int) -> None:
+        """Notes how many micro-batches each replica accumulates for an update."""
         if self._accumulates != (steps > 1):
-            self._accumulates, self._recipe = steps > 1, None
+            self._accumulates = steps > 1
+            self._recipe = None
 
     def follow_optimizer(self) -> None:
+        """Notices whether the optimizer has been replaced, or its settings changed, since the last look."""
         if self._watch.has_changed(self.optimizer, self.groups):
-            self.is_unsent, self._recipe = True, None
+            self.is_unsent = True
+            self._recipe = None
 
     def follow_weights(self, has_gradients: bool = False) -> None:
-        """A parameter may have been frozen."""
-        self._recipe, self._reached = None, self._reached if has_gradients else frozenset()
+        """Discards the recipe, since a parameter may have been frozen or unfrozen.
+
+        ``has_gradients`` tells that gradients wait for their update, so the weights which they reach stay trained.
+        """
+        self._recipe = None
+        if not has_gradients:
+            self._reached = frozenset()
 
     def note_backward(self, reached: FrozenSet[str]) -> None:
+        """Notes the names of the weights that a backward pass reaches."""
         if not reached <= self._reached:
-            self._recipe, self._reached = None, self._reached | reached
+            self._reached |= reached
+            self._recipe = None
 
     def differs_from_held(self) -> bool:
         """Tells whether the optimizer has other settings now than at the last ``optimizer.step()`` of this call."""
         return self._held_groups is not None and _settings_of(self._held_groups) != _settings_of(self._plain_groups())
 
     def _plain_groups(self) -> List[Dict[str, Any]]:
+        """Returns copies of the parameter groups, with Python numbers in place of tensors."""
         groups = list(map(dict, self.optimizer.param_groups))
-        for group in groups if self._watch.may_hold_tensors else ():
-            group.update({key: float(each) for key, each in group.items() if isinstance(each, Tensor)})
+        if self._watch.may_hold_tensors:
+            for group in groups:
+                group.update({key: float(each) for key, each in group.items() if isinstance(each, Tensor)})
         return groups
 
     def hold(self, clip_norm: Optional[float]) -> None:
-        """For ``optimizer.step()``: a scheduler may move on before the device is called."""
+        """Keeps the settings as they are at ``optimizer.step()``. A scheduler may move before the device is called."""
         self._held_groups = self._plain_groups()
         if clip_norm != self.clip_norm:
-            self.clip_norm, self._recipe = clip_norm, None
+            self.clip_norm = clip_norm
+            self._recipe = None
         self.follow_optimizer()
 
     def release(self) -> None:
+        """Lets go of the held settings, once the device call has ended."""
         self._held_groups = None
 
 
 def _settings_of(groups: List[Dict[str, Any]]) -> List[Dict[str, Any]]:
+    """Returns the groups in a form that can be compared, with a count in place of their parameters."""
     return [{**group, "params": len(group["params"])} for group in groups]
 
 
 def loss_factor(recipe: Recipe, options: Any) -> float:
-    """PopART clips SGD's gradient before it takes the mean. So the step divides, and the device only sums."""
+    """Returns the factor by which the program itself multiplies its loss, which is one except for clipped SGD.
+
+    PopART clips SGD's gradient before it takes the mean over micro-batches. So there the program divides the loss, and
+    the device only sums.
+    """
     sums = options.Training.accumulation_and_replication_reduction_type == import_poptorch().ReductionType.Sum
     if recipe.kind != "SGD" or recipe.clip_norm is None or sums:
         return 1.0
@@ -127,11 +180,12 @@ def loss_factor(recipe: Recipe, options: Any) -> float:
     return 1 / (geometry.accumulation * geometry.replicas * options.Distributed.numProcesses)
 
 
-def mark_loss(loss: Tensor, rivals: List[Tensor]) -> Tensor:
-    """PopTorch trains the one loss operation that flows into no other, whatever the model returns.
+def mark_loss(loss: Tensor, other_losses: List[Tensor]) -> Tensor:
+    """Returns the loss, marked as the one that PopTorch is to train.
 
-    So ours comes last, and every other flows into it without a gradient.
+    PopTorch trains the one loss operator that flows into no other, whatever the model returns. So the marker comes
+    last, and the results of the program's other loss operators flow into it without a gradient.
     """
-    for rival in rivals:
-        loss = loss + rival.detach().float() * 0
+    for other in other_losses:
+        loss = loss + other.detach().float() * 0
     return import_poptorch().identity_loss(loss, reduction="none")

@@ -25,34 +25,49 @@ def parameters_of(optimizer: Any) -> List[Tensor]:
 
 
 def are_finite(*gradients: Tensor) -> Tensor:
+    """Returns a boolean scalar that tells whether all elements of all gradients are finite."""
     return torch.stack([(gradient * 0).sum().float() for gradient in gradients]).sum() == 0
 
 
 def unless_overflow(new: Tensor, old: Tensor, is_finite: Tensor) -> Tensor:
+    """Returns ``new`` if the gradients were finite, and else ``old``."""
     return torch.where(is_finite, new, old).contiguous()
 
 
-class OptimizerSteps:
-    """Call its methods with the recorder paused."""
+#: One tensor of an optimizer's state: its name on the device, its weight, the state of that weight, and its key there.
+_StateTensor = Tuple[str, Tensor, Dict[str, Any], str]
 
-    def __init__(self, weights: WeightStore, recorder: Recorder, gradients: Gradients, settle: Callable) -> None:
+
+class OptimizerSteps:
+    """Records the ``step`` of a fit's optimizers, and makes the tensors of their state buffers of the device.
+
+    ``trainer/whole_step.py`` makes one for a fit. Call its methods with the recorder paused.
+    """
+
+    def __init__(
+        self, weights: WeightStore, recorder: Recorder, gradients: Gradients, settle: Callable[[], None]
+    ) -> None:
         """``settle`` has the device run the steps that wait for it."""
         self._weights, self._recorder, self._gradients, self._settle = weights, recorder, gradients, settle
-        self._numbers: Dict[int, Tuple[int, Any]] = {}
+        #: A number for each optimizer's ``state``, by its ``id``. Holding the state keeps that ``id`` its own.
+        self._state_numbers: Dict[int, Tuple[int, Any]] = {}
         self.creates_state = False  #: whether the running step has made state that later ones will only change
 
-    def _entries(self, optimizer: Any) -> Iterator[Tuple[str, Tensor, Dict[str, Any], str]]:
-        """Each tensor of its state: the name on the device, its weight, and where it is kept."""
+    def _state_tensors(self, optimizer: Any) -> Iterator[_StateTensor]:
+        """Yields each tensor of the optimizer's state that the device could hold."""
         for each in with_inner(optimizer):
-            number = self._numbers.setdefault(id(each.state), (len(self._numbers), each.state))[0]
+            number, _ = self._state_numbers.setdefault(id(each.state), (len(self._state_numbers), each.state))
             for weight, state in each.state.items():
-                name = self._weights.names.get(id(weight))
-                for key, item in state.items() if name is not None and isinstance(state, dict) else ():
+                weight_name = self._weights.names.get(id(weight))
+                if weight_name is None or not isinstance(state, dict):
+                    continue
+                for key, item in state.items():
                     if isinstance(item, Tensor) and item.dtype in _FLOATS and item.numel():
-                        yield f"_state.{number}." + f"{name}/{key}".replace(".", "/"), weight, state, key
+                        path = f"{weight_name}/{key}".replace(".", "/")
+                        yield f"_state.{number}.{path}", weight, state, key
 
     def _keep_on_device(self, name: str, tensor: Tensor) -> None:
-        """The state is float32, as PopART's is: the square of a small gradient is zero in float16."""
+        """Makes a tensor of the state a float32 buffer, since a small gradient's square is zero in float16."""
         with plain_torch():
             if tensor.dtype == torch.half:
                 tensor.data = tensor.data.float()
@@ -61,69 +76,88 @@ class OptimizerSteps:
             self._weights.add(name, tensor)
 
     def _follow_state(self, optimizer: Any) -> None:
-        """It may come from a checkpoint, or have been replaced by a hook. A count stays with the host."""
+        """Moves state to the device that a checkpoint or a hook has put on the host. Counts stay on the host."""
         tracker = self._recorder.tracker
-        for name, weight, state, key in self._entries(optimizer):
+        for name, weight, state, key in self._state_tensors(optimizer):
             item = state[key]
-            if not tracker.is_on_device(item) and (item.dim() or (not weight.dim() and key != "step")):
+            if tracker.is_on_device(item):
+                continue
+            is_count = not item.dim() and (weight.dim() > 0 or key == "step")
+            if not is_count:
                 self._keep_on_device(name, item)
 
-    def _note_new(self, optimizer: Any, tensor: Tensor) -> None:
-        """``torch.zeros_like(p)`` goes to the device before its first use, so the first step is like all others."""
+    def _note_new_state(self, optimizer: Any, tensor: Tensor) -> None:
+        """Notes a tensor that the optimizer has just made, as with ``torch.zeros_like(p)``.
+
+        If it is part of the state at its first use, it goes to the device then. So the first step is like all others.
+        """
 
         def decide() -> None:
-            for name, _, state, key in self._entries(optimizer):
+            for name, _, state, key in self._state_tensors(optimizer):
                 if state[key] is tensor:
-                    return self._keep_on_device(name, tensor)
-            return None
+                    self._keep_on_device(name, tensor)
+                    return
 
         self._recorder.tracker.undecided[id(tensor)] = decide
 
-    def _store_results(self, optimizer: Any) -> None:
-        """For state that the optimizer has assigned, and not changed in place."""
+    def _store_assigned_state(self, optimizer: Any) -> None:
+        """Writes state to its buffers that the optimizer has assigned, and not changed in place."""
         tracker, weights = self._recorder.tracker, self._weights
-        moved = [
+        assigned = [
             (name, state, key, tracker.value(state[key]))
-            for name, _, state, key in self._entries(optimizer)
+            for name, _, state, key in self._state_tensors(optimizer)
             if tracker.is_on_device(state[key])
             and weights.tensors.get(name) is not state[key]
             and not _is_view_of_weight(state[key])
         ]
-        for name, state, key, value in moved:
-            own = weights.tensors.get(name)
-            if own is None or own.shape != value.form.shape:
+        for name, state, key, value in assigned:
+            buffer = weights.tensors.get(name)
+            if buffer is None or buffer.shape != value.form.shape:
                 with plain_torch():
-                    own = torch.zeros(value.form.shape, dtype=torch.float)
-                self._keep_on_device(name, own)
+                    buffer = torch.zeros(value.form.shape, dtype=torch.float)
+                self._keep_on_device(name, buffer)
                 self.creates_state = True
-            tracker.assign(own, as_float32(tracker.graph, value))
-            state[key] = own
+            tracker.assign(buffer, as_float32(tracker.graph, value))
+            state[key] = buffer
 
     def _start_momentum(self, optimizer: Any) -> None:
-        """torch's SGD starts with the gradient itself. Without dampening a zero does the same, and saves a compile."""
-        for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
-            for weight in group["params"] if group["momentum"] and not group["dampening"] else ():
-                has_gradient = self._gradients.has(self._weights.names.get(id(weight), ""))
-                if has_gradient and optimizer.state[weight].get("momentum_buffer") is None:
-                    with plain_torch():
-                        optimizer.state[weight]["momentum_buffer"] = torch.zeros(weight.shape, dtype=weight.dtype)
+        """Gives SGD a momentum of zeros where it has none yet, and moves any state on the host to the device.
+
+        torch's SGD starts with the gradient itself. Without dampening a zero does the same, and saves a compile.
+        """
+        if isinstance(optimizer, torch.optim.SGD):
+            groups = [group for group in optimizer.param_groups if group["momentum"] and not group["dampening"]]
+            for group in groups:
+                for weight in group["params"]:
+                    has_gradient = self._gradients.has(self._weights.names.get(id(weight), ""))
+                    if has_gradient and optimizer.state[weight].get("momentum_buffer") is None:
+                        with plain_torch():
+                            optimizer.state[weight]["momentum_buffer"] = torch.zeros(weight.shape, dtype=weight.dtype)
         self._follow_state(optimizer)
 
-    def _values(self, optimizer: Any) -> Dict[int, Tuple[Tensor, Value]]:
+    def _current_values(self, optimizer: Any) -> Dict[int, Tuple[Tensor, Value]]:
+        """Returns the optimizer's weights and state on the device, by ``id``, each with its value on the tape."""
         tracker = self._recorder.tracker
-        tensors = [*parameters_of(optimizer), *(state[key] for _, _, state, key in self._entries(optimizer))]
+        tensors = [*parameters_of(optimizer), *(state[key] for _, _, state, key in self._state_tensors(optimizer))]
         return {id(each): (each, tracker.value(each)) for each in tensors if tracker.is_weight(each)}
 
-    def step(self, optimizer: Any, stock: Callable, closure: Optional[Callable], checks: bool) -> Tuple[Any, Any]:
-        """Returns the result of ``stock``. With ``checks``, also whether the gradients were finite: else it is void."""
+    def step(
+        self, optimizer: Any, stock: Callable, closure: Optional[Callable], checks: bool
+    ) -> Tuple[Any, Optional[Value]]:
+        """Records ``stock``, which is the optimizer's own ``step``, and returns its result and a verdict.
+
+        With ``checks``, the verdict tells whether the gradients were finite, and the device skips the update if they
+        were not. It is ``None`` without ``checks``, or if there are no gradients.
+        """
         recorder = self._recorder
         before: Dict[int, Tuple[Tensor, Value]] = {}
         gradients: List[Value] = []
 
         def prepare() -> None:
+            """Does what has to come after the gradients are complete, and before the update."""
             self._start_momentum(optimizer)
             if checks:
-                before.update(self._values(optimizer))
+                before.update(self._current_values(optimizer))
                 gradients[:] = self._derived_for(parameters_of(optimizer))
             if getattr(optimizer, "max_grad_norm", math.inf) != math.inf and hasattr(optimizer, "variable_attrs"):
                 with recorder.resumed():  # PopTorch's optimizers leave this to the device
@@ -136,26 +170,37 @@ class OptimizerSteps:
                 prepare()
             return result
 
-        prepare() if closure is None else self._follow_state(optimizer)
-        note_state = partial(self._note_new, optimizer)
+        if closure is None:
+            prepare()
+        else:
+            self._follow_state(optimizer)
+        note_state = partial(self._note_new_state, optimizer)
         with replaced(recorder, "note_state", note_state), _unfused(optimizer), recorder.resumed():
             result = stock() if closure is None else stock(closure=run_closure)
-        self._store_results(optimizer)
+        self._store_assigned_state(optimizer)
         recorder.tracker.undecided.clear()
-        return result, self._void_unless_finite(optimizer, gradients, before) if gradients else None
+        if not gradients:
+            return result, None
+        return result, self._skip_unless_finite(optimizer, gradients, before)
 
     def _derived_for(self, weights: Sequence[Tensor]) -> List[Value]:
-        """As the backward pass left them, since clipping by value would hide an overflow."""
+        """Returns the weights' gradients as the backward pass left them. Clipping by value would hide an overflow."""
         names = [self._weights.names.get(id(weight), "") for weight in weights]
         found = {name: self._gradients.get(name) for name in names}
         tracker, derived = self._recorder.tracker, self._gradients.derived
         return [derived.get(name) or tracker.value(each) for name, each in found.items() if each is not None]
 
-    def _void_unless_finite(self, optimizer: Any, gradients: List[Value], before: Dict[int, Any]) -> Value:
+    def _skip_unless_finite(
+        self, optimizer: Any, gradients: List[Value], before: Dict[int, Tuple[Tensor, Value]]
+    ) -> Value:
+        """Makes each change since ``before`` depend on whether the gradients are finite, and returns that verdict."""
         tracker = self._recorder.tracker
         is_finite = tracker.derive(are_finite, gradients, Form((), torch.bool, ()))
-        for identity, (tensor, new) in self._values(optimizer).items():
-            old = before[identity][1] if identity in before else tracker.stored_value(tensor)
+        for identity, (tensor, new) in self._current_values(optimizer).items():
+            if identity in before:
+                _, old = before[identity]
+            else:
+                old = tracker.stored_value(tensor)
             if new is not old:
                 with torch.no_grad():
                     tracker.assign(tensor, tracker.graph.call(unless_overflow, [new, old, is_finite], False))
@@ -168,7 +213,7 @@ def _is_view_of_weight(tensor: Tensor) -> bool:
 
 @contextmanager
 def _unfused(optimizer: Any) -> Iterator[None]:
-    """A fused kernel is one call that we could not lower."""
+    """Turns the optimizer's ``fused`` off within the block. A fused kernel is one call that we could not lower."""
     with ExitStack() as stack:
         for group in optimizer.param_groups:
             if group.get("fused"):

@@ -10,6 +10,7 @@ from . import kinds
 
 State = Dict[Tensor, Dict[str, Any]]  #: as in `optimizer.state`
 
+#: For each kind of optimizer, PopART's name for a part of the state (a *slot*), and torch's.
 _ADAM_SLOTS = {"Accl1": "exp_avg", "Accl2": "exp_avg_sq", "Step": "step"}
 _SLOTS = {
     "SGD": {"Accl1": "momentum_buffer", "Accl": "momentum_buffer"},
@@ -23,34 +24,45 @@ _OLD_PREFIXES = ("", "_forward_module.", "module.")
 
 
 class StateTranslator:
+    """Translates one optimizer's state between torch's form and PopART's *variables*.
+
+    PopART names a variable ``<slot>___<weight's name>``. ``kind`` comes from ``kinds.kind_of``, and ``loss_scaling`` is
+    the scale that the variables carry.
+    """
+
     def __init__(self, optimizer: Any, kind: str, weights: Mapping[str, Tensor], loss_scaling: float) -> None:
         self._optimizer, self._kind, self._loss_scaling = optimizer, kind, loss_scaling
         groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
+        #: Each weight of the optimizer and its parameter group, by the weight's name.
         self._members = {name: (weight, groups[id(weight)]) for name, weight in weights.items() if id(weight) in groups}
 
-    def _entries(self, variables: Mapping[str, Tensor], prefix: str = "") -> Iterator[Tuple[str, str, Tensor, Any]]:
+    def _slots_in(
+        self, variables: Mapping[str, Tensor], prefix: str = ""
+    ) -> Iterator[Tuple[str, str, Tensor, Dict[str, Any]]]:
+        """Yields the name, the slot, the weight and the parameter group of each variable that belongs to a weight."""
         for name, (weight, group) in self._members.items():
             for slot in _SLOTS[self._kind]:
-                if f"{slot}___{prefix}{name}" in variables:
-                    yield f"{slot}___{prefix}{name}", slot, weight, group
+                key = f"{slot}___{prefix}{name}"
+                if key in variables:
+                    yield key, slot, weight, group
 
-    def _affine(self, slot: str, weight: Tensor, group: Dict[str, Any]) -> Tuple[float, Any]:
-        """The device holds ``scale * value + offset`` in place of torch's value."""
+    def _scale_and_offset(self, slot: str, weight: Tensor, group: Dict[str, Any]) -> Tuple[float, Any]:
+        """Returns the numbers for which the device holds ``scale * value + offset`` in place of torch's value."""
         if self._kind != "SGD":
             return 1.0, 0.0
         if slot == "Accl1":
             return self._loss_scaling, 0.0
-        # The combined variant has the next update's momentum and decay applied already.
+        # SGD with `use_combined_accum` has the next update's momentum and decay applied already.
         scaling = group["velocity_scaling"]
         decay = (1 - group["dampening"]) * group["weight_decay"] * scaling
         return (group["momentum"] or 1.0) * scaling, decay * weight.detach().float()
 
     def to_host(self, variables: Mapping[str, Tensor], count: Callable[[Tensor], float], prefix: str = "") -> State:
-        """``count`` tells how many updates a weight has had."""
+        """Returns the variables as torch's state. ``count`` tells how many updates a weight has had."""
         translated: State = {}
-        for key, slot, weight, group in self._entries(variables, prefix):
+        for key, slot, weight, group in self._slots_in(variables, prefix):
             state = translated.setdefault(weight, {})
-            scale, offset = self._affine(slot, weight, group)
+            scale, offset = self._scale_and_offset(slot, weight, group)
             value = (variables[key].float() - offset) / scale
             state[_SLOTS[self._kind][slot]] = value.reshape(() if slot == "Step" else weight.shape)
             if self._kind == "RMSprop" and slot == "Accl1":  # the device keeps no count for it
@@ -58,9 +70,12 @@ class StateTranslator:
         return translated
 
     def to_device(self, variables: Mapping[str, Tensor]) -> Dict[str, Tensor]:
-        """``variables`` gives the names, shapes and types. The device would take others without a word."""
+        """Returns the optimizer's state as variables, with the names, shapes and types of those in ``variables``.
+
+        The device would accept other shapes without an error, so this checks them.
+        """
         translated = dict(variables)
-        for key, slot, weight, group in self._entries(variables):
+        for key, slot, weight, group in self._slots_in(variables):
             saved = self._optimizer.state.get(weight, {}).get(_SLOTS[self._kind][slot])
             if saved is None:
                 self._check_may_start_afresh(key, _SLOTS[self._kind][slot], weight, group)
@@ -72,13 +87,17 @@ class StateTranslator:
                     f"The optimizer state for `{key.split('___')[1]}` has the shape {tuple(value.shape)}, but the"
                     f" weight has {tuple(weight.shape)}. Resume with the model and optimizer that were saved."
                 )
-            scale, offset = self._affine(slot, weight, group)
+            scale, offset = self._scale_and_offset(slot, weight, group)
             value = (value * scale + offset).reshape(variables[key].shape)
             translated[key] = value.to(variables[key].dtype).contiguous()
         return translated
 
     def _check_may_start_afresh(self, key: str, entry: str, weight: Tensor, group: Dict[str, Any]) -> None:
-        """As in torch, a weight has all of its state or none. Only SGD's one entry stands alone."""
+        """Raises an error if a weight has only part of its state.
+
+        As in torch, it must have all or none. SGD's one entry, and an entry that the group does not use, may be
+        missing.
+        """
         switch = {"momentum_buffer": "momentum", "grad_avg": "centered"}.get(entry)
         present = self._optimizer.state.get(weight)
         if present and self._kind != "SGD" and (switch is None or group[switch]):
@@ -88,18 +107,18 @@ class StateTranslator:
             )
 
     def require_known_names(self, variables: Mapping[str, Tensor]) -> None:
-        """State that no weight's name finds would be missing from checkpoints."""
-        known = {key for key, *_ in self._entries(variables)}
-        for key in sorted(
-            key for key in variables if key.partition("___")[0] in _SLOTS[self._kind] and key not in known
-        ):
+        """Raises an error for a variable that belongs to no weight, since checkpoints would silently lack it."""
+        known = {key for key, *_ in self._slots_in(variables)}
+        unknown = [key for key in variables if key.partition("___")[0] in _SLOTS[self._kind] and key not in known]
+        if unknown:
             raise MisconfigurationException(
-                f"PopART keeps the optimizer state `{key}`, which belongs to no weight as a whole, so a checkpoint"
-                " could not hold it. Use `IPUStrategy(whole_step=True)`, and please send us this message."
+                f"PopART keeps the optimizer state `{min(unknown)}`, which belongs to no weight as a whole, so a"
+                " checkpoint could not hold it. Use `IPUStrategy(whole_step=True)`, and please send us this message."
             )
 
     def take_old_state(self, variables: Mapping[str, Tensor], updates: int) -> None:
-        prefix = next((each for each in _OLD_PREFIXES if any(self._entries(variables, each))), None)
+        """Loads variables that a checkpoint of ``poptorch.optim`` holds into the host optimizer's state."""
+        prefix = next((each for each in _OLD_PREFIXES if any(self._slots_in(variables, each))), None)
         if prefix is not None:
             for weight, state in self.to_host(variables, lambda _: updates, prefix).items():
                 self._optimizer.state[weight].update(state)
@@ -112,7 +131,8 @@ class StateTranslator:
 
 def load_state(optimizer: Any, saved: Mapping[str, Any], weights: Mapping[str, Tensor], updates: int) -> None:
     """Loads torch's format or ``poptorch.optim``'s into the host optimizer, whichever kind that is."""
-    if not hasattr(optimizer, "variable_attrs") and not saved.get("ipu_state"):  # it may have entries of its own
+    is_poptorchs = hasattr(optimizer, "variable_attrs")
+    if not is_poptorchs and not saved.get("ipu_state"):  # its own method, since it may have entries of its own
         optimizer.load_state_dict({key: item for key, item in saved.items() if not key.startswith("ipu_")})
     else:
         torch.optim.Optimizer.load_state_dict(optimizer, {key: saved[key] for key in ("state", "param_groups")})

@@ -1,8 +1,8 @@
-"""Builds the ``poptorch.optim`` optimizer that a program is compiled with, and keeps its hyper-parameters current."""
+"""Builds the *twin* of the user's optimizer: the ``poptorch.optim`` optimizer that a program is compiled with."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Callable, Container, Dict, List, Optional, Tuple, Union
+from typing import Any, Callable, Container, Dict, List, NamedTuple, Optional, Tuple, Union
 
 import torch
 from torch import Tensor, nn
@@ -12,27 +12,47 @@ from ..base.imports import import_poptorch
 from . import kinds
 
 
+class GroupSwitches(NamedTuple):
+    """The settings of a parameter group that decide which code PopART compiles for it."""
+
+    has_momentum: bool
+    nesterov: bool
+    centered: bool
+
+    @classmethod
+    def of(cls, group: Dict[str, Any]) -> "GroupSwitches":
+        return cls(bool(group.get("momentum")), bool(group.get("nesterov")), bool(group.get("centered")))
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """All about an optimizer that is fixed when a program is compiled."""
+    """Everything about an optimizer that is fixed when a program is compiled. ``make_recipe`` makes it.
 
-    kind: str
+    Updates with equal recipes can use the same program.
+    """
+
+    kind: str  #: the name of the class in ``poptorch.optim``
     groups: Tuple[Tuple[int, Tuple[str, ...]], ...]  #: each host group's index and the weights that it trains
-    switches: Tuple[Tuple[bool, bool, bool], ...]  #: for each of those: momentum, Nesterov, centred
-    attributes: Dict[str, Any]
+    switches: Tuple[GroupSwitches, ...]  #: one for each of those groups
+    attributes: Dict[str, Any]  #: the constructor's arguments that only ``poptorch.optim`` has
     loss_scaling: float = field(compare=False)  #: it reaches a compiled program through `setOptimizer`
-    is_scaled: bool
-    adapts_loss_scaling: bool
+    is_scaled: bool  #: whether the program is compiled with a loss scale that can be changed
+    adapts_loss_scaling: bool  #: whether the device adapts the scale by itself
     clip_norm: Optional[float]  #: as torch would apply it
 
     @property
     def trained(self) -> List[str]:
+        """Returns the names of the weights that the optimizer updates."""
         return [name for _, names in self.groups for name in names]
 
 
 def require_module_parameters(
     optimizer: Any, names: Dict[int, str], is_used: Callable[[Tensor], bool] = lambda _: True
 ) -> None:
+    """Raises an error if the optimizer would train a tensor that is no parameter of the module.
+
+    ``names`` has the module's tensors by ``id``. A tensor for which ``is_used`` does not hold is let through.
+    """
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             is_known = id(parameter) in names and isinstance(parameter, nn.Parameter)
@@ -51,7 +71,10 @@ def make_recipe(
     clip_norm: Optional[float],
     accumulates: bool,
 ) -> Recipe:
-    """Those that a backward pass has ``reached`` are trained, even if they have been frozen since."""
+    """Returns the recipe for an optimizer, or raises ``NotNative`` if PopART's update would differ from torch's.
+
+    The weights that a backward pass has ``reached`` are trained, even if they have been frozen since.
+    """
     kind = kinds.kind_of(optimizer)
     names = {id(tensor): name for name, tensor in weights.items()}
     groups = []
@@ -80,8 +103,7 @@ def make_recipe(
         attributes["max_grad_norm"] = clip_norm * (scaling if kind == "SGD" else 1)  # SGD's is clipped while scaled
     elif own_norm != math.inf:
         attributes["max_grad_norm"] = own_norm
-    used = [optimizer.param_groups[index] for index, _ in groups]
-    switches = tuple((bool(g.get("momentum")), bool(g.get("nesterov")), bool(g.get("centered"))) for g in used)
+    switches = tuple(GroupSwitches.of(optimizer.param_groups[index]) for index, _ in groups)
     if not accumulates and any(weights[name].dtype == torch.half for _, trained in groups for name in trained):
         _widen_gradients(kind, attributes)
     is_scaled = loss_scaling is not None or scaling != 1
@@ -89,9 +111,10 @@ def make_recipe(
 
 
 def _widen_gradients(kind: str, attributes: Dict[str, Any]) -> None:
-    """Without an accumulator, PopART unscales and clips a gradient in the weight's type.
+    """Sets ``attributes`` so that PopART unscales and clips the gradients of float16 weights in float32.
 
-    It casts the gradient to float32 first if it is told of float16 accumulators, of which there are none.
+    Without accumulation it does that in the weight's type. But it casts the gradient to float32 first if it is told to
+    use float16 accumulators, of which there are then none. SGD has no such way, and cannot be clipped.
     """
     if kind != "SGD":
         attributes["accum_type"] = torch.half
@@ -103,17 +126,30 @@ def _widen_gradients(kind: str, attributes: Dict[str, Any]) -> None:
 
 
 class Twin:
+    """Holds the ``poptorch.optim`` optimizer of one program, and keeps its settings equal to the host optimizer's.
+
+    ``device/program.py`` makes one for each program with a native update. ``parameters`` are the tensors that PopTorch
+    gets in place of the module's own, by name.
+    """
+
     def __init__(self, host: Any, recipe: Recipe, parameters: Dict[str, nn.Parameter]) -> None:
-        self.host, self.recipe, self.loss_scaling = host, recipe, recipe.loss_scaling
+        #: The user's optimizer. It is ``None`` while the program is kept between two fits.
+        self.host = host
+        self.recipe = recipe
+        #: The loss scale that the twin has now.
+        self.loss_scaling = recipe.loss_scaling
+        #: Whether the user's optimizer is torch's, and not one from ``poptorch.optim``.
         self._is_host_torchs = not hasattr(host, "variable_attrs")
         groups = [
-            {**self._settings(host.param_groups[index]), "params": [parameters[n] for n in names]}
+            {**self._settings(host.param_groups[index]), "params": [parameters[name] for name in names]}
             for index, names in recipe.groups
         ]
         # PopTorch lets only those settings change that the constructor is given.
-        defaults = self._settings(host.param_groups[recipe.groups[0][0]])
-        defaults.update({name: False for name in ("nesterov",) if name in defaults})
-        if not any(momentum for momentum, _, _ in recipe.switches):  # a constant 0 spares the device a velocity
+        first_index, _ = recipe.groups[0]
+        defaults = self._settings(host.param_groups[first_index])
+        if "nesterov" in defaults:
+            defaults["nesterov"] = False
+        if not any(each.has_momentum for each in recipe.switches):  # a constant 0 spares the device a velocity
             for settings in (defaults, *groups):
                 settings.pop("momentum", None)
         if recipe.is_scaled:
@@ -121,30 +157,35 @@ class Twin:
         self.optimizer = getattr(import_poptorch().optim, recipe.kind)(groups, **defaults, **recipe.attributes)
 
     def _settings(self, group: Dict[str, Any], first_update: bool = False) -> Dict[str, Any]:
-        names = [*kinds.SETTINGS[self.recipe.kind], *{"velocity_scaling"}.intersection(group)]
-        settings = {name: _plain(group[name]) for name in names}
+        """Returns the settings that the twin needs in order to do what the host's parameter group does."""
+        settings = {name: _plain(group[name]) for name in kinds.SETTINGS[self.recipe.kind]}
+        if "velocity_scaling" in group:
+            settings["velocity_scaling"] = _plain(group["velocity_scaling"])
         # torch dampens neither the first update nor one without momentum. The device dampens both.
         if self._is_host_torchs and settings.get("dampening") and (first_update or not settings["momentum"]):
             settings["dampening"] = 0.0
         return settings
 
     def without_momentum(self) -> List[str]:
-        """The weights whose velocity torch leaves alone. The device has one for all, if any group needs it."""
-        pairs = zip(self.recipe.groups, self.recipe.switches) if self._is_host_torchs else ()
-        return [name for (_, names), (momentum, _, _) in pairs if not momentum for name in names]
+        """Returns the weights for which torch keeps no velocity. The device has one for all, if any group needs it."""
+        if not self._is_host_torchs:
+            return []
+        pairs = zip(self.recipe.groups, self.recipe.switches)
+        return [name for (_, names), switches in pairs if not switches.has_momentum for name in names]
 
     def rescale(self, loss_scaling: float) -> None:
-        """SGD's velocity on the device is scaled too, so the state has to be sent again."""
+        """Sets the twin's loss scale. SGD's velocity on the device is scaled too, so send the state again after it."""
         if loss_scaling != self.loss_scaling:
             self.loss_scaling = self.optimizer.loss_scaling = loss_scaling
 
     def follow(self, groups: List[Dict[str, Any]], undampened: List[int]) -> None:
+        """Copies the settings of the host's ``groups``. Those with an index in ``undampened`` get no dampening."""
         for (index, _), group in zip(self.recipe.groups, self.optimizer.param_groups):
             group.update(self._settings(groups[index], first_update=index in undampened))
 
 
 def awaiting_undampened_update(host: Any, recipe: Recipe) -> List[int]:
-    """The groups in which torch's next update would be the first, and undampened."""
+    """Returns the indices of SGD's dampened groups that await their first update, which torch does not dampen."""
     if hasattr(host, "variable_attrs") or recipe.kind != "SGD":
         return []
     groups = [(index, host.param_groups[index]) for index, _ in recipe.groups]
@@ -158,6 +199,7 @@ def awaiting_undampened_update(host: Any, recipe: Recipe) -> List[int]:
 
 
 def _plain(value: Any) -> Any:
+    """Returns a setting as Python floats. A boolean stays as it is."""
     if isinstance(value, (tuple, list)):
         return tuple(map(float, value))
     return value if isinstance(value, bool) else float(value)

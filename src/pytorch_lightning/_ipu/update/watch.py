@@ -18,15 +18,21 @@ class HyperparameterWatch:
 
     def __init__(self) -> None:
         self._optimizer: Any = None
+        #: The settings that the last look found.
         self._values: Any = None
+        #: Whether a setting is a tensor, or nothing is known yet.
         self.may_hold_tensors = True
 
     def has_changed(self, optimizer: Any, groups: List[Dict[str, Any]]) -> bool:
+        """Tells whether the optimizer, or the settings in ``groups``, differ from the last call's."""
         if optimizer is not self._optimizer:
             self._optimizer, self._values = optimizer, None
             names = kinds.SETTINGS[kinds.kind_of(optimizer)]
-            self._read = itemgetter(*names, *(name for name in kinds.SWITCHES if all(name in each for each in groups)))
-            self.may_hold_tensors = any(isinstance(g[name], Tensor) for g in optimizer.param_groups for name in names)
+            switches = [name for name in kinds.SWITCHES if all(name in group for group in groups)]
+            self._read = itemgetter(*names, *switches)
+            self.may_hold_tensors = any(
+                isinstance(group[name], Tensor) for group in optimizer.param_groups for name in names
+            )
         values = (
             *map(self._read, groups),
             *map(len, map(itemgetter("params"), groups)),
@@ -38,6 +44,8 @@ class HyperparameterWatch:
 
 
 class _WatchedState(defaultdict):
+    """An ``optimizer.state`` that calls ``on_first_use`` before it is used. Its copies and pickles are plain."""
+
     on_first_use: Optional[Callable[[], None]] = None
 
     def __reduce__(self) -> Any:
@@ -50,6 +58,8 @@ class _WatchedState(defaultdict):
 
 
 def _noting_use(name: str) -> Callable:
+    """Returns the dictionary's method of this name, preceded by the call of ``on_first_use``."""
+
     def method(state: _WatchedState, *args: Any) -> Any:
         if state.on_first_use is not None:
             state.on_first_use()
@@ -64,18 +74,26 @@ for _name in _USES.split():
 
 
 class StateWatch:
-    """The first use of ``optimizer.state`` after a step calls ``fetch``. The next step asks whether it was edited."""
+    """Fetches the optimizer's state from the device only when somebody uses it, and notices edits of it.
+
+    ``device/device.py`` makes one whenever it sends the state. It calls ``arm`` after each device call that trains, and
+    ``was_edited`` before the next.
+    """
 
     def __init__(self, optimizer: Any, fetch: Callable[[], State]) -> None:
         self._optimizer, self._fetch = optimizer, fetch
         self._state = _WatchedState(dict, optimizer.state)
+        #: A copy of the state as it was fetched, or ``None`` if it has not been fetched since the last ``arm``.
         self._fetched: Optional[Dict[Tuple[int, str], Any]] = None
 
     def install(self) -> None:
+        """Gives the optimizer the watched dictionary as its state."""
         self._optimizer.state = self._state
 
     def arm(self) -> None:
-        self._state.on_first_use, self._fetched = self.pull, None
+        """Notes that the device has newer state, which the next use has to fetch."""
+        self._state.on_first_use = self.pull
+        self._fetched = None
 
     @in_plain_torch
     @uninterrupted
@@ -90,10 +108,12 @@ class StateWatch:
         self._state.on_first_use = None
 
     def _flat(self) -> Dict[Tuple[int, str], Any]:
+        """Returns all entries of the state by the weight's ``id`` and their name, without counting as a use."""
         states = dict.items(self._state)
         return {(id(weight), name): value for weight, state in states for name, value in state.items()}
 
     def was_edited(self) -> bool:
+        """Tells whether the state has been replaced, or changed since it was fetched."""
         if self._optimizer.state is not self._state:
             return True
         if self._fetched is None:
