@@ -8,18 +8,22 @@ from .._ipu.base.imports import import_poptorch, largest_ipu_group, why_no_popto
 from .accelerator import Accelerator
 
 _MOST_REPLICAS = 4096
+#: What ``devices=-1`` means where PopTorch finds no IPU.
+_ASSUMED_IPUS = 64
 
 
 def wants_all_ipus(devices: Any) -> bool:
+    """Tells whether ``devices`` is -1, as a number or as text."""
     return (devices.strip() if isinstance(devices, str) else devices) in (-1, "-1")
 
 
 def lists_devices(devices: Any) -> bool:
-    """Whether ``devices`` names indices, such as ``[0, 1]`` or ``"0,1"``, as it does for GPUs."""
+    """Tells whether ``devices`` names indices, such as ``[0, 1]`` or ``"0,1"``, as it does for GPUs."""
     return "," in devices if isinstance(devices, str) else isinstance(devices, (MutableSequence, tuple))
 
 
 def _count_indices(devices: Any) -> int:
+    """Returns how many indices ``devices`` lists, and raises an error unless they are valid and distinct."""
     if isinstance(devices, str):
         words = [word.strip() for word in devices.split(",") if word.strip()]
         indices = [int(word) if word.isdecimal() else word for word in words]
@@ -42,22 +46,23 @@ class IPUAccelerator(Accelerator):
 
     @override
     def setup_device(self, device: torch.device) -> None:
-        """PopTorch attaches to the IPUs when a step has been compiled."""
+        """Does nothing, since PopTorch attaches to the IPUs when a step has been compiled."""
 
     @override
     def get_device_stats(self, device: Union[torch.device, str, int]) -> Dict[str, Any]:
-        """PopTorch reports no statistics."""
+        """Returns an empty dictionary, since PopTorch reports no statistics."""
         return {}
 
     @override
     def teardown(self) -> None:
-        """The strategy frees the IPUs, since its executors hold them."""
+        """Does nothing. The strategy frees the IPUs, since its executors hold them."""
 
     @staticmethod
     @override
     def parse_devices(devices: Any) -> int:
+        """Returns the number of replicas that the Trainer's ``devices`` asks for."""
         if wants_all_ipus(devices):
-            return largest_ipu_group() or 64
+            return largest_ipu_group() or _ASSUMED_IPUS
         if lists_devices(devices):
             devices = _count_indices(devices)
         elif isinstance(devices, str) and devices.strip().isdecimal():
@@ -82,7 +87,7 @@ class IPUAccelerator(Accelerator):
     @staticmethod
     @override
     def auto_device_count() -> int:
-        """One replica, which makes the same updates as the CPU."""
+        """Returns one, since a single replica makes the same updates as the CPU."""
         return 1
 
     @staticmethod

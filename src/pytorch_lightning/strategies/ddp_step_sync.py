@@ -16,7 +16,7 @@ from typing_extensions import override
 from ..core.optimizer import LightningOptimizer, do_nothing_closure
 from ..utilities.exceptions import MisconfigurationException
 from ._step_sync.arguments import arguments_that_need_the_wrapper, common_arguments
-from ._step_sync.blocking import Block, SyncBlocker
+from ._step_sync.blocking import Blocking, SyncBlocker
 from ._step_sync.clipping import is_unscaled, scaled_limit
 from ._step_sync.gradients import LazyGradients
 from ._step_sync.interception import intercept
@@ -55,8 +55,10 @@ class StepSyncDDPStrategy(DDPStrategy):
         self._replicas: Optional[Replicas] = None
         self._gradients: Optional[LazyGradients] = None
         self._blocker: Optional[SyncBlocker] = None
+        #: Removes the patches and hooks of such a fit.
         self._undo = ExitStack()
-        self._stepping: Optional[Optimizer] = None  # the optimizer whose step is running, outside its closure
+        #: The optimizer whose step is running. It is ``None`` while that step runs its closure.
+        self._stepping_optimizer: Optional[Optimizer] = None
 
     def reduce_gradients(self, parameters: Union[Optimizer, Iterable[Tensor]]) -> None:
         """Averages the gradients of an optimizer, or of some parameters, now. All processes must call it.
@@ -64,17 +66,18 @@ class StepSyncDDPStrategy(DDPStrategy):
         Unlike a read of ``.grad``, it waits until every process has come to this call, so it suits a loop whose passes
         make different numbers of backward calls on different processes. In automatic optimization it does nothing.
         """
-        self._reduce(parameters, "calls `reduce_gradients`", overrides=Block.THROUGH_STEP)
+        self._reduce(parameters, "calls `reduce_gradients`", overrides=Blocking.THROUGH_STEP)
 
     @override
     def block_backward_sync(self) -> Any:
         if self._blocker is None:
             return super().block_backward_sync()
         is_toggling = sys._getframe(1).f_code.co_name == _TOGGLING
-        return self._blocker.blocked(Block.UNTIL_STEP if is_toggling else Block.THROUGH_STEP)
+        return self._blocker.blocked(Blocking.UNTIL_STEP if is_toggling else Blocking.THROUGH_STEP)
 
     @override
     def configure_ddp(self) -> None:
+        """In manual optimization, sets up the lazy averaging of gradients in place of DDP's wrapper."""
         module = self.lightning_module
         assert module is not None
         if module.automatic_optimization:
@@ -106,12 +109,13 @@ class StepSyncDDPStrategy(DDPStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._replicas is None or self._gradients is None:
             return super().training_step(*args, **kwargs)
-        self._stepping = None  # a raw step that raised never reached its post-hook
+        self._stepping_optimizer = None  # a raw step that raised never reached its post-hook
         output = self._gradients.run_batch(partial(super().training_step, *args, **kwargs))
         if self._ddp_kwargs.get("broadcast_buffers", True):
             self._replicas.broadcast_buffers()
         batches = self._gradients.batches_done
-        if batches & (batches - 1) == 0:  # after batches 1, 2, 4, 8 ...: early, yet nearly free
+        is_power_of_two = batches & (batches - 1) == 0
+        if is_power_of_two:  # a check after batches 1, 2, 4, 8 ... comes early, yet is nearly free
             self._replicas.warn_if_drifted()
         return output
 
@@ -133,11 +137,11 @@ class StepSyncDDPStrategy(DDPStrategy):
             self._reduce_for_step(optimizer)
         else:
             closure = partial(self._run_closure, optimizer, closure)
-        outer, self._stepping = self._stepping, optimizer
+        outer, self._stepping_optimizer = self._stepping_optimizer, optimizer
         try:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         finally:
-            self._stepping = outer
+            self._stepping_optimizer = outer
 
     @override
     def on_train_end(self) -> None:
@@ -175,58 +179,68 @@ class StepSyncDDPStrategy(DDPStrategy):
             )
 
     def _stop_intercepting(self) -> None:
-        self._replicas = self._gradients = self._blocker = self._stepping = None
+        self._replicas = self._gradients = self._blocker = self._stepping_optimizer = None
         self._undo.close()
 
     def _name_of(self, optimizer: Optimizer) -> Optional[str]:
-        """Returns ``None`` for an optimizer that is not the Trainer's, which each process may step as it likes."""
+        """Returns the optimizer's name for messages, or ``None`` if it is not the Trainer's.
+
+        Each process may step such an optimizer as it likes.
+        """
         raw = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
         for index, own in enumerate(self.optimizers):
             if own is raw or own is optimizer:
                 return f"optimizer {index} ({type(raw).__name__})"
         return None
 
-    def _reduce(self, parameters: Union[Optimizer, Iterable[Tensor]], action: str, overrides: Block) -> bool:
+    def _reduce(self, parameters: Union[Optimizer, Iterable[Tensor]], action: str, overrides: Blocking) -> bool:
+        """Averages the gradients now, and tells whether it did. See ``LazyGradients.average_together``."""
         if self._replicas is None or self._gradients is None:
             return False
         return self._gradients.average_together(self._replicas.select(parameters), action, overrides)
 
     def _reduce_for_step(self, optimizer: Optimizer) -> bool:
-        return self._reduce(optimizer, f"steps {self._name_of(optimizer)}", overrides=Block.UNTIL_STEP)
+        return self._reduce(optimizer, f"steps {self._name_of(optimizer)}", overrides=Blocking.UNTIL_STEP)
 
     def _reduce_and_clip(
         self, clip: Callable[..., None], optimizer: Optimizer, clip_val: float = 0.0, *args: Any, **kwargs: Any
     ) -> None:
+        """Averages the optimizer's gradients, and then calls ``clip``, the precision plugin's own method."""
         assert self._replicas is not None
         assert self._gradients is not None
         # Within its step, an optimizer's gradients are already averaged and unscaled.
         if not self._is_part_of_running_step(self._replicas.select(optimizer)):
             name = self._name_of(optimizer)
             if name is not None:
-                self._reduce(optimizer, f"clips the gradients of {name}", overrides=Block.NONE)
+                self._reduce(optimizer, f"clips the gradients of {name}", overrides=Blocking.NONE)
             scaler = getattr(self.precision_plugin, "scaler", None)
             if scaler is not None and self._gradients.saw_manual_backward and not is_unscaled(scaler, optimizer):
                 clip_val = scaled_limit(scaler, optimizer, clip_val)
         clip(optimizer, clip_val, *args, **kwargs)
 
     def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
-        self._stepping = None
+        """Runs the closure of an optimizer's step, averages the gradients that it leaves, and returns its loss."""
+        self._stepping_optimizer = None
         loss = closure()
         if self._reduce_for_step(optimizer):
             # LBFGS and line searches branch on the loss, and all processes must take the same branch.
             loss = average_loss(loss, self.root_device)
-        self._stepping = optimizer
+        self._stepping_optimizer = optimizer
         return loss
 
     def _is_part_of_running_step(self, parameters: Sequence[Tensor]) -> bool:
-        return self._stepping is not None and set(parameters) <= set(parameters_of(self._stepping))
+        """Tells whether all the parameters belong to the optimizer whose step is running."""
+        return self._stepping_optimizer is not None and set(parameters) <= set(parameters_of(self._stepping_optimizer))
 
     def _before_raw_step(
         self, optimizer: Optimizer, args: Tuple[Any, ...], kwargs: Dict[str, Any]
     ) -> Optional[Tuple[Tuple[Any, ...], Dict[str, Any]]]:
-        """Covers the steps that do not pass through :meth:`optimizer_step`."""
+        """Averages the gradients for a step that does not pass through :meth:`optimizer_step`.
+
+        This is a pre-hook of every optimizer's ``step``. It returns new arguments for that, or ``None`` to keep them.
+        """
         assert self._replicas is not None
-        if self._stepping is optimizer or self._name_of(optimizer) is None:
+        if self._stepping_optimizer is optimizer or self._name_of(optimizer) is None:
             return None
         parameters = self._replicas.select(optimizer)
         if not parameters or self._is_part_of_running_step(parameters):
@@ -237,10 +251,10 @@ class StepSyncDDPStrategy(DDPStrategy):
             args = (args[0], partial(self._run_closure, optimizer, args[1]), *args[2:])
         else:
             self._reduce_for_step(optimizer)
-        if self._stepping is None:
-            self._stepping = optimizer
+        if self._stepping_optimizer is None:
+            self._stepping_optimizer = optimizer
         return args, kwargs
 
     def _after_raw_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._stepping is optimizer:
-            self._stepping = None
+        if self._stepping_optimizer is optimizer:
+            self._stepping_optimizer = None

@@ -41,6 +41,7 @@ class IPUPrecision(Precision):
 
     @override
     def convert_module(self, module: Module) -> Module:
+        """Converts the module to float16 under ``"16-true"``, and refuses a weight that is too large for that."""
         if self.precision != "16-true":
             return module
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):  # before any is changed
@@ -48,7 +49,7 @@ class IPUPrecision(Precision):
         return module.half()
 
     def cast_batch(self, batch: Any, staging: Optional[Staging] = None) -> Any:
-        """In the 16-bit modes, a copy of the batch with float16 in place of each floating-point tensor.
+        """Returns the batch, or in the 16-bit modes a copy with float16 in place of each floating-point tensor.
 
         ``convert_input`` would do this before the batch-transfer hooks, which run on the CPU and need float32.
         """

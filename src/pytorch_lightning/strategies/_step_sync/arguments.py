@@ -12,7 +12,7 @@ _HARMLESS = {"broadcast_buffers", "bucket_cap_mb", "find_unused_parameters", "gr
 
 
 def arguments_that_need_the_wrapper(strategy: DDPStrategy) -> List[str]:
-    """The names of the given arguments that only `DistributedDataParallel` can apply."""
+    """Returns the names of the strategy's arguments that only `DistributedDataParallel` can apply."""
     arguments = {
         "ddp_comm_state": strategy._ddp_comm_state,
         "ddp_comm_hook": strategy._ddp_comm_hook,
@@ -26,7 +26,7 @@ def arguments_that_need_the_wrapper(strategy: DDPStrategy) -> List[str]:
 
 
 def common_arguments(strategy: DDPStrategy) -> Dict[str, Any]:
-    """The given arguments that any strategy of several processes takes."""
+    """Returns those of the strategy's arguments that any strategy of several processes takes."""
     arguments = {
         "accelerator": strategy.accelerator,
         "parallel_devices": strategy.parallel_devices,

@@ -20,6 +20,8 @@ _RANK_BYTES = 4
 
 
 class Channel(Protocol):
+    """A connection between all processes of a fit. `open_channel` makes it."""
+
     def exchange(self, message: bytes) -> bytes:
         """Returns the messages of all processes, joined in the order of their ranks. All must have the same length."""
 
@@ -27,7 +29,7 @@ class Channel(Protocol):
 
 
 def open_channel(message_bytes: int, timeout: timedelta) -> Channel:
-    """All processes must call it."""
+    """Returns the fastest channel that all processes can use. All of them must call this."""
     sockets = _connect_on_one_host(timeout)
     return GlooChannel(message_bytes, timeout) if sockets is None else SocketChannel(sockets)
 
@@ -37,7 +39,7 @@ class GlooChannel:
 
     def __init__(self, message_bytes: int, timeout: timedelta) -> None:
         self._group = dist.new_group(backend="gloo", timeout=timeout)
-        # They outlive the group. In torch 2.0 it deadlocks if it ends while one of its threads frees a tensor.
+        # These tensors outlive the group, which in torch 2.0 deadlocks if it ends while its thread frees a tensor.
         self._own_row = torch.empty(message_bytes, dtype=torch.uint8, device="cpu")
         self._table = self._own_row.repeat(dist.get_world_size(), 1)
         self._rows = list(self._table)
@@ -88,27 +90,27 @@ def _receive(peer: socket.socket, size: int) -> bytes:
 
 
 def _connect_on_one_host(timeout: timedelta) -> Optional[List[socket.socket]]:
-    """The sockets of a :class:`SocketChannel`, or ``None`` in all processes if any cannot reach rank 0's file."""
+    """Returns the sockets of a :class:`SocketChannel`, or ``None`` in all processes if any cannot reach rank 0."""
     rank, count = dist.get_rank(), dist.get_world_size()
     with ExitStack() as cleanup:
-        own, path = None, None
+        own_socket, path = None, None
         with suppress(OSError, AttributeError):  # Windows has no such sockets
-            own = cleanup.enter_context(socket.socket(socket.AF_UNIX))
-            own.settimeout(timeout.total_seconds())
+            own_socket = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+            own_socket.settimeout(timeout.total_seconds())
             if rank == 0:
                 file = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "turns")
-                own.bind(file)
-                own.listen(count)
+                own_socket.bind(file)
+                own_socket.listen(count)
                 path = file
         path = gather(path)[0]
-        is_connected = own is not None and path is not None and (rank == 0 or own.connect_ex(path) == 0)
+        is_connected = own_socket is not None and path is not None and (rank == 0 or own_socket.connect_ex(path) == 0)
         if not all(gather(is_connected)):
             return None
-        assert own is not None
+        assert own_socket is not None
         if rank > 0:
-            own.sendall(rank.to_bytes(_RANK_BYTES, "little"))
-            return [own.dup()]
-        peers = [own.accept()[0] for _ in range(1, count)]
+            own_socket.sendall(rank.to_bytes(_RANK_BYTES, "little"))
+            return [own_socket.dup()]
+        peers = [own_socket.accept()[0] for _ in range(1, count)]
         for peer in peers:
             peer.settimeout(timeout.total_seconds())
         return sorted(peers, key=lambda peer: int.from_bytes(_receive(peer, _RANK_BYTES), "little"))

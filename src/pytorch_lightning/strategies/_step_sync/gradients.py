@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .blocking import Block, SyncBlocker
+from .blocking import Blocking, SyncBlocker
 from .inspection import checksums_of_gradients, gradient_of, is_gradient_held, version_of
 from .position import Position, describe_users_line, position_below
 from .replicas import Replicas, gather, parameters_of
 from .turns import BACKWARD, Intent, Request, Turn, TurnChannel, have_parted
 
+#: How an error message describes what a process is doing.
 _ACTIONS = {
     Intent.READ: "reads a gradient",
     Intent.OVERWRITE: "overwrites a gradient",
@@ -30,7 +31,12 @@ _ACTIONS = {
 
 
 class LazyGradients:
-    """Makes the gradients look as if every backward call had averaged them."""
+    """Makes the gradients look as if every backward call had averaged them, but averages only those in use.
+
+    The strategy makes one in each process for a fit in manual optimization. `interception.py` tells it of each read of
+    a gradient, each change of one, and each collective. It then waits for its turn (see `turns.py`), and meanwhile
+    contributes its gradients to the processes that read.
+    """
 
     def __init__(
         self,
@@ -43,8 +49,11 @@ class LazyGradients:
         self._channel = channel
         self._blocker = blocker
         self._optimizers = optimizers
+        #: The process and the thread that take part in the turns.
         self._owner = (os.getpid(), threading.get_ident())
+        #: This is set during our own work and during a backward pass, when nothing is intercepted.
         self._is_suspended = False
+        #: The name of each replicated parameter, by which the processes refer to it.
         self._names: Dict[Tensor, str] = {}
         self._refresh_names()
         #: The parameters to whose gradients this process has added something of its own.
@@ -52,23 +61,26 @@ class LazyGradients:
         #: Those of them that are averaged even for a lone reader. The rest may be one process's side calculation.
         self._promised: Set[Tensor] = set()
         #: The parameters whose gradients a blocked backward call has changed. No read averages them.
-        self._local: Dict[Tensor, Block] = {}
+        self._local: Dict[Tensor, Blocking] = {}
         #: The parameters whose gradients other code has seen, and so may have kept.
         self._handed_out = {p for p in self._names if gradient_of(p) is not None}
-        #: What this process may do without asking for another turn.
+        #: The parameters whose gradients this process may read, or overwrite, without asking for another turn.
         self._readable: Set[Tensor] = set()
         self._overwritable: Set[Tensor] = set()
-        #: Further on in the program, the others may have made a backward call that this process skipped.
+        #: Where `_readable` holds. Further on, the others may have made a backward call that this process skipped.
         self._readable_at: Position = ()
+        #: The frame from which `training_step` is running, or `None` between batches.
         self._batch_frame: Optional[FrameType] = None
+        #: Tells `run_backward` whether its call comes through `manual_backward`.
         self._backward_intent = Intent.BARE_BACKWARD
         #: Lightning catches the errors of some of its collectives, so every later turn raises this one again.
         self._failure: Optional[RuntimeError] = None
         self.batches_done = 0
-        #: It is set also on a process that has made no backward call, unless the others' were blocked.
+        #: Whether any process has called `manual_backward`. A blocked call counts only on its own process.
         self.saw_manual_backward = False
 
     def run_batch(self, training_step: Callable[[], Any]) -> Any:
+        """Runs `training_step` and returns its result. Positions within the batch are counted from this frame."""
         self._refresh_names()
         self._end_turn()
         self._batch_frame = sys._getframe()
@@ -80,6 +92,7 @@ class LazyGradients:
             self._end_turn()
 
     def before_read(self, parameter: Tensor) -> None:
+        """Makes sure that the parameter's `.grad` holds what it would hold under DDP."""
         if parameter not in self._names:
             return
         self._handed_out.add(parameter)
@@ -87,10 +100,12 @@ class LazyGradients:
             self._read([parameter])
 
     def before_zeroing(self, parameter: Tensor) -> None:
+        """Prepares for `zero_grad`, which looks at the gradient only to discard it."""
         if parameter in self._names and self._is_watching():
             self._before_discarding(parameter)
 
     def before_assignment(self, parameter: Tensor, gradient: Optional[Tensor]) -> None:
+        """Prepares for `parameter.grad = gradient`."""
         if parameter not in self._names or not self._is_watching():
             return
         if gradient is None:
@@ -103,17 +118,20 @@ class LazyGradients:
                 self._note_own([parameter])
         self._handed_out.add(parameter)
 
-    def before_collective(self, group: Any) -> None:
+    def before_collective(self, group: dist.ProcessGroup) -> None:
+        """Serves the other processes' reads before this one blocks in a collective of `group`."""
         # Only a collective of all processes is sure to find the others asking for the same turn.
         if self._is_watching() and group.size() == dist.get_world_size():
             self.wait_for_all()
 
     def wait_for_all(self) -> None:
+        """Serves the other processes' reads until all of them have come to a collective or to the end of the fit."""
         self._wait_for_turn(Intent.COLLECTIVE)
         self._end_turn()
 
     @contextmanager
     def manual_backward(self) -> Iterator[None]:
+        """Marks the backward calls within the block as those of `manual_backward`."""
         outer, self._backward_intent = self._backward_intent, Intent.MANUAL_BACKWARD
         try:
             yield
@@ -121,15 +139,18 @@ class LazyGradients:
             self._backward_intent = outer
 
     def run_backward(self, backward: Callable[[], Any]) -> Any:
+        """Runs a backward call in its turn, and notes which gradients it has changed."""
         if not self._is_watching():
             return backward()
         intent = self._backward_intent
         if self._blocker.current:
-            self.saw_manual_backward |= intent is Intent.MANUAL_BACKWARD
+            if intent is Intent.MANUAL_BACKWARD:
+                self.saw_manual_backward = True
             intent = Intent.BLOCKED_BACKWARD
             if self._promised:  # what earlier calls owe the others could not be told apart afterwards
                 self._read(self._promised)
         turn = self._wait_for_turn(intent)
+        # A bare call that only some processes make may be a side calculation.
         promise = intent is Intent.MANUAL_BACKWARD or (intent is Intent.BARE_BACKWARD and turn.is_at_one_position)
         with self._noting_changes(promise):
             result = backward()
@@ -139,7 +160,7 @@ class LazyGradients:
             self._read(held)
         return result
 
-    def average_together(self, parameters: Sequence[Tensor], action: str, overrides: Block) -> bool:
+    def average_together(self, parameters: Sequence[Tensor], action: str, overrides: Blocking) -> bool:
         """Makes these gradients equal on all processes, whatever changed them. All processes must call it.
 
         Args:
@@ -152,21 +173,21 @@ class LazyGradients:
         """
         if not parameters:
             return True
-        self._release([p for p in parameters if p in self._local and self._local[p] <= overrides])
+        self._make_due([p for p in parameters if p in self._local and self._local[p] <= overrides])
         turn = self._wait_for_turn(Intent.STEP, parameters, action)
         shared = parameters
         with self._suspended():
             if turn.has_local:
-                local, unaveraged = self._join_names(self._local, self._unaveraged)
+                local, unaveraged = self._gather_names(self._local, self._unaveraged)
                 withheld = local - unaveraged
                 shared = [p for p in parameters if self._names.get(p) not in withheld]
-            if shared and (turn.has_unaveraged or self._differ(shared)):
+            if shared and (turn.has_unaveraged or self._differ_between_processes(shared)):
                 self._average(shared)
         self._allow_reading(parameters)
         return turn.has_unaveraged or not turn.has_local
 
     def _is_watching(self) -> bool:
-        """Other threads and forked loader workers have no part in the turns."""
+        """Tells whether the caller takes part in the turns. Other threads and forked loader workers do not."""
         return not self._is_suspended and self._owner == (os.getpid(), threading.get_ident())
 
     @contextmanager
@@ -179,6 +200,7 @@ class LazyGradients:
 
     @contextmanager
     def _noting_changes(self, promise: bool) -> Iterator[None]:
+        """Notes which gradients the block changes. With `promise`, even a lone reader gets their average."""
         before = [(p, gradient_of(p), version_of(gradient_of(p))) for p in self._names]
         try:
             with self._suspended():  # as in DDP, hooks within the backward pass see this process's own gradients
@@ -186,7 +208,8 @@ class LazyGradients:
         finally:
             changed = [p for p, old, version in before if gradient_of(p) is not old or version_of(old) != version]
             self._note_own(changed)
-            self._promised.update(changed if promise else ())
+            if promise:
+                self._promised.update(changed)
             self._end_turn()
 
     def _note_own(self, parameters: Sequence[Tensor]) -> None:
@@ -199,7 +222,7 @@ class LazyGradients:
             self._unaveraged.update(parameters)
             self._forget_local(parameters)
 
-    def _release(self, local: Sequence[Tensor]) -> None:
+    def _make_due(self, local: Sequence[Tensor]) -> None:
         """Makes local gradients due for averaging."""
         self._forget_local(local)
         self._unaveraged.update(local)
@@ -217,6 +240,7 @@ class LazyGradients:
         self._overwritable.clear()
 
     def _allow_reading(self, parameters: Iterable[Tensor]) -> None:
+        """Lets this process read the gradients without another turn, for as long as it stays at its position."""
         position = self._position()
         if position != self._readable_at:
             self._readable.clear()
@@ -224,12 +248,14 @@ class LazyGradients:
         self._readable.update(parameters)
 
     def _read(self, parameters: Iterable[Tensor]) -> None:
-        self._wait_for_turn(Intent.READ, self._with_companions(parameters))
+        """Waits for a turn to read, in which the gradients of these parameters' optimizers are averaged."""
+        self._wait_for_turn(Intent.READ, self._with_same_optimizer(parameters))
 
     def _before_overwrite(self, parameter: Tensor) -> None:
+        """Waits until no other process can still want the gradient that is about to be overwritten."""
         if parameter not in self._readable and parameter not in self._overwritable:
             self._wait_for_turn(Intent.OVERWRITE)
-            self._overwritable.update(self._with_companions([parameter]))
+            self._overwritable.update(self._with_same_optimizer([parameter]))
         self._overwritable.add(parameter)
         self._readable.discard(parameter)
         self._promised.discard(parameter)
@@ -239,8 +265,11 @@ class LazyGradients:
         self._unaveraged.discard(parameter)
         self._local.pop(parameter, None)
 
-    def _with_companions(self, parameters: Iterable[Tensor]) -> List[Tensor]:
-        """Gradients travel by optimizer: clipping a generator does not send the discriminator's."""
+    def _with_same_optimizer(self, parameters: Iterable[Tensor]) -> List[Tensor]:
+        """Returns the parameters and all that share an optimizer with them. Those without one form one more group.
+
+        Gradients travel by optimizer, so clipping a generator does not send the discriminator's.
+        """
         given = set(parameters)
         groups = [set(parameters_of(optimizer)) for optimizer in self._optimizers()]
         groups.append(set(self._names).difference(*groups))
@@ -248,11 +277,13 @@ class LazyGradients:
         return [parameter for parameter in self._names if parameter in companions]
 
     def _position(self) -> Position:
+        """Returns how far this process has come. The first number is odd within a batch, and even between two."""
         if self._batch_frame is None:
             return (2 * self.batches_done,)
         return (2 * self.batches_done + 1, *position_below(self._batch_frame))
 
     def _request(self, intent: Intent, position: Position, parameters: Sequence[Tensor], action: str) -> Request:
+        """Returns what this process tells the others when it asks for a turn."""
         if intent is not Intent.STEP:
             return Request(intent, position, bool(self._unaveraged))
         has_unaveraged = not self._unaveraged.isdisjoint(parameters)
@@ -261,6 +292,7 @@ class LazyGradients:
         return Request(intent, position, has_unaveraged, has_local, zlib.crc32(subject.encode()))
 
     def _wait_for_turn(self, intent: Intent, parameters: Sequence[Tensor] = (), action: str = "") -> Turn:
+        """Takes part in the others' turns until this process has its own, and returns that one."""
         position = self._position()
         with self._suspended():
             while True:
@@ -270,13 +302,14 @@ class LazyGradients:
                     self._end_turn()
                 if turn.intent is Intent.MANUAL_BACKWARD:
                     self.saw_manual_backward = True
-                    self._release(list(self._local))  # DDP would now average the whole model
+                    self._make_due(list(self._local))  # DDP would now average the whole model
                 elif turn.intent is Intent.READ:
                     self._serve_readers(turn, parameters if is_mine else ())
                 if is_mine:
                     return turn
 
     def _next_turn(self, request: Request, action: str) -> Turn:
+        """Returns the next turn of any process, or raises an error if the processes have parted ways."""
         if self._failure is None:
             try:
                 turn = self._channel.next_turn(request)
@@ -289,10 +322,12 @@ class LazyGradients:
         raise self._failure
 
     def _parting_error(self, action: str) -> RuntimeError:
-        """All processes have seen the same requests, and so all come here."""
-        when = "after" if self._batch_frame is None else "in"
-        batch = self.batches_done + (self._batch_frame is not None)
-        places = gather(f"{when} batch {batch} of the fit, {action}, at\n    {describe_users_line()}")
+        """Returns the error that says where each process is. All have seen the same requests, so all call this."""
+        if self._batch_frame is None:
+            when = f"after batch {self.batches_done}"
+        else:
+            when = f"in batch {self.batches_done + 1}"
+        places = gather(f"{when} of the fit, {action}, at\n    {describe_users_line()}")
         lines = "".join(f"\n  Rank {rank}, {place}" for rank, place in enumerate(places))
         return RuntimeError(
             f"The processes do not step the same optimizers:{lines}\nA step averages the gradients, so all must make"
@@ -301,22 +336,23 @@ class LazyGradients:
         )
 
     def _serve_readers(self, turn: Turn, reading: Sequence[Tensor]) -> None:
+        """Averages the gradients that any process reads in this turn. `reading` are those that this one reads."""
         left: Set[str] = set()
         if turn.has_unaveraged:
-            wanted, unaveraged, promised = self._join_names(reading, self._unaveraged, self._promised)
+            wanted, unaveraged, promised = self._gather_names(reading, self._unaveraged, self._promised)
             due = wanted & (unaveraged if turn.is_unanimous else promised)
             self._average([parameter for parameter, name in self._names.items() if name in due])
             left = unaveraged - due
         # What is left is asked for again at each read, since the others may come to read it too.
         self._allow_reading(parameter for parameter in reading if self._names[parameter] not in left)
 
-    def _join_names(self, *groups: Iterable[Tensor]) -> List[Set[str]]:
-        """For each group, the names that any process has in it."""
+    def _gather_names(self, *groups: Iterable[Tensor]) -> List[Set[str]]:
+        """Returns for each group the names of the parameters that any process has in it."""
         own = [{self._names[p] for p in group if p in self._names} for group in groups]
         return [set().union(*names) for names in zip(*gather(own))]
 
-    def _differ(self, parameters: Sequence[Tensor]) -> bool:
-        """Compares values, since an edit through `.data` or NumPy leaves no other trace."""
+    def _differ_between_processes(self, parameters: Sequence[Tensor]) -> bool:
+        """Tells whether the gradients differ, by checksums. An edit through `.data` leaves no other trace."""
         first, *others = gather(checksums_of_gradients(parameters))
         return any(other != first for other in others)
 

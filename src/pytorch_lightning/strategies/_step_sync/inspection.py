@@ -8,6 +8,7 @@ from typing import Any, List, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
+#: The integer type for each size of an element, in bytes.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GRAD: Any = Tensor.grad
 
@@ -17,17 +18,19 @@ def gradient_of(parameter: Tensor) -> Optional[Tensor]:
 
 
 def version_of(gradient: Optional[Tensor]) -> int:
+    """Returns the counter that torch raises at each change of the gradient in place."""
     return 0 if gradient is None else gradient._version
 
 
 def is_gradient_held(parameter: Tensor) -> bool:
-    """Whether anything but the parameter refers to its gradient, or to that memory."""
+    """Tells whether anything but the parameter refers to its gradient, or to that memory."""
     if gradient_of(parameter) is None:
         return False
     return any(count > least for count, least in zip(_references(parameter), _least_references()))
 
 
 def checksums_of_gradients(parameters: Sequence[Tensor]) -> List[Optional[List[int]]]:
+    """Returns a checksum for each parameter's gradient, or `None` where it has none."""
     gradients = [gradient_of(parameter) for parameter in parameters]
     sums = [_checksum(gradient).to(parameters[0].device) for gradient in gradients if gradient is not None]
     rows = iter(torch.stack(sums).tolist() if sums else [])  # one copy from the device
@@ -35,7 +38,10 @@ def checksums_of_gradients(parameters: Sequence[Tensor]) -> List[Optional[List[i
 
 
 def _checksum(gradient: Tensor) -> Tensor:
-    """Two sums: that of the values misses small changes, and that of their bits misses pairs of flipped signs."""
+    """Returns the sum of the gradient's values and the sum of their bits.
+
+    The first alone would miss small changes, and the second would miss pairs of flipped signs.
+    """
     values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     integer = _INTEGERS[values.element_size()]
@@ -43,6 +49,7 @@ def _checksum(gradient: Tensor) -> Tensor:
 
 
 def _references(parameter: Tensor) -> Tuple[int, int]:
+    """Returns the number of references to the parameter's gradient, and the number of users of its memory."""
     gradient = _GRAD.__get__(parameter)
     return sys.getrefcount(gradient), _users_of_memory(gradient._values() if gradient.is_sparse else gradient.detach())
 
@@ -57,7 +64,7 @@ def _users_of_memory(tensor: Tensor) -> int:
 
 @lru_cache(maxsize=None)
 def _least_references() -> Tuple[int, int]:
-    """Measured, since the counts differ between versions of Python and torch."""
+    """Returns `_references` for a gradient that nobody holds. The counts differ by version of Python and torch."""
     probe = torch.zeros(1, device="cpu")
     probe.grad = torch.zeros(1, device="cpu")
     return _references(probe)

@@ -18,10 +18,12 @@ from .patching import replace
 
 # These read `.grad` only to throw it away.
 _ZERO_GRAD = {inspect.unwrap(owner.zero_grad).__code__ for owner in (Module, Optimizer)}
+# The names of a process group's collectives begin like this.
 _COLLECTIVE = re.compile(r"_?(all|broadcast|reduce|gather|scatter|barrier|monitored_barrier)")
 
 
 def intercept(gradients: LazyGradients, undo: ExitStack) -> None:
+    """Patches `.grad`, `backward` and the collectives to report to `gradients`, until `undo` is closed."""
     # On the class, since a parameter of another type would lose torch's fast optimizers and change its pickle.
     replace(Parameter, "grad", _watched_grad(gradients, Parameter.grad), undo)
     replace(torch.autograd, "backward", _watched_backward(gradients, torch.autograd.backward), undo)

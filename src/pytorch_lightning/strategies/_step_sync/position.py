@@ -1,4 +1,4 @@
-"""How far a process has come in `training_step`, in a form that the processes can compare."""
+"""Tells how far a process has come in `training_step`, in a form that the processes can compare."""
 
 import dis
 import linecache
@@ -9,12 +9,14 @@ from typing import List, Optional, Tuple
 
 #: One number for each call on the stack, outermost first. It ends where the order is no longer known.
 Position = Tuple[int, ...]
+#: The innermost frames of these packages are no part of a position.
 _LIBRARIES = ("torch.", __name__.partition(".")[0] + ".")
+#: An error message names the first line outside these packages.
 _GO_BETWEENS = (*_LIBRARIES, "contextlib.", "lightning_fabric.", "lightning_utilities.", "torchmetrics.")
 
 
 def position_below(anchor: FrameType) -> Position:
-    """The bytecode offsets of the calls that lead from `anchor` to the innermost line of the user's code."""
+    """Returns the bytecode offsets of the calls that lead from `anchor` to the innermost line of the user's code."""
     frames: List[FrameType] = []
     frame: Optional[FrameType] = sys._getframe(1)
     while frame is not anchor:
@@ -35,7 +37,7 @@ def position_below(anchor: FrameType) -> Position:
 
 
 def describe_users_line() -> str:
-    """The file, the number and the text of the innermost running line of the user's code."""
+    """Returns the file, the number and the text of the innermost running line of the user's code."""
     frame = sys._getframe(1)
     while frame.f_back is not None and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
         frame = frame.f_back
@@ -44,17 +46,22 @@ def describe_users_line() -> str:
 
 
 def is_before(first: Position, second: Position) -> bool:
-    """False both ways if the order is unknown."""
+    """Tells whether `first` comes before `second`. If their order is unknown, it is false both ways."""
     return first[: len(second)] < second[: len(first)]
 
 
 @lru_cache(maxsize=1024)
 def _locate(code: CodeType, last_run: int) -> Tuple[int, bool]:
-    """The offset of the running instruction, or of the outermost loop around it, and whether there is such a loop."""
+    """Returns the offset of the running instruction, and whether that is within a loop.
+
+    Within a loop, the offset is that of the start of the outermost loop.
+    """
     instructions = list(dis.get_instructions(code))
     index = max(index for index, each in enumerate(instructions) if each.offset <= last_run)
     # Python 3.11 makes a call from `PRECALL` once the code is hot, which it may be on one process only.
-    offset = instructions[index + (instructions[index].opname == "PRECALL")].offset
+    if instructions[index].opname == "PRECALL":
+        index += 1
+    offset = instructions[index].offset
     jumps = [(each.argval, each.offset) for each in instructions if each.opcode in dis.hasjrel + dis.hasjabs]
     if sys.version_info >= (3, 12):  # exception handlers come last there, and their jumps back are no loops
         handlers = min((each.offset for each in instructions if each.opname == "PUSH_EXC_INFO"), default=0)

@@ -22,28 +22,35 @@ _LARGE_BYTES = 4 * 2**20
 
 
 class Replicas:
-    """Which collective runs, and at what size, never depends on anything that only one process knows."""
+    """The copies of one module in all processes. The strategy makes one in each process for a fit.
+
+    All processes must call a method that communicates together. Which collective runs, and at what size, never depends
+    on anything that only one process knows.
+    """
 
     def __init__(self, module: Module, device: torch.device, bucket_bytes: int) -> None:
         self._module = module
         self._device = device
         self._bucket_bytes = bucket_bytes
+        #: A flat tensor for each device and type, which all buckets use in turn.
         self._workspaces: Dict[Tuple[torch.device, torch.dtype], Tensor] = {}
         sparse = {m.weight for m in module.modules() if isinstance(m, (Embedding, EmbeddingBag)) and m.sparse}
-        # A guess that all processes share. A wrong one costs time, never correctness.
+        #: The parameters that are likely to have a dense gradient. All processes guess alike, and a miss costs time.
         self._expected_dense: Set[Tensor] = {p for p in module.parameters() if p.requires_grad and p not in sparse}
 
     def named_parameters(self) -> Dict[str, Tensor]:
+        """Returns the module's parameters by name, without those that it tells DDP to ignore."""
         return self._replicated(self._module.named_parameters())
 
     def select(self, parameters: Union[Optimizer, Iterable[Tensor]]) -> List[Tensor]:
-        """Those of the given parameters that are replicated, in the module's order."""
+        """Returns those of the given parameters that are replicated, in the module's order."""
         if isinstance(parameters, Tensor):
             parameters = [parameters]
         given = set(parameters if isinstance(parameters, Iterable) else parameters_of(parameters))
         return [p for p in self.named_parameters().values() if p in given]
 
     def start_equal(self) -> None:
+        """Checks that all processes have built the same model, and gives them rank 0's parameters and buffers."""
         state = self._replicated(chain(self._module.named_parameters(), self._module.named_buffers()))
         layouts = gather({name: f"{t.dtype}{list(t.shape)}" for name, t in state.items()})
         for rank, layout in enumerate(layouts):
@@ -60,7 +67,10 @@ class Replicas:
 
     @torch.no_grad()
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Averaging twice is harmless: the part that is already common to all processes stays as it is."""
+        """Replaces each parameter's gradient by its mean over the processes. A missing one counts as zero.
+
+        Averaging twice is harmless: the part that is already common to all processes stays as it is.
+        """
         if not parameters:
             return
         # The flags that say who has which gradient travel in the first bucket, not in a collective of their own.
@@ -73,14 +83,15 @@ class Replicas:
         sent = set(first)
         left = [p for p in parameters if p in dense and p not in sent]
         for bucket in self._split(p for p in left if not _is_large(p)):
-            _store_gradients(bucket, self._all_reduce(bucket)[0], dense)
+            averages, _ = self._all_reduce(bucket)
+            _store_gradients(bucket, averages, dense)
         _average_large_gradients([p for p in left if _is_large(p)])
         _average_sparse_gradients([p for p, flag in zip(parameters, flags) if flag == _SPARSE])
         self._expected_dense = (self._expected_dense - set(parameters)) | dense
 
     @torch.no_grad()
     def warn_if_drifted(self) -> None:
-        """Catches the updates that did not come from averaged gradients."""
+        """Warns if the parameters differ between the processes, as after an update from gradients not averaged."""
         parameters = self.named_parameters()
         sums = gather([p.abs().sum(dtype=torch.float64).item() for p in parameters.values()])
         table = torch.tensor(sums, dtype=torch.float64)
@@ -99,7 +110,7 @@ class Replicas:
         return {name: tensor for name, tensor in named_tensors if name not in ignored}
 
     def _split(self, tensors: Iterable[Tensor]) -> List[List[Tensor]]:
-        """Buckets of one device and type. Only a tensor that is alone in its bucket can exceed the cap."""
+        """Returns the tensors in buckets of one device and type. Only a bucket of one tensor can exceed the cap."""
         buckets: List[List[Tensor]] = []
         filling: Dict[Tuple[torch.device, torch.dtype], Tuple[List[Tensor], int]] = {}
         for tensor in tensors:
@@ -113,8 +124,9 @@ class Replicas:
         return buckets
 
     def _lay_out(self, bucket: Sequence[Tensor], spare: int = 0) -> Tuple[Tensor, List[Tensor]]:
-        """A flat tensor with room for the bucket and `spare` more elements, and a view of it for each member."""
-        device, dtype = kind = (bucket[0].device, bucket[0].dtype) if bucket else (self._device, torch.float32)
+        """Returns a flat tensor with room for the bucket and `spare` more elements, and a view for each member."""
+        kind = (bucket[0].device, bucket[0].dtype) if bucket else (self._device, torch.float32)
+        device, dtype = kind
         sizes = [tensor.numel() for tensor in bucket] + [spare]
         if kind not in self._workspaces or len(self._workspaces[kind]) < sum(sizes):
             self._workspaces[kind] = torch.empty(sum(sizes), device=device, dtype=dtype)
@@ -122,7 +134,7 @@ class Replicas:
         return flat, [piece.view(tensor.shape) for piece, tensor in zip(flat.split(sizes), bucket)]
 
     def _all_reduce(self, bucket: Sequence[Tensor], flags: Sequence[float] = ()) -> Tuple[List[Tensor], List[float]]:
-        """The mean gradients, valid until the next collective, and the summed flags."""
+        """Returns the bucket's mean gradients, which are valid until the next collective, and the summed flags."""
         flat, views = self._lay_out(bucket, spare=len(flags))
         for parameter, view in zip(bucket, views):
             gradient = gradient_of(parameter)
@@ -160,12 +172,14 @@ def _flag(gradient: Optional[Tensor]) -> float:
 
 
 def gather(value: Any) -> List[Any]:
+    """Returns the value of each process, in the order of their ranks. All processes must call it."""
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 
 
 def _store_gradients(bucket: Sequence[Tensor], averages: Sequence[Tensor], dense: Set[Tensor]) -> None:
+    """Copies the averages into the gradients of those parameters of the bucket that are in `dense`."""
     for parameter, average in zip(bucket, averages):
         if parameter in dense:
             gradient = gradient_of(parameter)
@@ -179,10 +193,12 @@ def _is_large(parameter: Tensor) -> bool:
 
 
 def _average_large_gradients(parameters: Sequence[Tensor]) -> None:
-    """Reduces each where it lies, if its layout is the plain one and it shares its memory with no other."""
+    """Averages each gradient by a collective of its own, in place if it is contiguous and shares no memory."""
     gradients = [gradient_of(parameter) for parameter in parameters]
     users = Counter(each.untyped_storage().data_ptr() for each in gradients if each is not None)
-    count, running, copies = dist.get_world_size(), [], {}
+    count = dist.get_world_size()
+    running = []
+    copies = {}
     for parameter, gradient in zip(parameters, gradients):
         if gradient is None:
             share = copies[parameter] = parameter.new_zeros(parameter.shape)
@@ -197,10 +213,18 @@ def _average_large_gradients(parameters: Sequence[Tensor]) -> None:
 
 
 def _average_sparse_gradients(parameters: Sequence[Tensor]) -> None:
-    """Gathers them, since NCCL has no sparse all-reduce, and adds them in the same order on every process."""
+    """Averages sparse gradients by gathering them, since NCCL has no sparse all-reduce.
+
+    Every process adds them in the same order, and so gets the same result.
+    """
     if not parameters:
         return
-    own = [p.grad if p.grad is None else (p.grad.coalesce() if p.grad.is_sparse else p.grad).cpu() for p in parameters]
+    own = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and gradient.is_sparse:
+            gradient = gradient.coalesce()
+        own.append(None if gradient is None else gradient.cpu())
     for parameter, gradients in zip(parameters, zip(*gather(own))):
         shares = [gradient / len(gradients) for gradient in gradients if gradient is not None]
         shares.sort(key=lambda share: share.is_sparse)  # torch adds sparse to dense, but not the other way round
@@ -208,7 +232,7 @@ def _average_sparse_gradients(parameters: Sequence[Tensor]) -> None:
 
 
 def average_loss(loss: Any, device: torch.device) -> Any:
-    """The mean over the processes whose closure returned one number. Any other result is left as it is."""
+    """Returns the mean loss of the processes whose closure returned one number. Any other result stays as it is."""
     is_number = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point())
     value = loss.detach() if isinstance(loss, Tensor) else loss
     totals = torch.tensor([float(value), 1.0] if is_number else [0.0, 0.0], dtype=torch.float64, device=device)

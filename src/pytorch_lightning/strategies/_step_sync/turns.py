@@ -12,6 +12,7 @@ from typing import List, NamedTuple, Sequence
 from .channels import open_channel
 from .position import Position, describe_users_line, is_before
 
+#: A position travels with exactly this many numbers, and is cut or padded to fit.
 _POSITION_LENGTH = 16
 _PADDING = -1
 #: A request as it travels: the intent, two flags, the subject and the position.
@@ -35,8 +36,11 @@ BACKWARD = (Intent.BLOCKED_BACKWARD, Intent.BARE_BACKWARD, Intent.MANUAL_BACKWAR
 
 
 class Request(NamedTuple):
+    """What one process asks for when it waits for its turn."""
+
     intent: Intent
     position: Position
+    #: Whether it has gradients that are not yet averaged. For a step, only the step's own count.
     has_unaveraged: bool = False
     #: Whether a step is to leave some of its gradients as they are on this process.
     has_local: bool = False
@@ -45,8 +49,12 @@ class Request(NamedTuple):
 
 
 class Turn(NamedTuple):
+    """The decision on who goes on next. Every process works out the same one from the same requests."""
+
     intent: Intent
+    #: The processes that may go on, all of which have that intent.
     ranks: List[int]
+    #: What each process has asked for, in the order of their ranks.
     requests: Sequence[Request]
 
     @property
@@ -67,7 +75,7 @@ class Turn(NamedTuple):
 
 
 def have_parted(requests: Sequence[Request]) -> bool:
-    """Whether a process waits in a step that another will not make."""
+    """Tells whether a process waits in a step that another will not make."""
     step = min((each for each in requests if each.intent is Intent.STEP), key=lambda each: each.position, default=None)
     if step is None:
         return False
@@ -80,7 +88,10 @@ def have_parted(requests: Sequence[Request]) -> bool:
 
 
 def choose_turn(requests: Sequence[Request]) -> Turn:
-    """Processes that are behind catch up first, so a reader sees the backward calls that only the others make."""
+    """Returns the next turn, given the request of every process.
+
+    Processes that are behind catch up first, so a reader sees the backward calls that only the others make.
+    """
     alone = {request for request in requests if request.intent < Intent.COLLECTIVE}
     earliest = {one for one in alone if not any(is_before(other.position, one.position) for other in alone)}
     intent = min(request.intent for request in earliest or requests)
@@ -97,6 +108,7 @@ class TurnChannel:
         self._channel = open_channel(MESSAGE.size, timeout)
 
     def next_turn(self, request: Request) -> Turn:
+        """Sends this process's request, waits for those of all others, and returns the turn that follows."""
         position = (*request.position, *[_PADDING] * _POSITION_LENGTH)[:_POSITION_LENGTH]
         message = MESSAGE.pack(request.intent, request.has_unaveraged, request.has_local, request.subject, *position)
         try:
