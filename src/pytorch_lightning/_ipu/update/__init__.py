@@ -2,6 +2,6 @@
 
 In a *native* update PopART derives the gradients and runs its own optimizer: see ``native.py``, ``kinds.py``,
 ``twin.py``, ``state.py`` and ``watch.py``. In a *whole step* the backward pass and the user's optimizer go onto the
-tape: see ``gradients.py``, ``unscaling.py``, ``optimizers.py`` and ``host_state.py``. Both use ``attribute.py`` and
-``loss_scale.py``.
+tape: see ``gradients.py``, ``unscaling.py``, ``optimizers.py``, ``followers.py`` and ``host_state.py``. Both use
+``attribute.py`` and ``loss_scale.py``.
 """

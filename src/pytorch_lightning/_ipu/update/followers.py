@@ -1,8 +1,9 @@
-"""Runs the Python of torch's own optimizers for one weight in place of all that it treats alike.
+"""Runs the Python of torch's own optimizers for only one of the weights that they treat alike, to save time.
 
-These optimizers update each weight by itself, with numbers that follow from its group and its count of steps alone. So
-of the weights that agree in those, one leads: the optimizer runs for it. Each follower gets the nodes that the
-optimizer has made for it in an earlier step, with the leader's numbers.
+These optimizers update each weight by itself, with numbers that follow from its group and its count of steps alone. The
+weights that agree in those form a *team*. The optimizer runs for the first of them, the *leader*. Each other is a
+*follower*: it gets the nodes that the optimizer has made for it in an earlier step, its *formula*, with the leader's
+numbers.
 """
 
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from ..tape.graph import Call, Kind, Node, Operand, Value
 from ..tape.recorder import Recorder
 from .gradients import Gradients, WeightStore
 
+#: In these optimizers, no weight's update depends on another weight.
 _WEIGHT_BY_WEIGHT = (
     optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.RAdam, optim.RMSprop, optim.SGD,
 )  # fmt: skip
@@ -27,22 +29,29 @@ class _Member(NamedTuple):
     """One weight with a gradient, as the optimizer finds it."""
 
     tensors: List[Tensor]  #: the weight, its gradient, and its state on the device
-    values: _Values  #: of those tensors
-    state: Dict[str, Any]
-    team: Hashable  #: is equal for the weights that the optimizer treats alike
+    values: _Values  #: the values of those tensors on the tape, before the update
+    state: Dict[str, Any]  #: the optimizer's state for the weight
+    team: Hashable  #: a key that is equal for the weights that the optimizer treats alike
 
 
 class _Formula(NamedTuple):
     """The nodes that lead from a member's values to its new ones."""
 
-    outline: int  #: is equal for formulas that make the same calls on their own operands
+    #: A number that is equal for formulas which make the same calls, each on its own operands.
+    outline: int
+    #: The new values of the member's tensors.
     results: _Values
+    #: The leaves for the Python numbers that the calls take, such as the learning rate.
     numbers: List[Value]
-    occurrences: Dict[int, int]  #: for each node, the identity of its list of equal nodes and its place in that list
+    #: The graph keeps equal nodes in lists. For each node, this maps the ``id`` of its list to its index there.
+    occurrences: Dict[int, int]
 
 
 def has_followers(optimizer: Any, step: Any) -> bool:
-    """Tells whether ``step`` runs none but torch's own code, so that nobody can see which weights it gets."""
+    """Tells whether the optimizer can be run for the leaders alone.
+
+    Its ``step`` has to run only torch's own code, so that nobody can see which weights it gets.
+    """
     if type(optimizer) not in _WEIGHT_BY_WEIGHT or has_step_hooks(optimizer):
         return False
     while step is not None:
@@ -53,44 +62,59 @@ def has_followers(optimizer: Any, step: Any) -> bool:
 
 
 class Followers:
-    """Remembers the formulas of one stage's weights. Call its methods with the recorder paused."""
+    """Learns the formulas of a fit's weights, and applies them to the followers.
+
+    ``OptimizerSteps`` makes one. Call its methods with the recorder paused.
+    """
 
     def __init__(self, weights: WeightStore, recorder: Recorder, gradients: Gradients) -> None:
         self._weights, self._recorder, self._tracker, self._gradients = weights, recorder, recorder.tracker, gradients
-        self._formulas: Dict[_Values, Dict[_Values, Optional[_Formula]]] = {}  # by the old values, then by the new
+        #: The formulas by a member's old values, and then by its new ones. ``None`` marks an update that has none.
+        self._formulas: Dict[_Values, Dict[_Values, Optional[_Formula]]] = {}
+        #: The number of each distinct sequence of calls.
         self._outlines: Dict[Hashable, int] = {}
-        self._nodes: Any = None  # the graph's, for which the formulas hold
-        self._places: Dict[int, Tuple[int, int]] = {}  # of the nodes in the graph's lists
+        #: The graph's table of nodes for which the formulas hold. Pruning the graph replaces it.
+        self._nodes: Dict[Hashable, List[Any]] = {}
+        #: For the ``id`` of each node in that table, the ``id`` of its list and its index there.
+        self._positions: Dict[int, Tuple[int, int]] = {}
 
     @contextmanager
     def left_out(self, optimizer: Any) -> Iterator[None]:
-        """Within it the optimizer has only the leaders. The followers get their update at its end."""
+        """Hides the followers from the optimizer within the block, and gives them their update at its end.
+
+        If no formula of a follower fits its leader's update, the optimizer runs once more for that follower.
+        """
         if self._nodes is not self._tracker.graph.nodes:  # it has been pruned
-            self._nodes, self._formulas, self._places = self._tracker.graph.nodes, {}, {}
+            self._nodes = self._tracker.graph.nodes
+            self._formulas, self._positions = {}, {}
         with plain_torch():
             members = self._members(optimizer)
         leaders: Dict[Hashable, _Member] = {}
         followers: List[_Member] = []
         others: List[_Member] = []
         for member in members:
-            is_follower = leaders.setdefault(member.team, member) is not member and member.values in self._formulas
-            (followers if is_follower else others).append(member)
-        hidden = _weights_of(followers)
-        with _choosing(optimizer, lambda weight: id(weight) not in hidden):
+            leader = leaders.setdefault(member.team, member)
+            if member is not leader and member.values in self._formulas:
+                followers.append(member)
+            else:
+                others.append(member)
+        hidden = _weight_ids(followers)
+        with _only_weights(optimizer, lambda weight: id(weight) not in hidden):
             yield
         formulas = {id(member): self._learn(member) for member in others}
         with plain_torch():
-            lost = [each for each in followers if not self._follow(each, leaders[each.team], formulas)]
-        if lost:
-            shown = _weights_of(lost)
-            with _choosing(optimizer, lambda weight: id(weight) in shown), self._recorder.resumed():
+            unserved = [each for each in followers if not self._follow(each, leaders[each.team], formulas)]
+        if unserved:
+            shown = _weight_ids(unserved)
+            with _only_weights(optimizer, lambda weight: id(weight) in shown), self._recorder.resumed():
                 type(optimizer).step(optimizer)
-            for member in lost:
+            for member in unserved:
                 self._learn(member)
 
     def _members(self, optimizer: Any) -> List[_Member]:
-        """Leaves out the weights that have more than a count of steps on the host."""
-        tracker, members = self._tracker, []
+        """Returns the weights that have a gradient, and no state on the host other than their count of steps."""
+        tracker = self._tracker
+        members = []
         for number, group in enumerate(optimizer.param_groups):
             for weight in group["params"]:
                 name = self._weights.names.get(id(weight))
@@ -105,10 +129,13 @@ class Followers:
 
     def _follow(self, member: _Member, leader: _Member, formulas: Dict[int, Optional[_Formula]]) -> bool:
         """Gives a follower the update of its leader, and tells whether it has a formula for that."""
-        tracker, leading = self._tracker, formulas[id(leader)]
+        tracker = self._tracker
+        leading = formulas[id(leader)]
+        if leading is None:
+            return False
         known = (each for each in self._formulas[member.values].values() if each is not None)
-        formula = leading and next((each for each in known if each.outline == leading.outline), None)
-        if leading is None or formula is None or not tracker.take_occurrences(formula.occurrences):
+        formula = next((each for each in known if each.outline == leading.outline), None)
+        if formula is None or not tracker.take_occurrences(formula.occurrences):
             return False
         for leaf, source in zip(formula.numbers, leading.numbers):
             tracker.give_number(leaf, tracker.step.known[source])
@@ -122,26 +149,32 @@ class Followers:
         return True
 
     def _learn(self, member: _Member) -> Optional[_Formula]:
-        """Returns what the optimizer has just done for the member, unless that has used or made other tensors."""
+        """Notes and returns the formula of the update that the optimizer has just made for a member.
+
+        There is none if the update has changed the gradient, replaced a tensor of the state, or used other tensors.
+        """
         weight, gradient, *_ = member.tensors
         held = [item for key, item in member.state.items() if key != "step" and item is not None]
         results = tuple(map(self._tracker.value, (weight, gradient, *held)))
+        # Both tuples hold the weight, the gradient, and then the state.
         if len(results) != len(member.values) or results[1] is not member.values[1]:
             return None
         if any(new is not old for new, old in zip(held, member.tensors[2:])):
             return None
         known = self._formulas.setdefault(member.values, {})
         if results not in known:
-            known[results] = self._formula(member.values, results)
+            known[results] = self._make_formula(member.values, results)
         return known[results]
 
-    def _formula(self, values: _Values, results: _Values) -> Optional[_Formula]:
+    def _make_formula(self, values: _Values, results: _Values) -> Optional[_Formula]:
+        """Returns the formula that leads from ``values`` to ``results``, or ``None`` if it could not be repeated."""
         names: Dict[Value, Hashable] = {value: position for position, value in enumerate(values)}
         calls: List[Hashable] = []
         numbers: List[Value] = []
         nodes: List[Node] = []
 
         def name_of(value: Value) -> Hashable:
+            """Returns a name for the value that is the same in every member, and notes the nodes that lead to it."""
             node = value.node
             if value not in names and node.kind is Kind.NUMBER:
                 names[value] = "number", len(numbers), value.form.dtype
@@ -155,27 +188,28 @@ class Followers:
 
         try:
             outline = (*map(name_of, results), *calls)
-        except KeyError:  # an input, or another weight
+        except KeyError:  # the update depends on an input, or on another weight
             return None
-        occurrences = dict(map(self._place_of, nodes))
+        occurrences = dict(map(self._position_of, nodes))
+        # Two of the nodes are in one list of equal nodes, which `occurrences` cannot express.
         if len(occurrences) < len(nodes):
             return None
         return _Formula(self._outlines.setdefault(outline, len(self._outlines)), results, numbers, occurrences)
 
-    def _place_of(self, node: Node) -> Tuple[int, int]:
-        if id(node) not in self._places:
+    def _position_of(self, node: Node) -> Tuple[int, int]:
+        if id(node) not in self._positions:
             lists = self._nodes.values()
-            self._places = {id(each): (id(equal), place) for equal in lists for place, each in enumerate(equal)}
-        return self._places[id(node)]
+            self._positions = {id(each): (id(equal), index) for equal in lists for index, each in enumerate(equal)}
+        return self._positions[id(node)]
 
 
-def _weights_of(members: List[_Member]) -> Set[int]:
+def _weight_ids(members: List[_Member]) -> Set[int]:
     return {id(member.tensors[0]) for member in members}
 
 
 @contextmanager
-def _choosing(optimizer: Any, is_chosen: Callable[[Tensor], bool]) -> Iterator[None]:
-    """Within it the optimizer's groups have only the chosen weights."""
+def _only_weights(optimizer: Any, is_chosen: Callable[[Tensor], bool]) -> Iterator[None]:
+    """Leaves only the chosen weights in the optimizer's groups, within the block."""
     groups = [(group, group["params"]) for group in optimizer.param_groups]
     try:
         for group, weights in groups:
