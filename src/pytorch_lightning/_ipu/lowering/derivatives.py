@@ -118,7 +118,8 @@ def _avg_pool(
 def _scatter(
     gradient: Tensor, result: Tensor, position: int, tensor: Tensor, dim: int, index: Tensor, source: Any
 ) -> Tensor:
-    return gradient.gather(dim, index) if position == 1 else gradient.scatter(dim, index, 0)
+    """Returns the gradient of the tensor (position 0) or of the source (2). The index between them has none."""
+    return gradient.gather(dim, index) if position == 2 else gradient.scatter(dim, index, 0)
 
 
 _RULES: Dict[str, Rule] = {
@@ -146,7 +147,7 @@ _RULES: Dict[str, Rule] = {
     "relu": lambda g, y, position, x: torch.where(y > 0, g, 0),
     "reshape": lambda g, y, position, x, shape: g.reshape(x.shape),
     "scatter": _scatter,
-    "scatter_add": lambda g, y, position, x, dim, index, source: g.gather(dim, index) if position == 1 else g,
+    "scatter_add": lambda g, y, position, x, dim, index, source: g.gather(dim, index) if position == 2 else g,
     "slice": _slice,
     "softmax": lambda g, y, position, x, dim: y * (g - (g * y).sum(dim, True)),
     "sqrt": lambda g, y, position, x: g / (y * 2),
