@@ -1,1 +1,1 @@
-"""The words that all the rest shares."""
+"""Small helpers that all the other folders use: options, trees, errors, signals and processes."""

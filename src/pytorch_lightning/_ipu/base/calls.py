@@ -18,7 +18,10 @@ _SCALARS = {bool, float, int, type(None)}
 
 
 def function_name(func: Callable) -> str:
-    """The name of a torch function, or of the tensor attribute that it reads. Setting one is ``name=``."""
+    """Returns the name of a torch function, or of the tensor attribute that it reads.
+
+    A function that sets an attribute is named ``name=``.
+    """
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         descriptor: Any = func.__self__  # type: ignore[attr-defined]
@@ -28,16 +31,20 @@ def function_name(func: Callable) -> str:
 
 
 def find(tree: Any, kind: Any) -> List[Any]:
-    """The items of this kind in nested arguments or results."""
+    """Returns the instances of ``kind`` in nested lists, tuples and dictionaries, depth first."""
     if isinstance(tree, kind):
         return [tree]
     if isinstance(tree, (list, tuple, dict)):
-        return [found for item in (tree.values() if isinstance(tree, dict) else tree) for found in find(item, kind)]
+        items = tree.values() if isinstance(tree, dict) else tree
+        return [found for item in items for found in find(item, kind)]
     return []
 
 
 def substitute(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
-    """Visits the items in the order of :func:`find`."""
+    """Returns a copy of ``tree`` in which ``change`` has replaced each instance of ``kind``.
+
+    The instances are visited in the order of :func:`find`.
+    """
     if isinstance(tree, kind):
         return change(tree)
     if type(tree) is tuple:  # as most are
@@ -45,7 +52,9 @@ def substitute(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(tree, (list, tuple)) and type(tree) is not Size:
         items = [substitute(item, kind, change) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_make") else type(tree)(items)
-    return {key: substitute(item, kind, change) for key, item in tree.items()} if isinstance(tree, dict) else tree
+    if isinstance(tree, dict):
+        return {key: substitute(item, kind, change) for key, item in tree.items()}
+    return tree
 
 
 def tensors_in(tree: Any) -> List[Tensor]:
@@ -57,7 +66,7 @@ def map_tensors(tree: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 def written_by(op: Any, args: Arguments, kwargs: Keywords) -> List[Tensor]:
-    """The arguments that an ATen operator changes in place."""
+    """Returns the arguments that an ATen operator changes in place."""
     if not schema_of(op).is_mutable:
         return []
     declared = schema_of(op).arguments
@@ -71,6 +80,6 @@ def _defaults(func: Callable) -> Keywords:
 
 
 def bound(func: Callable, args: Arguments, kwargs: Keywords) -> Keywords:
-    """All arguments of a Python function, by name."""
+    """Returns all arguments of a call of a Python function by name, with the defaults filled in."""
     defaults = _defaults(func)
     return {**defaults, **dict(zip(defaults, args)), **kwargs}

@@ -17,10 +17,16 @@ MISSING: Any = object()
 
 _WORD = 8
 _VERSION = sys.version_info[:2]
-# The offsets of fields: in a frame of 3.8, in a frame of 3.11 and the inner frame behind it, and in a dictionary.
-_CODE_38, _TOP_38 = 32, 72
-_CALLER_311, _INNER_311, _CODE_311, _DEPTH_311, _SLOTS_311 = 16, 24, 32, 64, 72
-_LENGTH, _TAG = 16, 24
+# The offsets in bytes of the fields of CPython's structures.
+_CODE_38 = 32  # PyFrameObject.f_code
+_TOP_38 = 72  # PyFrameObject.f_stacktop
+_CALLER_311 = 16  # PyFrameObject.f_back
+_INNER_311 = 24  # PyFrameObject.f_frame, which points to a _PyInterpreterFrame
+_CODE_311 = 32  # _PyInterpreterFrame.f_code
+_DEPTH_311 = 64  # _PyInterpreterFrame.stacktop
+_SLOTS_311 = 72  # _PyInterpreterFrame.localsplus
+_LENGTH = 16  # PyDictObject.ma_used
+_TAG = 24  # PyDictObject.ma_version_tag
 
 
 def _word_at(address: int) -> int:
@@ -42,9 +48,10 @@ def peek(frame: FrameType, count: int) -> List[Any]:
 
 
 class DictionaryTags:
-    """Tells which of many dictionaries have been written to. Each has a word that changes with every write (PEP 509).
+    """Tells quickly which of many dictionaries have been written to.
 
-    It does not notice an ``OrderedDict`` being reordered.
+    Each dictionary has a version tag, a word that changes with every write (PEP 509), and this class keeps a view of
+    each tag. Reordering an ``OrderedDict`` does not change its tag.
     """
 
     def __init__(self, dictionaries: Sequence[Dict[Any, Any]]) -> None:
@@ -53,7 +60,7 @@ class DictionaryTags:
         self._accepted = self._latest = b"".join(self._views)
 
     def changed(self) -> List[int]:
-        """Returns the positions of those that have been written to since the last :meth:`accept`."""
+        """Returns the positions of the dictionaries that have been written to since the last :meth:`accept`."""
         self._latest = b"".join(self._views)
         if self._latest == self._accepted:
             return []
@@ -67,6 +74,7 @@ class DictionaryTags:
 
 @lru_cache(maxsize=None)
 def is_supported() -> bool:
+    """Tells whether this Python lays out frames and dictionaries as this module expects."""
     is_ordinary_build = ctypes.sizeof(ctypes.c_void_p) == _WORD and object.__basicsize__ == 2 * _WORD
     is_known = sys.implementation.name == "cpython" and _VERSION in ((3, 8), (3, 11)) and is_ordinary_build
     return is_known and _tags_are_as_expected() and _stacks_are_as_expected()

@@ -19,6 +19,8 @@ _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 
 class Line(NamedTuple):
+    """A line of a source file, for messages that point to the user's code."""
+
     file: str
     number: int
 
@@ -30,18 +32,21 @@ class Line(NamedTuple):
 
 
 def quoted(line: Optional[Line]) -> str:
-    """What a message ends with to name and show the line, if there is one."""
+    """Returns the end of a message that names and shows the line, or an empty string if there is no line."""
     return "" if line is None else line.quoted()
 
 
 @lru_cache(maxsize=None)
 def _is_users(file: str, module: Any) -> bool:
-    """The name of the module tells the package, since a folder of the user's may have any name."""
+    """Tells whether code belongs neither to the standard library nor to a package that we build on.
+
+    The package is told by the module's name, since a folder of the user's may have any name.
+    """
     return os.path.dirname(file) != _STANDARD_LIBRARY and str(module).partition(".")[0] not in _PACKAGES
 
 
 def users_frame() -> Optional[FrameType]:
-    """The innermost frame of the user's code, or of a library that we do not build on."""
+    """Returns the innermost frame of the user's code, or of a library that we do not build on."""
     frame: Optional[FrameType] = sys._getframe(1)
     while frame is not None and not _is_users(frame.f_code.co_filename, frame.f_globals.get("__name__")):
         frame = frame.f_back
@@ -54,5 +59,5 @@ def users_line() -> Optional[Line]:
 
 
 def refusal(message: str, line: Optional[Line] = None) -> MisconfigurationException:
-    """Names ``line``, or else the user's line that is running."""
+    """Returns an error whose message ends with ``line``, or else with the user's line that is running."""
     return MisconfigurationException(message + quoted(line or users_line()))

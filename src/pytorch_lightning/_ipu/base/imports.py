@@ -12,6 +12,7 @@ NO_DEVICE_REMEDIES = (
 
 
 def why_no_poptorch() -> Optional[str]:
+    """Returns the reason why PopTorch cannot be imported, or ``None`` if it can."""
     try:
         importlib.import_module("poptorch")
     except (ImportError, AssertionError) as error:  # PopTorch asserts its torch version
@@ -27,6 +28,14 @@ def import_poptorch() -> Any:
 
 
 def largest_ipu_group(limit: int = 64) -> int:
-    """PopTorch cannot count IPUs, but it tells which power of two it could reserve. 0 if there is none."""
-    sizes = (size for size in (64, 32, 16, 8, 4, 2, 1) if size <= limit)
-    return 0 if why_no_poptorch() else next(filter(import_poptorch().ipuHardwareIsAvailable, sizes), 0)
+    """Returns the largest number of IPUs, up to ``limit``, that could be reserved together, or 0.
+
+    PopTorch cannot count IPUs. It only tells whether a power of two is available.
+    """
+    if why_no_poptorch():
+        return 0
+    poptorch = import_poptorch()
+    for size in (64, 32, 16, 8, 4, 2, 1):
+        if size <= limit and poptorch.ipuHardwareIsAvailable(size):
+            return size
+    return 0

@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any, Callable, Dict, Iterable, Iterator, Optional, Tuple, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable)
-# Those whose handlers end a run or save a checkpoint. torch's for SIGCHLD raises when a loader's worker has died.
+# The handlers of these signals end a run or save a checkpoint. torch's handler for SIGCHLD raises when a worker dies.
 # Ctrl-C is first to be held, and last to be released.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGCHLD")
 _SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
@@ -18,15 +18,16 @@ _CHILD_HAS_ENDED = getattr(_signal, "SIGCHLD", None)
 
 
 class SignalHold:
-    """Puts off Python's signal handlers from ``begin`` to ``end``. Within another hold it does nothing.
+    """A signal handler that puts off Python's own handlers from :meth:`begin` to :meth:`end`.
 
-    A signal that is repeated after two seconds gets through, so that work which hangs can still be stopped.
+    Each hold is used once. Within another hold, or outside the main thread, it does nothing. A signal that is repeated
+    after two seconds gets through, so that work which hangs can still be stopped.
     """
 
     def __init__(self) -> None:
-        self.notice = ""
-        self._handlers: Dict[int, Callable] = {}
-        self._waiting: Dict[int, Tuple[float, Any]] = {}
+        self.notice = ""  #: tells the user why Ctrl-C has to wait
+        self._handlers: Dict[int, Callable] = {}  #: the original handler of each signal
+        self._waiting: Dict[int, Tuple[float, Any]] = {}  #: when each held signal has arrived, and in which frame
         self._is_holding = False
 
     def begin(self) -> None:
@@ -49,13 +50,17 @@ class SignalHold:
             self._handlers[number](number, frame)
 
     def _is_insistent(self, number: int) -> bool:
-        return number != _CHILD_HAS_ENDED and time.monotonic() - self._waiting[number][0] > _PATIENCE_SECONDS
+        """Tells whether a repeated signal has waited long enough to get through."""
+        arrival, _ = self._waiting[number]
+        return number != _CHILD_HAS_ENDED and time.monotonic() - arrival > _PATIENCE_SECONDS
 
     def announce(self) -> None:
+        """Prints the notice, if there is one and Ctrl-C is waiting."""
         if self.notice and _signal.SIGINT in self._waiting:
             os.write(2, f"\n{self.notice}\n".encode())  # the handler may have interrupted a buffered write
 
     def end(self) -> None:
+        """Puts the original handlers back, and calls them for the signals that have arrived meanwhile."""
         try:
             for number in reversed(self._handlers):
                 if _signal.getsignal(number) is self:
@@ -76,6 +81,7 @@ def _is_held() -> bool:
 
 @contextmanager
 def signals_held() -> Iterator[None]:
+    """Puts off signal handlers until the block ends."""
     hold = SignalHold()
     try:
         hold.begin()
@@ -85,6 +91,8 @@ def signals_held() -> Iterator[None]:
 
 
 def uninterrupted(function: _Function) -> _Function:
+    """Decorates a function so that signal handlers wait until it has ended."""
+
     @wraps(function)
     def held(*args: Any, **kwargs: Any) -> Any:
         if _is_held():
@@ -101,7 +109,7 @@ def uninterrupted(function: _Function) -> _Function:
 
 @contextmanager
 def announcing(notice: str) -> Iterator[None]:
-    """For long work within a hold: prints ``notice`` if Ctrl-C has to wait for it."""
+    """Prints ``notice`` if Ctrl-C has to wait for this block, which is long work within a hold."""
     handler = _signal.getsignal(_signal.SIGINT)
     hold = handler if isinstance(handler, SignalHold) else SignalHold()
     hold.notice = notice
@@ -114,7 +122,10 @@ def announcing(notice: str) -> Iterator[None]:
 
 @uninterrupted
 def finish(steps: Iterable[Callable[[], Any]]) -> None:
-    """Runs all the steps, a failed one a second time, and then raises the first failure. Each must be repeatable."""
+    """Runs all ``steps`` even if some fail, and then raises the first failure.
+
+    A step that fails is tried a second time, so each must be safe to repeat.
+    """
     failure: Optional[BaseException] = None
     for step in steps:
         for _ in range(2):

@@ -18,12 +18,15 @@ from .private import (
 )
 
 _Function = TypeVar("_Function", bound=Callable)
-_AUTOGRAD: Any = ("AutogradFunctionality", "ADInplaceOrView")
+_AUTOGRAD_KEYS: Any = ("AutogradFunctionality", "ADInplaceOrView")
 _NO_CHANGE = nullcontext()
 
 
 def plain_torch() -> ContextManager:
-    """Leaves all modes. Those that are entered inside still work, as PopTorch's do."""
+    """Returns a context in which no current function mode or dispatch mode sees torch's calls.
+
+    Modes that are entered inside the context still work, as PopTorch's must.
+    """
     return _without_modes() if count_function_modes() or count_dispatch_modes() else _NO_CHANGE
 
 
@@ -40,7 +43,10 @@ def _without_modes() -> Iterator[None]:
 
 @contextmanager
 def with_torch_functions() -> Iterator[None]:
-    """Undoes ``DisableTorchFunction``. In torch 2.0 the guard acts for as long as it exists."""
+    """Undoes an enclosing ``DisableTorchFunction`` for the length of the block.
+
+    In torch 2.0 the guard is no context manager, and acts for as long as it exists.
+    """
     guard = enable_modes()
     try:
         with guard if hasattr(guard, "__enter__") else nullcontext():
@@ -51,8 +57,8 @@ def with_torch_functions() -> Iterator[None]:
 
 @contextmanager
 def with_autograd() -> Iterator[None]:
-    """For work within a dispatch mode, which torch calls with autograd switched off."""
-    keys = [key for key in _AUTOGRAD if is_key_excluded(key)]
+    """Switches autograd on again within a dispatch mode, which torch calls with autograd switched off."""
+    keys = [key for key in _AUTOGRAD_KEYS if is_key_excluded(key)]
     try:
         for key in keys:
             exclude_key(key, False)
@@ -69,14 +75,20 @@ def _outside_inference_mode() -> Iterator[None]:
 
 
 def outside_autograd() -> ContextManager:
-    """Within it, new tensors are ordinary ones without a history. It costs nothing within another."""
+    """Returns a context in which new tensors have no history and are no inference tensors.
+
+    Nesting these contexts costs nothing.
+    """
     if torch.is_inference_mode_enabled():
         return _outside_inference_mode()
     return torch.no_grad() if torch.is_grad_enabled() else _NO_CHANGE
 
 
 def in_plain_torch(function: _Function) -> _Function:
-    """For work that a step may set off, and that is no part of it."""
+    """Decorates a function so that it runs within :func:`plain_torch`.
+
+    This is for work that a step may set off, but that must not go onto the step's tape.
+    """
 
     @wraps(function)
     def plain(*args: Any, **kwargs: Any) -> Any:

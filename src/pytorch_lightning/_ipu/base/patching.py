@@ -2,15 +2,29 @@
 
 import threading
 from contextlib import contextmanager
-from typing import Any, Callable, Dict, Iterator, List, Tuple
+from dataclasses import dataclass
+from typing import Any, Callable, Dict, Iterator, Tuple
 
 _ABSENT = object()
 _LOCK = threading.Lock()
-_WRAPPED: Dict[Tuple[int, str], List[Any]] = {}  # the original, and the number of runs that need the wrapper
+
+
+@dataclass
+class _WrappedMember:
+    """Remembers how to undo :func:`wrapped`, and when."""
+
+    original: Any  #: ``_ABSENT`` if the owner had no such member of its own
+    users: int = 0  #: the number of open blocks that need the wrapper
+
+
+_WRAPPED: Dict[Tuple[int, str], _WrappedMember] = {}  # by the owner's identity and the member's name
 
 
 class shadowed:  # a generator would take three times as long, several times in each step
-    """Puts ``attributes`` into the instance's own dictionary, past any ``__setattr__``."""
+    """A context that puts ``attributes`` into an instance's own dictionary, and restores that afterwards.
+
+    No ``__setattr__`` of the instance runs.
+    """
 
     __slots__ = ("_attributes", "_before", "_store")
 
@@ -32,7 +46,7 @@ class shadowed:  # a generator would take three times as long, several times in 
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Like :func:`shadowed`, for a property."""
+    """Sets an attribute for the length of the block. Unlike :class:`shadowed`, it also works for a property."""
     before = getattr(owner, name)
     try:
         setattr(owner, name, value)
@@ -43,18 +57,26 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """For a class or a module, which all threads share. The wrapper must act as the original does for anyone else."""
+    """Replaces a member of a class or a module with ``wrap(member)`` for the length of the block.
+
+    All threads share the owner, so the wrapper must act as the original does for anybody else. Blocks that overlap
+    share the first one's wrapper, and the last to end restores the original.
+    """
     key = id(owner), name
     with _LOCK:
         if key not in _WRAPPED:
-            _WRAPPED[key] = [vars(owner).get(name, _ABSENT), 0]
+            _WRAPPED[key] = _WrappedMember(vars(owner).get(name, _ABSENT))
             setattr(owner, name, wrap(getattr(owner, name, None)))
-        _WRAPPED[key][1] += 1
+        member = _WRAPPED[key]
+        member.users += 1
     try:
         yield
     finally:
         with _LOCK:
-            _WRAPPED[key][1] -= 1
-            if not _WRAPPED[key][1]:
-                original, _ = _WRAPPED.pop(key)
-                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+            member.users -= 1
+            if not member.users:
+                del _WRAPPED[key]
+                if member.original is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, member.original)

@@ -1,4 +1,7 @@
-"""Every private name of torch's and PopTorch's that the IPU support uses. ``MISSING`` has those that torch lacks."""
+"""Every private name of torch and PopTorch that the IPU support uses.
+
+A name that the installed torch lacks does not fail the import. It is added to ``MISSING``, which a Trainer checks.
+"""
 
 import ctypes
 import sys
@@ -13,6 +16,7 @@ MISSING: List[str] = []
 
 
 def _on(example: Any, name: str, owner: str = "") -> Any:
+    """Returns the attribute at the dotted ``name``. If there is none, notes it in ``MISSING`` and returns a dummy."""
     try:
         return attrgetter(name)(example)
     except AttributeError:
@@ -21,6 +25,7 @@ def _on(example: Any, name: str, owner: str = "") -> Any:
 
 
 def _find(module: str, name: str) -> Any:
+    """Returns the attribute at the dotted ``name`` of a module, as :func:`_on` does."""
     try:
         return _on(import_module(module), name, module)
     except ImportError:
@@ -28,6 +33,7 @@ def _find(module: str, name: str) -> Any:
 
 
 def _attribute(example: Any, name: str) -> Any:
+    """Checks that ``example`` has the attribute, and returns a function that reads it from any such object."""
     _on(example, name)
     return attrgetter(name)
 
@@ -52,18 +58,20 @@ _dual_level = _attribute(import_module("torch.autograd.forward_ad"), "_current_l
 
 
 class DispatchMode(_find("torch.utils._python_dispatch", "TorchDispatchMode")):  # type: ignore[misc]
+    """The base class of our dispatch modes, which do not make torch import its compiler."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports its whole compiler for us
+        return False
 
 
 def is_transformed() -> bool:
-    """Whether the caller is inside ``vmap`` or the like, or derives in forward mode."""
+    """Tells whether the caller is inside ``vmap`` or the like, or derives in forward mode."""
     return _has_transforms() or _dual_level(torch.autograd.forward_ad) >= 0
 
 
 def compiler_settings() -> Any:
-    """``None`` as long as nobody can have used ``torch.compile``."""
+    """Returns the configuration of ``torch.compile``, or ``None`` if nobody has imported the compiler."""
     return getattr(sys.modules.get("torch._dynamo"), "config", None)
 
 
@@ -91,7 +99,7 @@ def decompositions() -> Any:
 
 
 def owner_of(func: Any) -> str:
-    """The module or the library of operators that it comes from."""
+    """Returns the name of a function's module, or an operator's name with its library, such as ``aten::add``."""
     return _qualified_name(func) if isinstance(func, OpOverloadPacket) else getattr(func, "__module__", None) or ""
 
 
@@ -109,6 +117,7 @@ _gradient_hooks = _attribute(_TENSOR, "_backward_hooks")
 
 
 def count_references(storage: Any) -> int:
+    """Returns how many tensors and storage objects refer to the storage's memory."""
     if hasattr(torch._C, "_storage_Use_Count"):
         return torch._C._storage_Use_Count(address_of(storage))
     # torch 2.0, which PopTorch needs, has no function for it. There the count follows the object's virtual table.
@@ -120,7 +129,7 @@ def gradient_hooks(tensor: Tensor) -> List[Any]:
 
 
 def may_have_hooks(tensors: Collection[Tensor]) -> bool:
-    """Tells quickly whether any of them has ever had a hook on its gradient."""
+    """Tells quickly whether any of the tensors may have a hook on its gradient."""
     return any(map(_gradient_hooks, tensors)) or (_HAS_ACCUMULATION_HOOKS and any(map(accumulation_hooks, tensors)))
 
 
@@ -128,7 +137,7 @@ _HAS_ACCUMULATION_HOOKS = hasattr(_TENSOR, "_post_accumulate_grad_hooks")
 
 
 def accumulation_hooks(tensor: Tensor) -> List[Any]:
-    """torch 2.0 has none."""
+    """Returns the hooks that run after the tensor's gradient is accumulated. torch 2.0 has no such hooks."""
     return list((getattr(tensor, "_post_accumulate_grad_hooks", None) or {}).values())
 
 
@@ -155,10 +164,12 @@ BatchNorm = _find("torch.nn.modules.batchnorm", "_BatchNorm")
 
 
 def has_old_backward_hook(module: nn.Module) -> bool:
+    """Tells whether the module has a hook from the deprecated ``register_backward_hook``."""
     return bool(_backward_hooks(module)) and not _has_full_hooks(module)
 
 
 def forget_workers(loader: Any) -> None:
+    """Makes a copy of a loader start its own persistent workers, instead of sharing the original's."""
     vars(loader)["_iterator"] = None
 
 
@@ -196,15 +207,17 @@ upcoming_indices = attrgetter("_sampler_iter")
 
 
 def has_own_workers(loader: Any) -> bool:
-    """Tells whether its persistent workers have been started, or its class starts them in a way of its own."""
+    """Tells whether a loader has started persistent workers, or its class starts workers in its own way."""
     return loader._iterator is not None or type(loader)._get_iterator is not torch.utils.data.DataLoader._get_iterator
 
 
 def set_upcoming_indices(batches: Any, indices: Any) -> None:
+    """Replaces the iterator from which a loader's iterator takes the indices of its next batches."""
     batches._sampler_iter = indices
 
 
 def wrap_fetcher(batches: Any, wrap: Any) -> None:
+    """Replaces the object with which an in-process iterator makes its batches by ``wrap`` of that object."""
     batches._dataset_fetcher = wrap(batches._dataset_fetcher)
 
 

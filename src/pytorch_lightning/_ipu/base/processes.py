@@ -24,7 +24,7 @@ def _disconnect() -> None:
 
 
 def _collective() -> Any:
-    """Each of Lightning's two packages has a Fabric of its own."""
+    """Returns a new ``TorchCollective``, from the Fabric that belongs to the Lightning package in use."""
     plugins = ClusterEnvironment.__module__.partition(".environments.")[0]
     return import_module(f"{plugins}.collectives").TorchCollective()
 
@@ -35,7 +35,10 @@ def _side_channel(world: Any, timeout: timedelta) -> Any:
 
 
 class Processes:
-    """This process's place among the others. For a single process, each collective returns what it was given."""
+    """This process's place among the others, and the collectives between them.
+
+    The strategy makes it from the cluster environment. For a single process, each collective returns what it was given.
+    """
 
     def __init__(self, cluster: Any = None, timeout: timedelta = timedelta(minutes=30)) -> None:
         is_launched = cluster is not None and cluster.creates_processes_externally
@@ -53,7 +56,10 @@ class Processes:
         return self._cluster.node_rank() if self.count > 1 else 0
 
     def connect(self) -> None:
-        """The group outlives the run, as DDP's does: saving a checkpoint after ``fit`` needs it."""
+        """Joins the process group, unless this process is alone or has joined already.
+
+        The group outlives the run, as DDP's does, since saving a checkpoint after ``fit`` needs it.
+        """
         if self.count > 1 and not dist.is_initialized():
             meeting_point = self._cluster.main_address, self._cluster.main_port
             _collective().setup(
@@ -62,7 +68,7 @@ class Processes:
             atexit.register(_disconnect)
 
     def side_channel(self) -> Any:
-        """A collective of its own, which stays free while a process waits in one of the user's."""
+        """Returns a collective on a second group, which stays free while a process waits in the main group."""
         return _side_channel(dist.group.WORLD, self.timeout)
 
     @property
@@ -86,6 +92,7 @@ class Processes:
         return _collective().broadcast_object_list([value], source)[0] if self._is_connected else value
 
     def gather_objects(self, value: Any, group: Optional[Any] = None) -> List[Any]:
+        """Returns the ``value`` of each process, in the order of their ranks."""
         if not self._is_connected:
             return [value]
         values = [None] * dist.get_world_size(group)
@@ -93,7 +100,10 @@ class Processes:
         return values
 
     def all_gather(self, tensor: Tensor, group: Optional[Any], sync_grads: bool) -> Tensor:
-        """Tensors of different lengths cannot be stacked, so they come back as one row that holds them all."""
+        """Returns the tensors of all processes, stacked along a new first dimension.
+
+        Tensors of different lengths cannot be stacked, so they come back as one row that holds them all.
+        """
         if not self._is_connected:
             return tensor
         if len(set(self.gather_objects((tensor.shape, tensor.dtype), group))) > 1:
@@ -102,12 +112,19 @@ class Processes:
             return torch.stack(differentiable.all_gather(tensor.contiguous(), group or dist.group.WORLD))
 
     def reduce(self, tensor: Any, group: Optional[Any], operation: Any) -> Any:
+        """Returns the reduction of a tensor over all processes. ``operation`` is a name or a ``ReduceOp``."""
         if not (self._is_connected and isinstance(tensor, Tensor)):
             return tensor
-        is_mean = operation.lower() in ("mean", "avg") if isinstance(operation, str) else operation == dist.ReduceOp.AVG
-        summing = "sum" if is_mean or operation is None else operation  # gloo has no mean
+        if isinstance(operation, str):
+            is_mean = operation.lower() in ("mean", "avg")
+        else:
+            is_mean = operation == dist.ReduceOp.AVG
+        if is_mean or operation is None:  # gloo has no mean
+            operation = dist.ReduceOp.SUM
+        elif isinstance(operation, str):
+            operation = getattr(dist.ReduceOp, operation.upper())
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, getattr(dist.ReduceOp, summing.upper()) if isinstance(summing, str) else summing, group)
+        dist.all_reduce(total, operation, group)
         return total / dist.get_world_size(group) if is_mean else total
 
     def share_weights(self, module: torch.nn.Module) -> None:
@@ -120,7 +137,10 @@ class Processes:
 
 
 def in_one_row(parts: List[Tensor]) -> Tensor:
-    """The parts joined along their first dimension, behind one of size 1: a padded stack would invent samples."""
+    """Joins the parts along their first dimension, and puts a dimension of size 1 in front.
+
+    Padding the parts in order to stack them would invent samples.
+    """
     filled = [torch.atleast_1d(part) for part in parts if part.numel()] or parts[:1]
     if len({part.shape[1:] for part in filled}) > 1:
         raise ValueError(

@@ -10,16 +10,20 @@ from .private import address_of, count_references, has_storage, is_zero_tensor
 
 
 def storage_id(tensor: Tensor) -> int:
+    """Returns a number that is equal for tensors with one storage. A tensor without a storage has its own number."""
     return address_of(tensor.untyped_storage()) if has_storage(tensor) and not is_zero_tensor(tensor) else id(tensor)
 
 
 def count_users(tensor: Tensor) -> int:
-    """How many tensors use this one's memory."""
-    return count_references(tensor.untyped_storage()) - 1  # asking makes one more
+    """Returns how many tensors use this tensor's memory, including itself."""
+    return count_references(tensor.untyped_storage()) - 1  # the storage object that is made here counts too
 
 
 def belongs_to_torch_alone(tensor: Tensor) -> bool:
-    """Tells whether no NumPy array, file or other process has ever shared its memory. Then torch may resize that."""
+    """Tells whether no NumPy array, file or other process has ever shared the tensor's memory.
+
+    The sign is that torch may still resize the memory.
+    """
     storage: Any = tensor.untyped_storage()
     if hasattr(storage, "resizable"):
         return storage.resizable() and not storage.is_shared()
@@ -31,7 +35,10 @@ def belongs_to_torch_alone(tensor: Tensor) -> bool:
 
 
 def side_by_side(parts: Sequence[Tensor]) -> Optional[Tensor]:
-    """Returns a tensor with a row for each of these equally shaped parts, if they lie in one memory in that order."""
+    """Returns a view with a row for each of these equally shaped parts, without copying them.
+
+    Returns ``None`` unless the parts directly follow each other in one memory.
+    """
     first = parts[0]
     start, size = first.data_ptr(), first.numel() * first.element_size()
     if storage_id(first) != storage_id(parts[-1]) or not size:
@@ -43,7 +50,10 @@ def side_by_side(parts: Sequence[Tensor]) -> Optional[Tensor]:
 
 
 def phantom_array(address: int, shape: Sequence[int], strides: Sequence[int], width: int) -> np.ndarray:
-    """Returns an array that is only good for ``np.shares_memory``. ``strides`` count elements of ``width`` bytes."""
+    """Returns an array that claims the memory at ``address``, for ``np.shares_memory`` only. Never read it.
+
+    ``strides`` count elements of ``width`` bytes.
+    """
     layout = {"shape": tuple(shape), "strides": tuple(stride * width for stride in strides)}
     interface = {"version": 3, "typestr": f"|V{width}", "data": (address, True), **layout}
     return np.asarray(SimpleNamespace(__array_interface__=interface))

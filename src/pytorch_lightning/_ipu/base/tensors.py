@@ -3,24 +3,28 @@
 import torch
 from torch import Tensor
 
-_MANY = 2**13
+_MANY_ELEMENTS = 2**13
 
 
 def copy_of(tensor: Tensor) -> Tensor:
+    """Returns a copy of the tensor that has no history."""
     return (tensor.detach() if tensor.requires_grad else tensor).clone()
 
 
 def is_same(first: Tensor, second: Tensor) -> bool:
-    """Tells whether they have one shape and the same values. NaN counts as equal to NaN."""
+    """Tells whether two tensors have the same shape and values. NaN counts as equal to NaN."""
     if first.shape != second.shape:
         return False
-    if first.numel() > _MANY and _have_same_bits(first, second):
+    if first.numel() > _MANY_ELEMENTS and _have_same_bits(first, second):
         return True
     return torch.equal(first, second) or bool(((first == second) | ((first != first) & (second != second))).all())
 
 
 def _have_same_bits(first: Tensor, second: Tensor) -> bool:
-    """Comparing eight bytes at a time is several times as fast."""
+    """Compares eight bytes at a time, which is several times as fast as comparing elements.
+
+    The result is also false if the tensors' layout does not allow that comparison.
+    """
     is_dense = first.is_contiguous() and second.is_contiguous() and first.dtype == second.dtype
     offsets = (each.storage_offset() * each.element_size() for each in (first, second))
     if not is_dense or bytes_of(first) % 8 or any(offset % 8 for offset in offsets):

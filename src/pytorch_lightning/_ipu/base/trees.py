@@ -12,19 +12,20 @@ from torch.nn import Module
 
 PRIMITIVES = (bool, int, float, complex, str, bytes, type(None), Enum)
 
-
 _LEAVES = (Tensor, *PRIMITIVES)
-_ANY_TENSOR = Tensor()
 
 
 def _registered_tensors(node: Any) -> List[Tensor]:
-    """The tensors of a type that has a parser from ``poptorch.registerCustomArgParser``."""
+    """Returns the tensors of an object whose type has a parser from ``poptorch.registerCustomArgParser``."""
     poptorch = sys.modules.get("poptorch")
     return [] if poptorch is None else list(poptorch.flattenTensorStructure(node))
 
 
 def branches(node: Any) -> Optional[Tuple[Hashable, List[Any]]]:
-    """The keys and the children of a container, or ``None`` for a leaf."""
+    """Returns the keys and the children of a container, or ``None`` for a leaf.
+
+    A container whose children go by position has their number in place of the keys.
+    """
     if type(node) is list or type(node) is tuple:  # by far the commonest, at every step
         return len(node), list(node)
     if isinstance(node, _LEAVES):
@@ -48,12 +49,13 @@ def branches(node: Any) -> Optional[Tuple[Hashable, List[Any]]]:
 def _holds_tensor(value: Any) -> bool:
     if isinstance(value, Tensor):
         return True
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return any(map(_holds_tensor, items))
+    if isinstance(value, dict):
+        return any(map(_holds_tensor, value.values()))
+    return isinstance(value, (list, tuple)) and any(map(_holds_tensor, value))
 
 
 def rebuild(node: Any, keys: Any, children: List[Any]) -> Any:
-    """A container like ``node``, with other children."""
+    """Returns a container like ``node`` with other children. ``keys`` are those that :func:`branches` gave."""
     if isinstance(node, (list, tuple)):
         return type(node)(*children) if hasattr(node, "_fields") else type(node)(children)
     if type(node) is dict:
@@ -74,27 +76,20 @@ def rebuild(node: Any, keys: Any, children: List[Any]) -> Any:
 
 
 def map_leaves(node: Any, change: Callable[[Any], Any]) -> Any:
+    """Returns a copy of the tree in which ``change`` has replaced each leaf."""
     found = branches(node)
     if found is None:
         return change(node)
-    return rebuild(node, found[0], [map_leaves(child, change) for child in found[1]])
-
-
-class Template:
-    """A tree whose leaves have been replaced, and are no longer looked into."""
-
-    def __init__(self, tree: Any, placeholder: Callable[[Any], Any]) -> None:
-        self.leaves = list(map(placeholder, leaves_of(tree)))
-        self._tree = map_leaves(tree, lambda leaf: _ANY_TENSOR if isinstance(leaf, Tensor) else leaf)
-
-    def filled(self, real: Callable[[Any], Any]) -> Any:
-        leaves = map(real, self.leaves)
-        return map_leaves(self._tree, lambda _: next(leaves))
+    keys, children = found
+    return rebuild(node, keys, [map_leaves(child, change) for child in children])
 
 
 def leaves_of(node: Any) -> List[Any]:
     found = branches(node)
-    return [node] if found is None else [leaf for child in found[1] for leaf in leaves_of(child)]
+    if found is None:
+        return [node]
+    _, children = found
+    return [leaf for child in children for leaf in leaves_of(child)]
 
 
 def tensors_of(node: Any) -> List[Tensor]:
@@ -104,17 +99,19 @@ def tensors_of(node: Any) -> List[Tensor]:
 
 
 def shapes_of(node: Any, path: str = "batch") -> Dict[str, Tuple[int, ...]]:
-    """The shape of each tensor, by the expression that leads to it."""
+    """Returns the shape of each tensor, by the expression that leads to it, such as ``batch['x'][0]``."""
     if isinstance(node, Tensor):
         return {path: tuple(node.shape)}
     keys, children = branches(node) or ((), [])
     keys = range(keys) if isinstance(keys, int) else keys
     is_indexed = isinstance(node, (Mapping, list, tuple))
-    paths = (f"{path}[{key!r}]" if is_indexed else f"{path}.{key}" for key in keys)  # type: ignore[attr-defined]
-    return {name: shape for each, child in zip(paths, children) for name, shape in shapes_of(child, each).items()}
+    shapes = {}
+    for key, child in zip(keys, children):  # type: ignore[call-overload]
+        shapes.update(shapes_of(child, f"{path}[{key!r}]" if is_indexed else f"{path}.{key}"))
+    return shapes
 
 
 def is_column(node: Any) -> bool:
-    """A sequence of values that are no tensors, such as a batch's file names."""
+    """Tells whether ``node`` is a non-empty list or tuple without tensors, such as a batch's file names."""
     is_sequence = type(node) in (list, tuple) and len(node) > 0
     return is_sequence and not any(isinstance(leaf, Tensor) for leaf in leaves_of(node))

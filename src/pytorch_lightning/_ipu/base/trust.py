@@ -10,12 +10,18 @@ TRANSPARENT_CODE: Set[CodeType] = set()
 
 
 def trusted(function: _Function) -> _Function:
-    """A proof watches nothing within it. It must forbid the replay itself if it does more than add to the tape."""
+    """Marks a function within which a proof watches nothing.
+
+    The function must call ``forbid_replay`` itself if it does more than add to the tape.
+    """
     TRUSTED_CODE.add(function.__code__)
     return function
 
 
 def transparent(function: _Function) -> _Function:
-    """It only passes a call on. A proof watches the functions that it calls, and not its own instructions."""
+    """Marks a wrapper that only passes a call on.
+
+    A proof watches the functions that the wrapper calls, but not the wrapper's own instructions.
+    """
     TRANSPARENT_CODE.add(function.__code__)
     return function

@@ -1,6 +1,6 @@
-"""The options that save memory or time on the chip and change no result. The user's own choice of any one stays."""
+"""Sets the options that save memory or time on the chip and change no result."""
 
-from typing import Any
+from typing import Any, Dict
 
 _MOST_IPUS = 64
 _MEMORY_PROPORTION = 0.2
@@ -19,8 +19,16 @@ MOST_WEIGHT_BYTES = 3 * 2**29
 
 
 def tune(options: Any, is_native: bool, is_whole_step: bool) -> None:
+    """Adds our defaults to PopTorch's ``options``, in place. An option that the user has set keeps its value.
+
+    ``is_native`` and ``is_whole_step`` tell the kind of update. Both are false for evaluation.
+    """
     popart = options._Popart
-    chosen = {**_ALWAYS, **(_FOR_POPARTS_UPDATE if is_native else _FOR_WHOLE_STEPS if is_whole_step else {})}
+    chosen: Dict[str, Any] = dict(_ALWAYS)
+    if is_native:
+        chosen.update(_FOR_POPARTS_UPDATE)
+    elif is_whole_step:
+        chosen.update(_FOR_WHOLE_STEPS)
     for key in sorted(chosen.keys() - popart.options.keys()):
         popart.set(key, chosen[key])
     if is_native and "patterns" not in popart.options:
