@@ -1,1 +1,1 @@
-"""From loaders to the batches that one process takes."""
+"""Leads from the user's loaders to the batches that one process takes, and on to the inputs of a device call."""

@@ -8,13 +8,18 @@ from torch import Tensor
 from ..base.storages import side_by_side
 from .halving import halved_rows
 
-_INT32_LIMIT, _FEW = 2**31, 128
+_INT32_LIMIT = 2**31
+_FEW = 128  # up to this many integers, Python's own `min` and `max` are quickest
 
 
 def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
-    """PopTorch cuts each input along its first dimension."""
+    """Returns one input of a call, made of each micro-batch's part, for a graph input of type ``dtype``.
+
+    The parts are joined along the first dimension, since that is where PopTorch cuts each input.
+    """
     rows = side_by_side(parts) if len(parts) > 1 and parts[0].dim() else None
-    parts = parts if rows is None else [rows.flatten(0, 1)]
+    if rows is not None:
+        parts = [rows.flatten(0, 1)]
     if dtype == torch.half and any(part.dtype != dtype for part in parts):
         return halved_rows(parts, "An input of a float16 operator", "Scale it down, or use `precision='32-true'`")
     if len(parts) == 1 and parts[0].dim():
@@ -23,10 +28,13 @@ def joined(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
         tensor = torch.cat(parts) if parts[0].dim() else torch.stack(parts)
     if dtype == torch.long:
         return within_32_bits(tensor).contiguous()
-    return (tensor.float() if dtype in (torch.float, torch.double, torch.bfloat16) else tensor).contiguous()
+    if dtype in (torch.float, torch.double, torch.bfloat16):
+        tensor = tensor.float()
+    return tensor.contiguous()
 
 
 def extremes(integers: Tensor) -> Tuple[int, int]:
+    """Returns the smallest and the largest value of a non-empty tensor of integers."""
     if integers.dim() == 1 and len(integers) <= _FEW:  # a batch of labels
         labels = integers.tolist()
         return min(labels), max(labels)
@@ -35,6 +43,7 @@ def extremes(integers: Tensor) -> Tuple[int, int]:
 
 
 def within_32_bits(tensor: Tensor) -> Tensor:
+    """Returns the tensor as it is, or raises a ``ValueError`` if a value does not fit an IPU's integers."""
     low, high = extremes(tensor)
     if low < -_INT32_LIMIT or high >= _INT32_LIMIT:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""One process's share of a loader that has indices. No process loads a sample that it does not use."""
+"""Gives each process its share of a loader that has indices. No process loads a sample that it does not use."""
 
 import copy
 from contextlib import suppress
@@ -14,11 +14,12 @@ from .randomness import global_generators_kept
 
 
 def is_stateful(loader: Any) -> bool:
+    """Tells whether Lightning saves the loader's position in its checkpoints."""
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
 def is_indexed(loader: Any) -> bool:
-    """Whether another batch sampler is all that it takes to share the loader out."""
+    """Tells whether the loader can be shared out among processes by just replacing its batch sampler."""
     return (
         isinstance(loader, DataLoader)
         and type(loader).__iter__ is DataLoader.__iter__
@@ -29,24 +30,31 @@ def is_indexed(loader: Any) -> bool:
 
 
 def rounds_of(items: Iterator[Any], count: int) -> Iterator[List[Any]]:
-    """The batches that ``count`` processes divide among them, one for each."""
+    """Yields lists of ``count`` items, one item for each process. The last list may be shorter."""
     return iter(lambda: list(islice(items, count)), [])
 
 
 def share_length(length: int, training: bool, rank: int, count: int) -> int:
-    """In training all processes take each step together, so repeats fill the last round."""
+    """Returns how many of a loader's ``length`` batches the process ``rank`` of ``count`` takes.
+
+    In training all processes take each step together, so repeated batches fill the last round.
+    """
     return len(range(0 if training else rank, length, count))
 
 
 class _SharedOrder:
-    """Shares are disjoint only if all processes cut them from one order."""
+    """A batch sampler that yields process 0's order of batches in every process.
+
+    Shares are disjoint only if all processes cut them from one order. With ``reshuffles``, each pass of Lightning's
+    loop gets a new order. ``is_for_loop`` tells such a pass from one that a hook makes.
+    """
 
     def __init__(
         self, loader: DataLoader, processes: Processes, reshuffles: bool, is_for_loop: Callable[[], bool]
     ) -> None:
         self._batch_sampler = cast(Iterable[List[int]], loader.batch_sampler)
         self._processes, self._reshuffles, self._is_for_loop = processes, reshuffles, is_for_loop
-        self._order = processes.broadcast(_rehearsed(loader) if reshuffles else list(self._batch_sampler))
+        self._order = processes.broadcast(_trial_order(loader) if reshuffles else list(self._batch_sampler))
 
     def __iter__(self) -> Iterator[List[int]]:
         # A hook may make its pass on one process alone, so it takes the last order and does not wait for the others.
@@ -55,8 +63,11 @@ class _SharedOrder:
         return iter(self._order)
 
 
-def _rehearsed(loader: DataLoader) -> Optional[List[List[int]]]:
-    """One pass of a copy of the batch sampler, so that the user's shuffles as it would have on the CPU."""
+def _trial_order(loader: DataLoader) -> Optional[List[List[int]]]:
+    """Returns one pass of a copy of the batch sampler, or ``None`` if the sampler cannot be copied.
+
+    The user's own sampler is not touched, so it later shuffles as it would have on the CPU.
+    """
     with suppress(TypeError), global_generators_kept():
         rehearsal: Any = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
         return list(map(list, islice(rehearsal, len(loader))))
@@ -64,7 +75,10 @@ def _rehearsed(loader: DataLoader) -> Optional[List[List[int]]]:
 
 
 class Share:
-    """A batch sampler that yields one process's batches."""
+    """A batch sampler that yields one process's batches out of an order that all processes have in common.
+
+    :func:`shared_out` makes it.
+    """
 
     def __init__(self, order: Iterable[List[int]], length: int, processes: Processes, training: bool) -> None:
         self._order, self._length, self._processes, self._training = order, length, processes, training
@@ -76,12 +90,17 @@ class Share:
         rank = self._processes.rank
         for batches in rounds_of(iter(self._order), self._processes.count):
             if self._training:  # the processes run one program, so their batches need one size
-                yield list(islice(cycle(batches[rank % len(batches)]), max(map(len, batches))))
+                own = batches[rank % len(batches)]
+                yield list(islice(cycle(own), max(map(len, batches))))
             elif rank < len(batches):
                 yield batches[rank]
 
 
 def shared_out(loader: DataLoader, processes: Processes, training: bool, is_for_loop: Callable[[], bool]) -> DataLoader:
+    """Returns a copy of the loader that yields only this process's batches.
+
+    ``is_for_loop`` tells whether Lightning's loop is the one that reads, rather than a hook.
+    """
     sampler: Any = loader.batch_sampler
     is_in_order = type(sampler) is BatchSampler and type(sampler.sampler) is SequentialSampler
     order = sampler if is_in_order else _SharedOrder(loader, processes, training, is_for_loop)

@@ -7,5 +7,8 @@ Item = TypeVar("Item")
 
 
 def continued(iterator: Iterator[Item]) -> Iterator[Item]:
-    """Returns the rest of it. Some iterators start again at each ``iter``, as Lightning's for prediction does."""
+    """Returns an iterator over the remaining items that never calls ``iter`` on the given one.
+
+    Some iterators start again at each ``iter``, as Lightning's iterator for prediction does.
+    """
     return map(next, repeat(iterator))

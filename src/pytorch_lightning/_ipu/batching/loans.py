@@ -1,4 +1,7 @@
-"""Uses a batch where it lies, until the device has run. It is copied as soon as anything might change it."""
+"""Lets a waiting step use a batch where it lies, without a copy, until the device has run.
+
+Such a tensor is a *loan*. It is *recalled*, which means copied after all, as soon as anything might change it.
+"""
 
 from contextlib import contextmanager
 from typing import Any, Callable, Dict, Hashable, Iterator, List, NamedTuple, Set
@@ -13,30 +16,38 @@ from ..base.storages import belongs_to_torch_alone, storage_id
 
 
 class _Loan(NamedTuple):
+    """One lent tensor, which lies at ``store[key]``. Recalling the loan puts a copy there."""
+
     store: Dict[Any, Tensor]
     key: Hashable
-    version: int  #: of the tensor when it was lent, or -1 if nobody else can reach it
+    version: int  #: the tensor's count of changes when it was lent, or -1 if the loader cannot change it
 
 
 class Loans:
-    """A loader that runs the user's Python may fill its memory anew, so that lends only under three conditions.
+    """The tensors that are lent for the next device call of one stage. The stage's ``Staging`` owns it.
 
-    Its memory is torch's alone, nobody has written to it during the last call, and the loader's operators are watched.
+    A loader that runs the user's Python may fill its memory anew. A tensor of such a loader is lent only if its memory
+    is torch's alone and nobody has written to it during the last call. From then on, the loader has to run within
+    :meth:`watching`.
     """
 
     def __init__(self, copy: Callable[[Hashable, Tensor], Tensor]) -> None:
         self._copy = copy
         self._loans: List[_Loan] = []
         self._watched: Set[int] = set()  # the storages that the loader can write to
-        self._versions: Dict[int, int] = {}  # of the storages that this call's batches have come from
-        self._last_versions: Dict[int, int] = {}
+        self._versions: Dict[int, int] = {}  # the count of changes of each storage that this call's batches lie in
+        self._last_versions: Dict[int, int] = {}  # the same for the previous call
 
     @property
     def need_watch(self) -> bool:
+        """Tells whether the loader could write to a lent tensor."""
         return bool(self._watched)
 
     def lend(self, store: Dict[Any, Tensor], key: Hashable, tensor: Tensor, is_safe: bool) -> bool:
-        """Tells whether the tensor has been lent. ``is_safe`` tells that the loader has no way to change it."""
+        """Puts the tensor itself at ``store[key]`` if that is allowed, and tells whether it has done so.
+
+        ``is_safe`` tells that the loader has no way to change the tensor.
+        """
         if not (is_safe or self._can_be_watched(tensor)):
             return False
         store[key] = tensor
@@ -44,6 +55,7 @@ class Loans:
         return True
 
     def _can_be_watched(self, tensor: Tensor) -> bool:
+        """Tells whether every write to the tensor would be seen, and if so begins to watch its storage."""
         if tensor.is_inference():  # it does not count its changes
             return False
         storage, version = storage_id(tensor), version_of(tensor)
@@ -58,6 +70,7 @@ class Loans:
 
     @in_plain_torch
     def recall(self) -> None:
+        """Replaces each lent tensor with a copy."""
         if self._loans:
             self.check()
             for store, key, _ in self._loans:
@@ -65,7 +78,10 @@ class Loans:
             self._loans, self._watched = [], set()
 
     def check(self) -> None:
-        for store, key, version in self._loans if self._watched else ():
+        """Raises an error if a lent tensor has been changed behind the watch's back."""
+        if not self._watched:
+            return
+        for store, key, version in self._loans:
             if version >= 0 and version_of(store[key]) != version:
                 raise RuntimeError(
                     f"Another thread has written to the memory of a batch of shape {tuple(store[key].shape)} that was"
@@ -73,20 +89,26 @@ class Loans:
                 )
 
     def settle(self) -> None:
-        """The device has run, and needs no loan any more."""
-        self._loans, self._watched, self._last_versions, self._versions = [], set(), self._versions, {}
+        """Forgets all loans, once the device has run."""
+        self._loans = []
+        self._watched = set()
+        self._last_versions, self._versions = self._versions, {}
 
     def before_change(self, tensors: List[Tensor]) -> None:
+        """Recalls all loans if one of these tensors, which are about to change, has a watched storage."""
         if not self._watched.isdisjoint(map(storage_id, tensors)):
             self.recall()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with _Operators(self), _Functions(self):
+        """Recalls the loans before any torch call within the block can change a lent tensor."""
+        with _OperatorWatch(self), _FunctionWatch(self):
             yield
 
 
-class _Operators(DispatchMode):
+class _OperatorWatch(DispatchMode):
+    """Tells the loans of each tensor that an operator is about to write to."""
+
     def __init__(self, loans: Loans) -> None:
         super().__init__()
         self._loans = loans
@@ -96,7 +118,9 @@ class _Operators(DispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-class _Functions(TorchFunctionMode):
+class _FunctionWatch(TorchFunctionMode):
+    """Tells the loans of each tensor that could change without any operator, as after ``.numpy()``."""
+
     def __init__(self, loans: Loans) -> None:
         super().__init__()
         self._loans = loans

@@ -1,4 +1,4 @@
-"""Looks at the next batches of a loader, but only where nobody can tell."""
+"""Looks at the next batches of a loader early, but only where the user's program cannot notice that."""
 
 import copy
 from collections import deque
@@ -31,13 +31,16 @@ def has_plain_batches(loader: DataLoader) -> bool:
 def _is_plain(dataset: Any) -> bool:
     if type(dataset) is data.Subset:
         return _is_plain(dataset.dataset)
-    return (
-        all(map(_is_plain, dataset.datasets)) if type(dataset) is data.ConcatDataset else type(dataset) in _PLAIN_DATA
-    )
+    if type(dataset) is data.ConcatDataset:
+        return all(map(_is_plain, dataset.datasets))
+    return type(dataset) in _PLAIN_DATA
 
 
 class _Buffered:
-    """Holds the batches that worker processes have made early, and an error of theirs until its turn."""
+    """An iterator over the batches of worker processes that can be looked into ahead of the loop.
+
+    An error that comes up while looking ahead is raised only when the loop reaches that batch.
+    """
 
     def __init__(self, batches: Iterator[Any]) -> None:
         self._batches = batches
@@ -65,7 +68,10 @@ class _Buffered:
 
 
 def _previews(batches: Any, count: int) -> List[Any]:
-    """Makes copies of an in-process loader's next batches. The loop gets its own later, since the data may change."""
+    """Returns the next batches of an in-process iterator without advancing it.
+
+    The loop makes these batches again when their turn comes, since the data may have changed by then.
+    """
     order = continued(private.upcoming_indices(batches))
     indices = list(islice(order, count))
     private.set_upcoming_indices(batches, chain(indices, order))
@@ -76,12 +82,16 @@ def _previews(batches: Any, count: int) -> List[Any]:
 
 
 class LoopLoader(CombinedLoader):
-    """The loaders of a stage, as its loop reads them. It tells the loop's own reading from a hook's."""
+    """The loaders of a stage, as Lightning's loop reads them.
+
+    It takes the place of Lightning's ``CombinedLoader``. It tells the loop's own reading from a hook's, and lets the
+    strategy look at the next batches.
+    """
 
     def __init__(self, iterables: Any, mode: Any) -> None:
         super().__init__(iterables, mode)
-        self.is_fetching = False
-        self.around_fetch: Callable[[], ContextManager] = nullcontext
+        self.is_fetching = False  #: whether the loop is reading right now
+        self.around_fetch: Callable[[], ContextManager] = nullcontext  #: makes the context for fetching one batch
 
     def __iter__(self) -> "LoopLoader":
         with shadowed(self, is_fetching=True):
@@ -96,7 +106,7 @@ class LoopLoader(CombinedLoader):
             self.is_fetching = False
 
     def _lone_iterator(self) -> Any:
-        """Returns ``None`` if several loaders are read together."""
+        """Returns the running iterator, or ``None`` if there is none or several loaders are read together."""
         iterators: List[Any] = [] if self._iterator is None else self._iterator.iterators
         return iterators[0] if len(iterators) == 1 else None
 
@@ -108,6 +118,7 @@ class LoopLoader(CombinedLoader):
         return type(batches) in (*_SEQUENCE_ITERATORS, GroupedBatches)
 
     def group_batches(self, grouping: Grouping) -> None:
+        """Asks the loader's workers to make several batches for each task, if they can."""
         batches = self._lone_iterator()
         if type(batches) is GroupedBatches:
             batches.group(grouping)
@@ -127,16 +138,20 @@ class LoopLoader(CombinedLoader):
 
 
 class Lookahead:
-    """The next batches of one stage, as its step would get them. The loop tells it where to look."""
+    """Gives a forecast the next batches of one stage, as the step would get them.
+
+    The stage's loop keeps the public fields up to date, which say where to look.
+    """
 
     def __init__(self, halves: bool) -> None:
-        self._halves = halves
+        self._halves = halves  #: whether the step gets its batches in float16
         self.combined: Optional[LoopLoader] = None  #: ``None`` if the batches cannot be foreseen
-        self.fetcher: Any = None  #: Lightning's, which has fetched one batch already if the loader has no length
+        self.fetcher: Any = None  #: Lightning's fetcher, which is one batch ahead if the loader has no length
         self.loader_index = 0
         self.may_end_early = False  #: whether a hook may cut the pass short
 
     def peek(self, count: int) -> List[Any]:
+        """Returns at most ``count`` of the next batches, and none if they cannot be foreseen."""
         combined = self.combined
         if combined is None or not count:
             return []

@@ -5,6 +5,7 @@ dimension into equal parts, whatever the collator has made of the samples, and s
 batch or for a list of names: we cut those where the lengths show how, and refuse the rest.
 """
 
+import math
 from itertools import accumulate
 from typing import Any, Dict, Iterator, List, NoReturn, Optional, Sequence, Set, Tuple
 
@@ -31,17 +32,18 @@ def _refuse(cause: str) -> NoReturn:
 
 def _describe(node: Any) -> str:
     if isinstance(node, (Tensor, np.ndarray)):
-        return f"{'A tensor' if isinstance(node, Tensor) else 'An array'} of shape {tuple(node.shape)}"
+        kind = "A tensor" if isinstance(node, Tensor) else "An array"
+        return f"{kind} of shape {tuple(node.shape)}"
     return f"A {type(node).__name__} of {len(node)} items"
 
 
 def _copy(node: Any) -> Any:
-    """An asynchronous loader fills the memory of its tensors again."""
+    """Returns a copy of a tensor, since an asynchronous loader fills its memory again, and all else as it is."""
     return node.clone() if isinstance(node, Tensor) else node
 
 
 class _Cutter:
-    """Cuts the batches of one loader. The first full batch is the pattern that all others must follow."""
+    """Cuts the batches of one pass over a loader. The first full batch is the pattern that all others must follow."""
 
     def __init__(self, batch_size: int, full_samples: int, collates_by_default: bool) -> None:
         self._batch_size, self._full_samples = batch_size, full_samples
@@ -58,7 +60,7 @@ class _Cutter:
         return self._cut(batch, (), sizes, lengths)
 
     def first_rows(self, node: Any) -> int:
-        """The rows of the first tensor, or else of the first list."""
+        """Returns the length of the first tensor in ``node``, or else of the first list, or else 0."""
         tensors = [tensor for tensor in trees.tensors_of(node) if tensor.dim()]
         if tensors:
             return len(tensors[0])
@@ -68,13 +70,17 @@ class _Cutter:
         return next(filter(None, map(self.first_rows, children)), 0)
 
     def _is_column(self, node: Any) -> bool:
+        """Tells whether ``node`` is an array or a list that may have an item for each sample."""
         if isinstance(node, np.ndarray):
             return node.ndim > 0
         # The default collator puts the samples innermost.
         return trees.is_column(node) and not (self._collates_by_default and trees.branches(node[0]))
 
     def _cut(self, node: Any, path: _Path, sizes: List[int], lengths: Set[int]) -> List[Any]:
-        """A list is cut like a tensor if it has one of the ``lengths``."""
+        """Returns the share of ``node`` for each micro-batch. ``sizes`` has their numbers of samples.
+
+        A list is cut like a tensor if its length is one of ``lengths``.
+        """
         if isinstance(node, Tensor):
             return self._cut_rows(node, path, sizes)
         if self._is_column(node):
@@ -85,10 +91,9 @@ class _Cutter:
                 _refuse(f"{_describe(node)} has a row neither for each sample nor for each row of a tensor beside it.")
             if sum(sizes) == self._full_samples:
                 self._full_rows[path] = None
-        found = trees.branches(node)
-        if found is None or not found[1]:
+        keys, children = trees.branches(node) or ((), [])
+        if not children:
             return [node] * len(sizes)
-        keys, children = found
         if isinstance(node, (list, tuple)) and len(node) == sum(sizes) and not self._full_rows:
             self._check_holds_columns(node)
         names = keys if isinstance(keys, tuple) else range(len(children))
@@ -96,7 +101,7 @@ class _Cutter:
         return [trees.rebuild(node, keys, list(row)) for row in zip(*columns)]
 
     def _check_holds_columns(self, node: Sequence[Any]) -> None:
-        """A collator of images may leave each sample's tensors as they are, in a list."""
+        """Refuses a list that has separate tensors for each sample, as a collator of images may make."""
         if any(tensor.shape[:1] != (len(node),) for tensor in trees.tensors_of(node)):
             _refuse(
                 f"{_describe(node)} seems to hold tensors of its own for each sample, but PopTorch cuts every tensor"
@@ -104,6 +109,7 @@ class _Cutter:
             )
 
     def _cut_rows(self, node: Any, path: _Path, sizes: List[int]) -> List[Any]:
+        """Cuts a tensor, an array or a list along its first dimension, in proportion to ``sizes``."""
         total, full_total = sum(sizes), self._full_samples
         is_scalar = isinstance(node, Tensor) and not node.dim()
         rows = 0 if is_scalar else len(node)
@@ -135,12 +141,18 @@ def _count_samples(loader: Any) -> Optional[int]:
 
 
 def _count_parts(loader: Any) -> int:
-    """With ``batch_size=None`` PopTorch joins nothing, and the loader has no options."""
+    """Returns how many micro-batches a full batch of the loader holds.
+
+    With ``batch_size=None`` PopTorch joins nothing, and the loader has no options.
+    """
     return 1 if loader.combinedBatchSize is None else Geometry.of(loader.options).micro_batches
 
 
 class MicroBatches:
-    """A loader that yields the micro-batches of a ``poptorch.DataLoader``, one at a time."""
+    """A loader that yields the micro-batches of a ``poptorch.DataLoader``, one at a time.
+
+    Any attribute that it lacks is read from that loader, its ``source``.
+    """
 
     def __init__(self, loader: Any) -> None:
         self.source, self._parts = loader, _count_parts(loader)
@@ -150,8 +162,11 @@ class MicroBatches:
         return getattr(object.__getattribute__(self, "source"), name)
 
     def __len__(self) -> int:
-        whole, samples = len(self.source) * self._parts, _count_samples(self.source)
-        return min(whole, -(-samples // self.batch_size)) if self.batch_size and samples else whole
+        if_all_full = len(self.source) * self._parts
+        samples = _count_samples(self.source)
+        if not (self.batch_size and samples):
+            return if_all_full
+        return min(if_all_full, math.ceil(samples / self.batch_size))
 
     def __iter__(self) -> Iterator[Any]:
         source = self.source
@@ -171,7 +186,10 @@ class MicroBatches:
             yield from cutter.cut(batch, samples)
 
     def _count_in_stream(self, rows: int, is_first: bool) -> int:
-        """Any batch of a stream may be short, and only one row for each sample can tell."""
+        """Returns the number of samples in a batch of a stream, or refuses if that cannot be told.
+
+        Any batch of a stream may be short, so the number is known only if the batch has one row for each sample.
+        """
         per_call = self.source.combinedBatchSize
         is_in_doubt = is_first and rows != per_call and self.source.collate_fn is not default_collate
         if is_in_doubt or not 0 < rows <= per_call:

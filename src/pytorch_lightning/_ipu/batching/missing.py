@@ -9,9 +9,10 @@ from torch.utils.data import DataLoader
 
 
 def may_yield_none(loader: Any) -> bool:
+    """Tells whether the loader holds a ``None``, or the code that makes its batches spells one out."""
     if not isinstance(loader, DataLoader):
         return _may_hold_none(loader)
-    collate = getattr(loader.collate_fn, "func", loader.collate_fn)  # of a partial
+    collate = getattr(loader.collate_fn, "func", loader.collate_fn)  # unwraps a partial
     is_batched = loader.batch_sampler is not None
     return (
         _gives_none(collate)
@@ -27,12 +28,14 @@ def _may_hold_none(items: Any) -> bool:
 
 
 def _gives_none(function: Any) -> bool:
-    """Tells whether its code spells out that it returns or yields ``None``."""
+    """Tells whether the function's code spells out that it returns or yields ``None``."""
     code = getattr(function, "__code__", None)
     if code is None:
         return False
-    giving, line = "YIELD_VALUE" if code.co_flags & inspect.CO_GENERATOR else "RETURN_VALUE", code.co_firstlineno
-    instructions, lines = list(dis.get_instructions(code)), dict(dis.findlinestarts(code))
+    giving = "YIELD_VALUE" if code.co_flags & inspect.CO_GENERATOR else "RETURN_VALUE"
+    instructions = list(dis.get_instructions(code))
+    lines = dict(dis.findlinestarts(code))
+    line = code.co_firstlineno
     by_offset = {each.offset: each for each in instructions}
     for first, second in zip(instructions, instructions[1:]):
         if second.opname == "JUMP_FORWARD":  # as in `return None if broken else batch`
@@ -40,6 +43,6 @@ def _gives_none(function: Any) -> bool:
         line = lines.get(first.offset) or line
         if first.opname == "LOAD_CONST" and first.argval is None and second.opname == giving:
             text = linecache.getline(code.co_filename, line)
-            if "None" in text or text.strip() in ("return", "yield"):  # not the one that ends every function
+            if "None" in text or text.strip() in ("return", "yield"):  # not the implicit `return None` at the end
                 return True
     return False

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from .feeds import Share
 
-# Whatever these draw, they draw when their pass begins, or from a generator of their own making.
+# These samplers draw random numbers only when their pass begins, or from a generator that they make themselves.
 _PLAIN_SAMPLERS = (
     data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler,
     data.DistributedSampler, Share, list, tuple, range,
@@ -21,7 +21,10 @@ def _innermost_sampler(loader: DataLoader) -> Any:
 
 
 def has_own_generator(loader: DataLoader) -> bool:
-    """Such a sampler draws from the user's generator once more when its pass ends."""
+    """Tells whether the loader shuffles with a generator of the user's.
+
+    Such a sampler draws from the generator once more when its pass ends.
+    """
     order = _innermost_sampler(loader)
     return type(order) is data.RandomSampler and order.generator is not None
 

@@ -22,8 +22,14 @@ def _identity(loader: DataLoader) -> DataLoader:
 
 @functools.lru_cache(maxsize=None)
 def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
+    """Returns our subclass of ``poptorch.DataLoader``, which can be defined only once PopTorch is imported."""
+
     class FedDataLoader(poptorch_loader):
-        """A ``poptorch.DataLoader`` that yields the batches of a feed: its own would drop and regroup samples."""
+        """A ``poptorch.DataLoader`` that yields the batches of another loader, its ``feed``.
+
+        PopTorch's own iteration would drop and regroup samples. Settings are read from and written to the user's
+        loader, ``original``.
+        """
 
         def __init__(self, options: Any, loader: DataLoader, feed: Any) -> None:
             batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
@@ -56,9 +62,11 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
             return batches
 
         def __reduce__(self) -> Any:
-            return _identity, (self.original,)  # this class exists only once PopTorch is imported
+            return _identity, (self.original,)  # a local class cannot be pickled, so the user's loader is
 
     class StatefulFedDataLoader(FedDataLoader):
+        """A ``FedDataLoader`` whose position is that of the user's loader, for checkpoints."""
+
         def state_dict(self) -> Any:
             return self.original.state_dict()
 
@@ -69,12 +77,15 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
 
 
 def fed(poptorch_loader: Any, options: Any, loader: DataLoader, feed: Any) -> Any:
-    """``feed`` is ``loader`` itself, or this process's share of it."""
+    """Returns an instance of ``poptorch_loader``, PopTorch's class, that yields the batches of ``feed``.
+
+    ``feed`` is the user's ``loader`` itself, or this process's share of it.
+    """
     return _loader_class(poptorch_loader, is_stateful(loader))(options, loader, feed)
 
 
 def original(loader: Any) -> Any:
-    """Returns the user's own loader, if an earlier run has converted it."""
+    """Returns the user's own loader for one that an earlier run has converted, and any other loader as it is."""
     if isinstance(loader, MicroBatches):
         return loader.source
     attributes = getattr(loader, "__dict__", {})

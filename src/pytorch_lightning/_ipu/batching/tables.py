@@ -8,7 +8,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 
 class TableFetcher:
-    """Takes the place of torch's fetcher, and gives the same batches."""
+    """Takes the place of torch's fetcher in a loader for which :func:`is_table` holds, and gives the same batches."""
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock
@@ -19,13 +19,14 @@ class TableFetcher:
 
 
 def is_table(dataset: Any, collate: Any) -> bool:
+    """Tells whether the batches are rows of a ``TensorDataset``, or of a subset of one, collated by default."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return type(dataset) is TensorDataset and collate is default_collate
 
 
 def _rows(dataset: Any, indices: Any) -> Optional[List[Tensor]]:
-    """Returns ``None`` for anything unusual, which torch's own fetcher then takes or refuses."""
+    """Returns these rows of each column, or ``None`` for anything unusual, which is left to torch's own fetcher."""
     if type(dataset) is Subset:
         return _rows(dataset.dataset, [dataset.indices[index] for index in indices])
     is_dense = all(type(each) is Tensor and each.layout is torch.strided for each in dataset.tensors)

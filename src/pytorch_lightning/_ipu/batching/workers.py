@@ -29,16 +29,16 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 class Grouping(NamedTuple):
-    """What a loop asks of the workers for one pass."""
+    """What a stage's loop asks of the workers for one pass over the loader."""
 
     size: int  #: how many batches it would like at a time
     batches: float  #: how many it is going to take
     halves: bool  #: whether it wants them in float16
-    may_end_early: bool
+    may_end_early: bool  #: whether a hook may cut the pass short
 
 
 def can_group(loader: Any) -> bool:
-    """Tells whether nobody can notice that the workers run further ahead."""
+    """Tells whether the loader has workers that can run further ahead without anybody noticing."""
     if not (is_indexed(loader) and loader.num_workers and has_plain_order(loader)) or has_own_generator(loader):
         return False
     return not (loader.timeout or isinstance(loader.dataset, MapDataPipe) or private.has_own_workers(loader))
@@ -48,25 +48,32 @@ def can_group(loader: Any) -> bool:
 
 
 class _Task(NamedTuple):
-    batches: List[List[int]]
-    halves: bool
+    """The work that one worker is given at a time."""
+
+    batches: List[List[int]]  #: the indices of each batch's samples
+    halves: bool  #: whether to cast the batches to float16
 
 
 class _Row(NamedTuple):
-    """Takes the place of a tensor in a batch."""
+    """Takes the place of a tensor in a packed batch, and says where in the group's columns the tensor lies."""
 
     column: int
     row: int
 
 
 class _Group(NamedTuple):
+    """The result of one task, which a worker sends to the main process."""
+
     batches: List[Any]
-    columns: List[Tensor]
-    error: Any  #: of the batch after the last
+    columns: List[Tensor]  #: the tensors that each ``_Row`` in the batches refers to
+    error: Any  #: the wrapped exception of the batch that has ended the task early, or ``None``
 
 
 def _replace(node: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Looks only into the usual containers of a batch. All else crosses as it always does."""
+    """Returns the batch with ``change`` applied to each item of exactly this type.
+
+    It looks only into the usual containers of a batch. Any other object goes to the main process as it always does.
+    """
     if type(node) is kind:
         return change(node)
     if type(node) in (list, tuple):
@@ -79,7 +86,7 @@ def _replace(node: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 
 class _GroupMaker:
-    """The data set of the loader that does the work. An index is a task."""
+    """The data set of the inner loader, which runs in the workers. Its indices are tasks, and its items groups."""
 
     def __init__(self, loader: DataLoader) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
@@ -87,23 +94,31 @@ class _GroupMaker:
     def __getitem__(self, task: _Task) -> _Group:
         is_packed_anyway = self._collate is default_collate and len(task.batches) > 1
         collate = _collate_unshared if is_packed_anyway else self._collate
-        fetcher, batches, error = private.MapFetcher(self._dataset, True, collate, False), [], None
-        fetcher = TableFetcher(fetcher) if is_table(self._dataset, self._collate) else fetcher
+        fetcher = private.MapFetcher(self._dataset, True, collate, False)
+        if is_table(self._dataset, self._collate):
+            fetcher = TableFetcher(fetcher)
+        batches = []
+        error = None
         try:
             for indices in task.batches:
-                batches.append(_in_float16(fetcher.fetch(indices)) if task.halves else fetcher.fetch(indices))
+                batch = fetcher.fetch(indices)
+                batches.append(_in_float16(batch) if task.halves else batch)
         except Exception:
             error = private.WorkerError(where=f"in DataLoader worker process {get_worker_info().id}")  # type: ignore[union-attr]
         return _Group(batches, [], error) if len(batches) < 2 else _packed(batches, error)
 
     def prepare_worker(self, users_own: Optional[Callable[[int], None]], worker_id: int) -> None:
+        """Shows the user's code its own data set in ``get_worker_info``, and calls its ``worker_init_fn``."""
         object.__setattr__(get_worker_info(), "dataset", self._dataset)  # the class forbids assignments
         if users_own is not None:
             users_own(worker_id)
 
 
 def _collate_unshared(samples: List[Any]) -> Any:
-    """In a worker, torch's own would get shared memory from the system for each tensor of each batch."""
+    """Collates as ``default_collate`` does, but into ordinary memory.
+
+    In a worker, ``default_collate`` would get shared memory from the system for each tensor of each batch.
+    """
     rules = {**private.collate_rules, Tensor: lambda tensors, **_: torch.stack(tensors)}
     return private.collate(samples, collate_fn_map=rules)
 
@@ -116,6 +131,7 @@ def _in_float16(batch: Any) -> Any:
 
 
 def _packed(batches: List[Any], error: Any) -> _Group:
+    """Returns a group in which the tensors of one position, shape and type are stacked into one column."""
     numbers: Dict[Hashable, int] = {}
     columns: List[List[Tensor]] = []
 
@@ -123,7 +139,8 @@ def _packed(batches: List[Any], error: Any) -> _Group:
         if tensor.layout is not torch.strided or tensor.requires_grad or not tensor.is_contiguous() or vars(tensor):
             return tensor
         column = numbers.setdefault((next(positions), tensor.shape, tensor.dtype), len(columns))
-        columns.extend([[]] if column == len(columns) else [])
+        if column == len(columns):
+            columns.append([])
         columns[column].append(tensor)
         return _Row(column, len(columns[column]) - 1)
 
@@ -132,6 +149,7 @@ def _packed(batches: List[Any], error: Any) -> _Group:
 
 
 def _has_aliases(batch: Any) -> bool:
+    """Tells whether two tensors of the batch share memory, which packing would undo."""
     tensors = trees.tensors_of(batch)
     return len(set(map(storage_id, tensors))) < len(tensors)
 
@@ -140,7 +158,7 @@ def _prepare_worker(users_own: Optional[Callable[[int], None]], worker_id: int) 
     get_worker_info().dataset.prepare_worker(users_own, worker_id)  # type: ignore[union-attr]
 
 
-def _as_it_is(group: _Group) -> _Group:
+def _unchanged(group: _Group) -> _Group:
     return group
 
 
@@ -148,12 +166,12 @@ def _as_it_is(group: _Group) -> _Group:
 
 
 class _Tasks:
-    """The sampler of the loader that does the work. Task by task, it gives each worker its own next batches."""
+    """The sampler of the inner loader. Each task holds the next batches that its worker would have made anyway."""
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader = loader
         self.grouping: Optional[Grouping] = None
-        self.most_per_task = 1
+        self.most_per_task = 1  #: how many batches a task may have, for all tasks under way to fit the shared memory
 
     def __iter__(self) -> Iterator[_Task]:
         return self._rounds(continued(iter(self._loader.batch_sampler)))  # type: ignore[arg-type]
@@ -169,7 +187,11 @@ class _Tasks:
             position += len(batches)
 
     def _per_task(self, position: int) -> int:
-        """Beyond the loop's last batch, persistent workers must make as many as ever, since each moves a generator."""
+        """Returns how many batches each worker's next task has, after ``position`` batches of the pass.
+
+        Beyond the loop's last batch, persistent workers must make as many batches as without grouping, since each batch
+        moves their random generators.
+        """
         if self.grouping is None or (self.grouping.may_end_early and self._loader.persistent_workers):
             return 1
         wanted = min(self.grouping.size - position % self.grouping.size, self.grouping.batches - position)
@@ -177,7 +199,10 @@ class _Tasks:
 
 
 class GroupingLoader:
-    """Yields the batches of a loader with workers."""
+    """Yields the batches of a loader for which :func:`can_group` holds.
+
+    An inner ``DataLoader`` with the same settings runs the workers, and hands them tasks in place of single batches.
+    """
 
     def __init__(self, loader: DataLoader) -> None:
         self._tasks = _Tasks(loader)
@@ -186,7 +211,7 @@ class GroupingLoader:
             _GroupMaker(loader),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._tasks,
-            collate_fn=_as_it_is,  # type: ignore[arg-type]
+            collate_fn=_unchanged,  # type: ignore[arg-type]
             worker_init_fn=partial(_prepare_worker, loader.worker_init_fn),
             **{name: getattr(loader, name) for name in shared},
         )
@@ -199,12 +224,16 @@ class GroupingLoader:
 
 
 class GroupedBatches:
-    """One pass. Until a loop sets its grouping, each task is one batch."""
+    """The iterator of one pass over a :class:`GroupingLoader`, which yields the batches in their usual order.
+
+    Until a loop calls :meth:`group`, each task is one batch.
+    """
 
     def __init__(self, groups: Iterator[_Group], tasks: _Tasks, workers: int, prefetched: int) -> None:
         self._groups, self._tasks = groups, tasks
-        self._ready: List[Deque[Any]] = [deque() for _ in range(workers)]
-        self._position, self._tasks_under_way = 0, workers * (prefetched + 2)
+        self._ready: List[Deque[Any]] = [deque() for _ in range(workers)]  # each worker's batches that have arrived
+        self._position = 0
+        self._tasks_under_way = workers * (prefetched + 2)
 
     def group(self, grouping: Grouping) -> None:
         self._tasks.grouping = grouping
@@ -218,19 +247,23 @@ class GroupedBatches:
             self._unpack(next(self._groups), ready)
         self._position += 1
         batch = ready.popleft()
-        return batch.reraise() if type(batch) is private.WorkerError else batch
+        if type(batch) is private.WorkerError:
+            batch.reraise()
+        return batch
 
     def _unpack(self, group: _Group, ready: Deque[Any]) -> None:
+        """Appends the group's batches and then its error to ``ready``, and fits later tasks to the memory."""
         rows = [column.unbind() for column in group.columns]
-        for batch in group.batches:  # `data` gives each its own count of changes, as it would have had
+        for batch in group.batches:  # `data` gives each tensor its own count of changes, as it would have had
             ready.append(_replace(batch, _Row, lambda place: rows[place.column][place.row].data) if rows else batch)
         if group.batches:
             size = sum(map(bytes_of, trees.tensors_of(ready[0])))
             self._tasks.most_per_task = _room() // max(1, size * self._tasks_under_way)
-        ready.extend([] if group.error is None else [group.error])
+        if group.error is not None:
+            ready.append(group.error)
 
 
 def _room() -> int:
-    """A container's shared memory may be as small as 64 MB."""
+    """Returns how many bytes the batches under way may take. A container's shared memory may be as small as 64 MB."""
     has_limit = os.path.isdir(_SHARED_MEMORY)
     return min(_MOST_BYTES, shutil.disk_usage(_SHARED_MEMORY).total // 4) if has_limit else _MOST_BYTES
