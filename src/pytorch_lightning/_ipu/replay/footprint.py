@@ -1,8 +1,8 @@
-"""All that a running call can have seen of the objects that were there before it.
+"""Collects all that a running call can have seen of the *older* objects, which existed before the call began.
 
-An older object reaches running code only through an argument, a global, a cell, a default, an import, an attribute or
-a container. Each of these ways *admits* it. Whatever C code could see of an admitted object becomes a guard, and an
-object with any hidden state ends the proof.
+An older object reaches running code only through an argument, a global, a cell, a default, an import, an attribute or a
+container. Each of these ways *admits* the object. Whatever C code could see of an admitted object becomes a guard, and
+an object with any hidden state ends the proof.
 """
 
 import collections
@@ -28,6 +28,7 @@ _CELL = class_dictionary(types.CellType)["cell_contents"]
 
 
 def _field(descriptor: Any, owner: Any) -> Any:
+    """Returns the field of a C structure that ``descriptor`` reads, or ``MISSING`` if the field is empty."""
     try:
         return descriptor.__get__(owner)
     except (AttributeError, ValueError):  # it is empty
@@ -35,12 +36,16 @@ def _field(descriptor: Any, owner: Any) -> Any:
 
 
 class Footprint:
-    """Collects the admitted objects and their guards, while a ``Proof`` tells it what the call does."""
+    """The admitted objects of one call, and their guards.
+
+    A ``Recording`` makes it, and a ``Proof`` tells it what the call does. Its methods raise ``Unproven`` for anything
+    that cannot be guarded.
+    """
 
     def __init__(self, is_weight: Callable[[Tensor], bool]) -> None:
         self._is_weight = is_weight
-        self.objects: Dict[int, Any] = {}  #: the admitted ones, by their identity
-        self.weights: List[Tensor] = []
+        self.objects: Dict[int, Any] = {}  #: the admitted objects, by their identity
+        self.weights: List[Tensor] = []  #: those of the admitted objects that are weights
         self.guards: List[Guard] = []
         self._guarded: Set[Hashable] = set()
         self._dictionaries: Dict[int, Optional[Dict[str, Any]]] = {}
@@ -48,7 +53,11 @@ class Footprint:
         self._functions: Dict[types.CodeType, List[types.FunctionType]] = {}
 
     def guard(self, read: Callable, *arguments: Any, key: Hashable = None) -> Any:
-        """Returns what it reads, or ``None`` from the second time on: then the call may have put its own there."""
+        """Adds a guard that ``read(*arguments)`` keeps its result, and returns that result.
+
+        Asking for the same guard again returns ``None``, since by then the call may have put an object of its own
+        there, which must not be admitted. ``key`` identifies the guard where the identities of the arguments do not.
+        """
         key = read, key or tuple(each if type(each) is str else id(each) for each in arguments)
         if key in self._guarded:
             return None
@@ -60,7 +69,7 @@ class Footprint:
     # The ways to an object
 
     def enter(self, code: types.CodeType) -> None:
-        """A function begins to run."""
+        """Admits the defaults and the closure of a function that begins to run."""
         if code not in self._functions:
             raise Unproven(f"C code calls `{code.co_name}`")
         functions = self._functions[code]
@@ -75,18 +84,20 @@ class Footprint:
                 self._functions.setdefault(inner, [])
 
     def use_entry(self, dictionary: Dict[str, Any], key: str) -> Any:
-        """The call reads or writes this entry, and no other."""
+        """Guards one entry that the call reads or writes, and returns its current value or ``MISSING``."""
         self.admit(self.guard(dict.get, dictionary, key, MISSING))
         return dict.get(dictionary, key, MISSING)
 
     def use_attribute(self, owner: Any, name: str, is_write: bool = False) -> None:
+        """Guards each place in which Python looks for this attribute, and admits what is there."""
         kind = type(owner)
         if kind is super:
             self._use_in_classes(owner.__self_class__, name, takes_all=True)
             owner, kind = owner.__self__, type(owner.__self__)
         if issubclass(kind, Tensor) and (is_write or name == "__dict__"):
             raise Unproven(f"it sets `{name}` of a tensor")
-        if name in ("format", "format_map") and (owner is str or (issubclass(kind, str) and _has_fields(owner))):
+        is_formatting = name in ("format", "format_map")
+        if is_formatting and (owner is str or (issubclass(kind, str) and _has_fields(owner))):
             raise Unproven("`format` reads attributes")
         found = self._use_in_classes(kind, name)
         if issubclass(kind, type):
@@ -99,6 +110,10 @@ class Footprint:
             self._use_in_instance(owner, name, found)
 
     def _use_in_classes(self, kind: type, name: str, takes_all: bool = False) -> Any:
+        """Guards the search for a name through a class and its bases, and returns the first find or ``MISSING``.
+
+        With ``takes_all``, as ``super`` needs it, the search goes through all bases and returns ``MISSING``.
+        """
         self.admit(kind)
         for base in bases_of(kind):
             own = class_dictionary(base)
@@ -122,7 +137,7 @@ class Footprint:
             self.use_entry(own, name)
 
     def dictionary_of(self, owner: Any) -> Any:
-        """Returns the attributes of an admitted object, which are not admitted with that."""
+        """Returns the ``__dict__`` of an admitted object, or ``None``, without admitting the attributes in it."""
         if id(owner) not in self._dictionaries:
             has_own = type(owner).__dictoffset__ and not issubclass(type(owner), type)
             self._dictionaries[id(owner)] = self.guard(object.__getattribute__, owner, "__dict__") if has_own else None
@@ -131,6 +146,7 @@ class Footprint:
     # What C code can see of an object
 
     def admit(self, item: Any) -> None:
+        """Notes that the call has reached an older object, and guards all that C code could see of the object."""
         kind = type(item)
         if kind in knowledge.ATOMS or item is MISSING or id(item) in self.objects:
             return
@@ -176,25 +192,32 @@ class Footprint:
     def _admit_part(self, item: Any, descriptor: Any, name: str) -> None:
         part = _field(descriptor, item)
         is_cached_method = type(item) is types.MethodType and type(part) is knowledge.CACHED_FUNCTION
-        if not is_cached_method and any(map(knowledge.must_be_called_in_sight, part if name == "args" else [part])):
+        held = part if name == "args" else [part]
+        if not is_cached_method and any(map(knowledge.must_be_called_in_sight, held)):
             raise Unproven("C code would call a function that reads by name")
-        self.admit(self.guard(_field, descriptor, item) if isinstance(item, collections.defaultdict) else part)
+        if isinstance(item, collections.defaultdict):  # its factory can be replaced, unlike the other types' parts
+            part = self.guard(_field, descriptor, item)
+        self.admit(part)
 
     def _admit_items(self, container: Any, base: Any) -> None:
+        """Guards and admits the contents of a container. ``base`` is the built-in type that it derives from."""
         if base.__len__(container) > _LARGEST_CONTAINER:
             raise Unproven(f"it uses a `{base.__name__}` with more than {_LARGEST_CONTAINER} items")
         can_change = base not in (tuple, frozenset)
-        if issubclass(base, dict):
+        is_dictionary = issubclass(base, dict)
+        walks = [base.__iter__]
+        if is_dictionary:
             self.guard(dict.__len__, container)
-        for walk in (base.__iter__, dict.values) if issubclass(base, dict) else (base.__iter__,):
+            walks.append(dict.values)
+        for walk in walks:
             items = items_of(walk, container)
-            if can_change and (items or not issubclass(base, dict)):
+            if can_change and (items or not is_dictionary):  # an empty dictionary needs only the guard on its length
                 self.guard(items_of, walk, container)
             for each in items:
                 self.admit(each)
 
     def _admit_class(self, kind: type) -> None:
-        """C code finds a class's special methods without any instruction that the proof sees."""
+        """Guards a class's bases and special methods, which C code finds without any instruction that a proof sees."""
         self.admit(type(kind))
         if is_written_in_c(kind):
             return
@@ -208,6 +231,7 @@ class Footprint:
                 self.use_entry(own, name)
 
     def _admit_c_function(self, function: Any) -> None:
+        """Accepts a C function that is known to be harmless, or a method of an object that can be admitted."""
         owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
         hides_its_owner = type(owner) is contextvars.ContextVar or type(function) is types.MethodWrapperType
         if knowledge.is_pure(function) or (knowledge.must_be_called_in_sight(function) and not hides_its_owner):
@@ -221,6 +245,7 @@ class Footprint:
 
 
 def _has_fields(template: str) -> bool:
+    """Tells whether a template for ``str.format`` reads an attribute, as ``{0.name}`` does."""
     return re.search(r"{[^}:]*\.", template) is not None
 
 

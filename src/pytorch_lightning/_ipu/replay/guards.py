@@ -15,21 +15,26 @@ _form = attrgetter("shape", "dtype", "requires_grad", "__class__")
 
 
 def form_of(tensor: Tensor) -> Any:
+    """Returns all that a guard compares of a host tensor: shape, type, ``requires_grad``, class and strides."""
     with without_modes():
         return _form(tensor), tensor.stride()
 
 
 def items_of(walk: Callable, container: Any) -> List[Any]:
+    """Returns the items that ``walk``, such as ``dict.values``, yields for the container."""
     return list(walk(container))
 
 
 class Guard(NamedTuple):
-    """``read(*arguments)`` has to give ``expected`` again."""
+    """One fact that a proven call relies on: ``read(*arguments)`` has to give ``expected`` again.
+
+    A ``Footprint`` collects the guards while the call is being proven.
+    """
 
     read: Callable
     arguments: Tuple[Any, ...]
     expected: Any
-    line: Optional[Line]  #: of the user's, where the call has first used it
+    line: Optional[Line]  #: the user's line at which the call has first read the guarded thing
 
     def holds(self) -> bool:
         found, expected = self.read(*self.arguments), self.expected
@@ -40,20 +45,23 @@ class Guard(NamedTuple):
         return _is_alike(found, expected)
 
     def subject(self) -> str:
-        """Names what it guards, for a message."""
+        """Returns the name or the type of the guarded thing, for a message."""
         name = next((each for each in self.arguments if type(each) is str), None)
         owners = (each for each in self.arguments if not callable(each))
         return f"a `{type(next(owners, None)).__name__}`" if name is None else f"`{name}`"
 
 
 def _is_alike(first: Any, second: Any) -> bool:
-    """Equal is not enough: ``1 == True`` and ``0.0 == -0.0``."""
+    """Tells whether two objects are identical, or are numbers or strings that Python code cannot tell apart.
+
+    Being equal is not enough, since ``1 == True`` and ``0.0 == -0.0``.
+    """
     is_value = type(first) is type(second) and type(first) in (bytes, float, int, str)
     return first is second or (is_value and repr(first) == repr(second))
 
 
-class _Column:
-    """Guards with the same reading function, which one ``map`` checks in C."""
+class _GuardGroup:
+    """Guards with the same reading function, which are checked together by one ``map`` that runs in C."""
 
     def __init__(self, read: Callable, guards: List[Guard]) -> None:
         self._read, self._guards = read, guards
@@ -66,6 +74,7 @@ class _Column:
         return None if self._is_unchanged() else next((each for each in self._guards if not each.holds()), None)
 
     def _is_unchanged(self) -> bool:
+        """Tells quickly that all guards hold. If it says no, they may still hold, with values that are alike."""
         if self._read is form_of:
             with without_modes():
                 (tensors,) = self._arguments
@@ -78,7 +87,10 @@ class _Column:
 
 
 class Guards:
-    """Most guards concern a dictionary, and are read only when its tag shows a write."""
+    """All guards of one region, arranged so that they can be checked for each batch.
+
+    Most guards concern a dictionary, and are read only when the dictionary's version tag shows a write.
+    """
 
     def __init__(self, guards: List[Guard]) -> None:
         by_dictionary: Dict[int, List[Guard]] = defaultdict(list)
@@ -93,26 +105,30 @@ class Guards:
                 dictionaries[id(dictionary)] = dictionary
         self._tags = DictionaryTags(list(dictionaries.values()))
         self._of_dictionaries = list(by_dictionary.values())
-        # Those that call other functions come last, since an earlier guard may tell that a call is no longer harmless.
-        self._columns = [
-            _Column(read, each) for read, each in sorted(by_function.items(), key=lambda item: item[0] is ask)
+        # The guards that call a function come last, since an earlier guard may tell that the call is now harmful.
+        self._groups = [
+            _GuardGroup(read, each) for read, each in sorted(by_function.items(), key=lambda item: item[0] is ask)
         ]
 
     def first_broken(self) -> Optional[Guard]:
+        """Returns a guard that no longer holds, or ``None`` if all hold."""
         for position in self._tags.changed():
             for guard in self._of_dictionaries[position]:
                 if guard.read(*guard.arguments) is not guard.expected and not guard.holds():
                     return guard
         self._tags.accept()
-        for column in self._columns:
-            broken = column.first_broken()
+        for group in self._groups:
+            broken = group.first_broken()
             if broken is not None:
                 return broken
         return None
 
 
 def ask(function: Callable[[], Any]) -> Any:
-    """Reads a state that only a call reveals."""
+    """Returns the result of ``function``, for a guard on a state that only a call reveals.
+
+    After an exception it returns a new object, so that the guard fails.
+    """
     try:
         return function()
     except Exception:  # the step's own Python will come to that error, if it matters

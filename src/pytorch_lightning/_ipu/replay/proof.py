@@ -37,16 +37,25 @@ _UNFOLLOWED = (
 
 
 def can_prove() -> bool:
-    """A debugger or a measure of coverage has the trace function, and wants to see each line run."""
+    """Tells whether a proof can run now.
+
+    It cannot while a debugger or a measure of coverage has the trace function, since those want to see each line run.
+    """
     return sys.gettrace() is None and cpython.is_supported()
 
 
 class Proof:
-    """Watches one call. It never raises an exception into the code that it watches."""
+    """Watches one call through ``sys.settrace``, and tells a ``Footprint`` of each way to an older object.
+
+    A ``Recording`` makes it, and runs it once. It never raises an exception into the code that it watches: after a
+    failure it stops watching, and the call goes on.
+    """
 
     def __init__(self, footprint: Footprint, fail: Callable[[str], Any]) -> None:
-        """``fail`` is told the reason, at the moment at which the proof fails."""
-        self.footprint, self.index, self._fail = footprint, IndexFollower(), fail
+        """Prepares a proof. ``fail`` is called with the reason, at the moment at which the proof fails."""
+        self.footprint = footprint
+        self.index = IndexFollower()
+        self._fail = fail
         self._is_over = False
         self._unwatched: Optional[FrameType] = None  # until this frame goes on or ends, nothing is watched
         # The frames that are about to get an older object from C code, and the call that would give it again.
@@ -61,9 +70,10 @@ class Proof:
         }
 
     def run(self, function: Callable, args: Any, kwargs: Any) -> Any:
+        """Calls the function while watching it, and returns its result whether or not the proof succeeds."""
         self.attempt(self.footprint.admit, function)
         self.footprint.guard(ask, abc.get_cache_token)  # it moves when a class is registered with an abstract one
-        collects = gc.isenabled()
+        was_collecting = gc.isenabled()
         gc.disable()  # or the finalizers of other people's garbage would run as parts of the call
         if not self._is_over:
             sys.settrace(self._on_frame)
@@ -72,8 +82,12 @@ class Proof:
         finally:
             self.stop()
             # Frames and cycles would keep stand-ins alive, and the device would be asked for their values.
-            self.index, self._awaited, self._unwatched, self._handlers, self._fail = IndexFollower(), {}, None, {}, str
-            if collects:
+            self.index = IndexFollower()
+            self._awaited = {}
+            self._unwatched = None
+            self._handlers = {}
+            self._fail = lambda reason: None
+            if was_collecting:
                 gc.enable()
 
     def stop(self) -> None:
@@ -82,6 +96,7 @@ class Proof:
             sys.settrace(None)
 
     def attempt(self, action: Callable, *args: Any) -> None:
+        """Runs one action of the proof, and turns any exception from it into a failure of the proof."""
         try:
             action(*args)
         except Exception as error:
@@ -91,10 +106,12 @@ class Proof:
     # The events of the trace
 
     def _on_frame(self, frame: FrameType, event: str, _: Any) -> Any:
+        """Decides whether to watch a function that begins. This is the global trace function."""
         code = frame.f_code
         if self._unwatched is not None or self._is_over or code is _STOP:
             return None
-        is_trusted, frame.f_trace_lines = code in TRUSTED_CODE or code in _SUMMARIES, False
+        frame.f_trace_lines = False
+        is_trusted = code in TRUSTED_CODE or code in _SUMMARIES
         self.attempt(self.index.enter, frame, not is_trusted and code not in TRANSPARENT_CODE)
         if code in TRANSPARENT_CODE:
             return None
@@ -107,6 +124,7 @@ class Proof:
         return self._on_event
 
     def _on_trusted_event(self, frame: FrameType, event: str, result: Any) -> Any:
+        """Waits for the end of a function that is not watched. This is its frame's trace function."""
         if event == "return":
             self._unwatched = None
             if frame.f_code is _ACTIVE_RECORDER:
@@ -114,6 +132,7 @@ class Proof:
         return self._on_trusted_event
 
     def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
+        """Hands each instruction to its handler before it runs. This is the trace function of a watched frame."""
         self._unwatched = None
         if self._is_over:
             return None
@@ -131,7 +150,9 @@ class Proof:
         return self._on_event
 
     def _take_result(self, frame: FrameType) -> None:
-        again, (result,) = self._awaited.pop(frame), peek(frame, 1)
+        """Admits the older object that the previous instruction has left on top of the stack."""
+        again = self._awaited.pop(frame)
+        (result,) = peek(frame, 1)
         self.footprint.admit(result)
         if again is not None:
             self.footprint.guards.append(Guard(ask, (again,), result, None))
@@ -155,7 +176,8 @@ class Proof:
 
     def _on_import(self, frame: FrameType, instruction: Instruction) -> None:
         self.footprint.guard(dict.get, sys.modules, instruction.argument, MISSING)
-        self._unwatched, self._awaited[frame] = frame, None
+        self._unwatched = frame  # the import machinery's own Python is no part of the call
+        self._awaited[frame] = None
 
     def _on_call(self, frame: FrameType, instruction: Instruction) -> None:
         callee, args, keywords = _call_on_stack(frame, instruction)
@@ -174,9 +196,12 @@ class Proof:
             self._awaited[frame] = functools.partial(callee, *args[:split], **dict(zip(keywords, args[split:])))
         elif knowledge.must_be_called_in_sight(callee):
             owner = getattr(callee, "__self__", None)
-            self._on_reading_call(frame, callee, [owner, *args] if knowledge.is_bound_to_instance(owner) else args)
+            if knowledge.is_bound_to_instance(owner):
+                args = [owner, *args]
+            self._on_reading_call(frame, callee, args)
 
     def _on_reading_call(self, frame: FrameType, callee: Any, args: List[Any]) -> None:
+        """Guards what a C function such as ``getattr`` or ``vars`` is about to read with these arguments."""
         footprint, name = self.footprint, callee.__name__
         if callee is vars:
             footprint.use_attribute(args[0], "__dict__")
@@ -193,15 +218,22 @@ class Proof:
 
 
 def _call_on_stack(frame: FrameType, instruction: Instruction) -> Tuple[Any, List[Any], Tuple[str, ...]]:
-    """Returns the callee, all arguments, and the names of the last of those."""
+    """Returns the callee of the call that is about to run, all its arguments, and its keywords.
+
+    The values of the keywords are the last of the arguments.
+    """
     name, count = instruction.name, instruction.argument
     if name != "CALL_FUNCTION_EX":
+        # All but `CALL_FUNCTION` have one more item on the stack: the keywords, or a slot for a method's `self`.
         items = peek(frame, count + (1 if name == "CALL_FUNCTION" else 2))
         keywords = items.pop() if name == "CALL_FUNCTION_KW" else instruction.keywords
         callee, *args = items[1:] if items[0] is MISSING else items
         return callee, args, keywords
-    items = [*peek(frame, 2 + (count & 1)), {}]
-    callee, spread, named = items[:3]
+    if count & 1:  # the call has `**kwargs` as well as `*args`
+        callee, spread, named = peek(frame, 3)
+    else:
+        callee, spread = peek(frame, 2)
+        named = {}
     if type(spread) in (list, tuple, torch.Size) and type(named) is dict:
         return callee, [*spread, *named.values()], tuple(named)
     function = callee.__func__ if type(callee) is MethodType else callee
@@ -211,7 +243,7 @@ def _call_on_stack(frame: FrameType, instruction: Instruction) -> Tuple[Any, Lis
 
 
 def _count_misses(cached: Any) -> str:
-    """While this stays the same, a cached function has the entries that it had."""
+    """Returns a text that stays the same for as long as a cached function keeps the entries that it has."""
     info = cached.cache_info()
     return f"{info.misses} misses, {info.currsize} entries"
 
@@ -220,10 +252,11 @@ def _count_misses(cached: Any) -> str:
 
 
 def _reads_nothing(frame: FrameType, footprint: Footprint) -> None:
-    """The call only leads to the tape."""
+    """Summarizes a function that only leads to the tape, and so needs no guard."""
 
 
 def _reads_from_module(frame: FrameType, footprint: Footprint) -> None:
+    """Summarizes ``Module.__getattr__``, which looks among the parameters, buffers and submodules."""
     module, name = frame.f_locals["self"], frame.f_locals["name"]
     if id(module) in footprint.objects:
         own = footprint.dictionary_of(module)
@@ -234,6 +267,7 @@ def _reads_from_module(frame: FrameType, footprint: Footprint) -> None:
 
 
 def _reads_signature(frame: FrameType, footprint: Footprint) -> None:
+    """Summarizes ``inspect.signature``, which reads a few attributes of a function and of those that it wraps."""
     function = frame.f_locals["obj"]
     function = function.__func__ if type(function) is MethodType else function
     while function is not None:
@@ -245,6 +279,7 @@ def _reads_signature(frame: FrameType, footprint: Footprint) -> None:
 
 
 def _calls_operator(frame: FrameType, footprint: Footprint) -> None:
+    """Summarizes the call of an operator. Only those of ATen and PopTorch are known to have no hidden state."""
     operator = next(each for each in frame.f_locals.values() if isinstance(each, _OPERATORS))
     if not str(operator).startswith(("aten.", "poptorch.")):
         raise Unproven(f"it calls the operator `{operator}`")
@@ -257,4 +292,5 @@ _SUMMARIES: Dict[CodeType, Callable[[FrameType, Footprint], None]] = {
     torch.overrides.handle_torch_function.__code__: _reads_nothing,
     **{kind.__call__.__code__: _calls_operator for kind in _OPERATORS},
 }
-_ACTIVE_RECORDER, _STOP = active.__code__, Proof.stop.__code__
+_ACTIVE_RECORDER = active.__code__
+_STOP = Proof.stop.__code__

@@ -39,55 +39,78 @@ _REPEATABLE_RULES = {
 _UNREPEATABLE_ON_HOST = {*SHARE_MEMORY_UNSEEN, "apply_", "as_strided", "backward", "grad", "register_hook", "set_"}
 _UNGUARDED_METADATA = {"_backward_hooks", "_base", "_cdata", "_is_view", "_version", "is_inference", "retains_grad"}
 _HIDDEN_FROM_MODES = {"alias", "select", "slice", "unsqueeze"}  # torch 2.0 indexes a plain tensor behind their back
-_LEAST_CALLS = 3  # fewer take no longer than a replay
+_LEAST_CALLS = 3  # a module with fewer torch calls on the device takes no longer than its replay
 
 
-class Obstacle(NamedTuple):
-    """Why a call is not skipped."""
+class ReplayObstacle(NamedTuple):
+    """The reason why a call's Python is not skipped, and the user's line that is to blame if that is known."""
 
     reason: str
     line: Optional[Line]
 
 
 class Recording:
-    """Witnesses one call. There are two ways to fail: the proof, or anything that a replay would not repeat."""
+    """Witnesses one run of a call's Python, and makes a ``Region`` of it.
+
+    The ``Replayer`` makes it, calls :meth:`run` and then :meth:`region`. Meanwhile the tape tells it of each torch
+    call. A recording can fail in two ways. If the call is *unproven*, the user's word (``static_graph=True``) can still
+    allow a replay. If it is *unrepeatable*, it has done something that a replay would not repeat.
+    """
 
     def __init__(self, recorder: Recorder, weights: DeviceWeights, signature: Signature, is_step: bool) -> None:
-        self._recorder, self._tracker, self._weights = recorder, recorder.tracker, weights
-        self._signature, self._is_step = signature, is_step
+        self._recorder = recorder
+        self._tracker = recorder.tracker
+        self._weights = weights
+        self._signature = signature
+        self._is_step = is_step  # or else it is the call of a module
         self.footprint = Footprint(self._tracker.is_weight)
         self.proof = Proof(self.footprint, self.give_up_proof)
         self.takes_word = False  #: whether the region may do without a proof
-        self.unproven: Optional[Obstacle] = None
-        self.unrepeatable: Optional[Obstacle] = None
+        self.unproven: Optional[ReplayObstacle] = None
+        self.unrepeatable: Optional[ReplayObstacle] = None
         self._used_weights: Dict[int, Tensor] = {}
         self._seen: Set[int] = set(signature.found)  # the host tensors whose origin is known
         self._questioned: Set[int] = set()  # the tensors whose form the Python has looked at
-        self._device_calls = self._depth = 0
+        self._device_calls = 0
+        self._device_call_depth = 0
+
+        # The state before the call, from which its changes are told afterwards.
         tracker, step = self._tracker, self._tracker.step
-        self._switches, self._unchanging = switches(), self._what_must_not_change()
-        self._counts, self._states = dict(tracker.counts), states_of(tracker, list(tracker.weight_memories))
-        self._lengths = len(tracker.log.entries), len(step.known), len(step.logs), len(step.effects)
+        self._switches = switches()
+        self._unchanging = self._what_must_not_change()
+        self._counts = dict(tracker.counts)
+        self._states = states_of(tracker, list(tracker.weight_memories))
+        self._first_entry = len(tracker.log.entries)
+        self._first_known = len(step.known)
+        self._first_log = len(step.logs)
+        self._first_effect = len(step.effects)
         self._promised = set(step.promised)
 
     def run(self, function: Callable, args: Arguments, kwargs: Keywords) -> Any:
+        """Calls the function under the proof, as the tape's witness, and returns the function's result."""
         log, step = self._tracker.log, self._tracker.step
         for item in (*self._signature.shared, *map(type, self._signature.found.values())):
             self.proof.attempt(self.footprint.admit, item)
-        if self.unproven is None or self.takes_word:
-            log.witness, step.on_read = self, lambda: self.forbid("it reads a value that the device computes")
+        if self._is_proven_or_promised:
+            log.witness = self
+            step.on_read = lambda: self.forbid("it reads a value that the device computes")
         try:
             return self.proof.run(function, args, kwargs)
         finally:
             self._leave()
 
+    @property
+    def _is_proven_or_promised(self) -> bool:
+        return self.unproven is None or self.takes_word
+
     def _leave(self) -> None:
-        """From here on, the modules within the call are sites of their own."""
+        """Stops being the tape's witness. From here on, each module within the call can be replayed by itself."""
         if self._tracker.log.witness is self:
             self._tracker.log.witness = self._tracker.step.on_read = None
 
     def give_up_proof(self, reason: str) -> None:
-        self.unproven = self.unproven or Obstacle(reason, users_line())
+        """Marks the call as unproven. The recording goes on only if it may rest on the user's word."""
+        self.unproven = self.unproven or ReplayObstacle(reason, users_line())
         self.proof.stop()
         if not self.takes_word:
             self._leave()
@@ -95,47 +118,56 @@ class Recording:
     # As the tape's witness
 
     def forbid(self, reason: str) -> None:
-        self.unrepeatable = self.unrepeatable or Obstacle(reason, users_line())
+        """Marks the call as unrepeatable, and ends the recording."""
+        self.unrepeatable = self.unrepeatable or ReplayObstacle(reason, users_line())
         self.proof.stop()
         self._leave()
 
     @contextmanager
     def device_call(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Iterator[None]:
+        """Encloses a torch call that goes onto the tape, and forbids the replay unless that call can be repeated."""
         takes_function = any(callable(each) and not isinstance(each, type) for each in (*args, *kwargs.values()))
         is_known = name in _REPEATABLE_RULES or name not in functions.RULES
         if not (is_known and _is_torchs(func)) or takes_function or name.endswith("="):
             self.forbid(f"it calls `{name}` on a result of the device")
-        self._device_calls, self._depth = self._device_calls + 1, self._depth + 1
+        self._device_calls += 1
+        self._device_call_depth += 1
         try:
             yield
         except BaseException:
             self.forbid(f"`{name}` raises an exception")
             raise
         finally:
-            self._depth -= 1
+            self._device_call_depth -= 1
 
     def note_host_call(self, call: HostCall, is_operator: bool) -> None:
+        """Forbids the replay unless this torch call on host tensors can be repeated."""
         name = function_name(call.func)
         with without_modes():
             is_plain = _is_data((call.args, tuple(call.kwargs.values()), call.results)) and _is_torchs(call.func)
-        is_hidden = is_operator and not self._depth and name not in _HIDDEN_FROM_MODES
+        is_hidden = is_operator and not self._device_call_depth and name not in _HIDDEN_FROM_MODES
+        inference_mode, cpu_autocast, *_ = self._switches
         if not is_plain or is_hidden or name in _UNREPEATABLE_ON_HOST or name.endswith("="):
             self.forbid(f"it calls `{name}` on the host")
-        elif (torch.is_inference_mode_enabled(), is_cpu_autocast_enabled()) != self._switches[:2]:
+        elif (torch.is_inference_mode_enabled(), is_cpu_autocast_enabled()) != (inference_mode, cpu_autocast):
             self.forbid("it switches autocast or inference mode for a call on the host")
         for tensor in tensors_in((call.args, call.kwargs)):
             self.note_handover(tensor)
         self._seen.update(map(id, call.results))
 
     def note_handover(self, tensor: Tensor) -> None:
-        """Within a call on the device, an unknown tensor is a template that a rule of the tape has made."""
+        """Checks that the origin of a host tensor that a torch call takes is known.
+
+        Within a call on the device, an unknown tensor is a template that a rule of the tape has made, and does no harm.
+        """
         is_known = id(tensor) in self._seen or id(tensor) in self.footprint.objects
         if type(tensor) not in (Tensor, nn.Parameter):
             self.forbid("it uses a view of a weight that was taken outside the step")
-        elif not is_known and not self._depth:
+        elif not is_known and not self._device_call_depth:
             self.give_up_proof("it uses a tensor of unknown origin")
 
     def note_question(self, name: str, args: Arguments) -> None:
+        """Notes that the Python has read the metadata ``name``, such as the shape, of a tensor."""
         self._questioned.update(map(id, args))
         if name in _UNGUARDED_METADATA:
             self.forbid(f"it uses `{name}` of a tensor")
@@ -146,88 +178,115 @@ class Recording:
     # The region
 
     def _what_must_not_change(self) -> Any:
+        """Returns the tape's state that a region cannot restore, and that the call must therefore leave alone."""
         tracker = self._tracker
         special = tracker.count_special_cases() + self._recorder.autograd.count_python_on_the_way()
         return special, tracker.is_in_plain_state, len(self._weights.names), tracker.graph.offloads
 
     def region(self, result: Any, describe: Callable[[], Signature]) -> Optional[Region]:
-        """Returns the region, or notes the obstacle. ``describe`` gives the signature of the arguments as they are."""
+        """Returns the region for the call that has returned ``result``, or else notes the obstacle.
+
+        ``describe`` gives the signature that the arguments have now, after the call.
+        """
+        if self.unrepeatable is not None or not self._is_proven_or_promised:
+            return None
         has_restored_switches = switches() == self._switches
         with plain_torch(), without_subclasses():
             try:
-                if self.unrepeatable is None and (self.unproven is None or self.takes_word):
-                    if not has_restored_switches or self._what_must_not_change() != self._unchanging:
-                        raise Unproven("it changes more than the tape")
-                    after = describe()
-                    if (after.key, *after.found) != (self._signature.key, *self._signature.found):
-                        raise Unproven("it changes an argument")
+                if not has_restored_switches or self._what_must_not_change() != self._unchanging:
+                    raise Unproven("it changes more than the tape")
+                after = describe()
+                if (after.key, *after.found) != (self._signature.key, *self._signature.found):
+                    raise Unproven("it changes an argument")
+                if self.unproven is None:
                     self._finish_proof()
-                    return self._build(result) if self.unproven is None or self.takes_word else None
+                return self._build(result) if self._is_proven_or_promised else None
             except Unproven as error:
-                self.unrepeatable = Obstacle(str(error), None)
-        return None
+                self.unrepeatable = ReplayObstacle(str(error), None)
+                return None
 
     def _finish_proof(self) -> None:
-        broken = None if self.unproven else next((each for each in self.footprint.guards if not each.holds()), None)
+        """Checks that the call has left all that it has read as it has found it."""
+        broken = next((each for each in self.footprint.guards if not each.holds()), None)
         if broken is not None:
-            self.unproven = Obstacle(f"it changes {broken.subject()}", broken.line)
-        elif self.unproven is None and not self.footprint.objects.keys().isdisjoint(self._signature.found):
-            self.unproven = Obstacle("it also reaches one of its arguments in another way", None)
+            self.unproven = ReplayObstacle(f"it changes {broken.subject()}", broken.line)
+        elif not self.footprint.objects.keys().isdisjoint(self._signature.found):
+            self.unproven = ReplayObstacle("it also reaches one of its arguments in another way", None)
 
     @property
     def is_worthwhile(self) -> bool:
+        """Tells whether a replay would be quicker than the call's Python."""
         return self._is_step or self._device_calls >= _LEAST_CALLS
 
     def _build(self, result: Any) -> Region:
-        tracker, step, is_proven = self._tracker, self._tracker.step, self.unproven is None
-        arguments, older = list(self._signature.found.values()), self.footprint.objects if is_proven else {}
+        tracker = self._tracker
+        is_proven = self.unproven is None
+        older = self.footprint.objects if is_proven else {}
+        arguments = list(self._signature.found.values())
         places = {id(each): place for place, each in enumerate(arguments)}
-        returned: Dict[int, Tensor] = {}
         foreign = {id(each.handle.memory) for each in arguments if type(each) is StandIn and each.handle.memory}
+        returned = self._host_tensors_in(result, places, older, foreign)
+        entries = tracker.log.entries[self._first_entry :]
+        work = HostWork(entries, arguments, returned, tracker.step.known)
+
+        def slot_of(item: Any) -> Any:
+            return places.get(id(item), work.slot_of(item))
+
+        pattern = ResultPattern(result, slot_of, older, foreign, tracker.value)
+        change = self._change(work, returned)
+        if not is_proven:
+            self._require_nothing_kept(pattern, change)
+        given = [each for each in arguments if type(each) is Tensor]
+        preview = Preview(entries, given, {each.value for each in work.inputs}, returned)
+        guards = self._needed_guards(work) if is_proven else None
+        region = Region(guards, older, change, work, pattern, preview, list(map(slot_of, returned)))
+        region.result_values = [tracker.value(each) for each in trees.leaves_of(result) if type(each) is StandIn]
+        return region
+
+    def _host_tensors_in(
+        self, result: Any, places: Dict[int, int], older: Dict[int, Any], foreign: Set[int]
+    ) -> List[Tensor]:
+        """Returns the host tensors in the result that are neither arguments nor older objects."""
+        found: Dict[int, Tensor] = {}
 
         def collect(item: Any) -> Optional[int]:
             if type(item) is Tensor and id(item) not in places:
                 if id(item) not in self._seen:
                     raise Unproven("it returns a tensor of unknown origin")
-                returned[id(item)] = item
-                return 0
+                found[id(item)] = item
+                return 0  # any slot will do, since this pattern is made only for its walk through the result
             return places.get(id(item))
 
-        ResultPattern(result, collect, older, foreign, tracker.value)
-        entries = tracker.log.entries[self._lengths[0] :]
-        work = HostWork(entries, arguments, list(returned.values()), step.known)
-        slot_of: Callable = lambda item: places.get(id(item), work.slot_of(item))
-        pattern = ResultPattern(result, slot_of, older, foreign, tracker.value)
-        change = self._change(work, list(returned.values()))
-        if not is_proven:
-            self._require_nothing_kept(pattern, change)
-        given = [each for each in arguments if type(each) is Tensor]
-        preview = Preview(entries, given, {each.value for each in work.inputs}, list(returned.values()))
-        only_counted = {*map(id, work.counters)} - self._questioned  # whatever their form, they are counted up alike
-        needed = [
-            each
-            for each in self.footprint.guards
-            if each.read is not form_of or id(each.arguments[0]) not in only_counted
-        ]
-        guards = Guards(needed) if is_proven else None
-        region = Region(guards, older, change, work, pattern, preview, [slot_of(each) for each in returned.values()])
-        region.summary = [tracker.value(each) for each in trees.leaves_of(result) if type(each) is StandIn]
-        return region
+        ResultPattern(result, collect, older, foreign, self._tracker.value)
+        return list(found.values())
+
+    def _needed_guards(self, work: HostWork) -> Guards:
+        """Returns the guards without those on the form of mere counters, which are counted up alike in any form."""
+        only_counted = {*map(id, work.counters)} - self._questioned
+        guards = self.footprint.guards
+        return Guards(
+            [each for each in guards if each.read is not form_of or id(each.arguments[0]) not in only_counted]
+        )
 
     def _change(self, work: HostWork, returned: List[Tensor]) -> TapeChange:
-        tracker, step, (_, known, logs, effects) = self._tracker, self._tracker.step, self._lengths
+        """Returns what the call has done to the tape, or raises ``Unproven`` if a replay could not do the same."""
+        tracker, step = self._tracker, self._tracker.step
+        new_values = list(step.known)[self._first_known :]
+        logs = step.logs[self._first_log :]
+        effects = step.effects[self._first_effect :]
         used = {**self._used_weights, **{id(each): each for each in self.footprint.weights}}
         weights = {self._weights.names[key]: each for key, each in used.items()}
         states = states_of(tracker, list(weights))
         before = {name: self._states[name] for name in weights if name in self._states}
         for name, (value, _) in states.items():
-            is_changed = value.node.kind is not Kind.WEIGHT and before.get(name, (None,))[0] is not value
+            value_before, _ = before.get(name, (None, ()))
+            is_changed = value.node.kind is not Kind.WEIGHT and value_before is not value
             if (is_changed and weights[name].requires_grad) or tracker.weight_memories[name].link is not None:
                 raise Unproven(f"it changes the parameter `{name}`")
-        results = {value for effect in step.effects[effects:] for value in effect.results}
+        results = {value for effect in effects for value in effect.results}
         if step.promised.keys() - self._promised - results:
             raise Unproven("it uses a result of an earlier step")
-        if not self._is_step and (step.logs[logs:] or step.effects[effects:]):
+        if not self._is_step and (logs or effects):
             raise Unproven("it logs, or calls a metric")
         counts = {key: count for key, count in tracker.counts.items() if self._counts.get(key) != count}
         current = {value for value, _ in states.values()}
@@ -246,14 +305,17 @@ class Recording:
             states=states,
             owners=owners,
             place=tracker.place,
-            numbers={value: step.known[value] for value in list(step.known)[known:] if value.node.kind is Kind.NUMBER},
-            logs=step.logs[logs:],
-            effects=step.effects[effects:],
+            numbers={value: step.known[value] for value in new_values if value.node.kind is Kind.NUMBER},
+            logs=logs,
+            effects=effects,
             offloaded=[(place, each) for place, each in offloaded if place is not None and each is not None],
         )
 
     def _require_nothing_kept(self, pattern: ResultPattern, change: TapeChange) -> None:
-        """Without a proof, only the stand-ins that are still alive tell that the step has stored one."""
+        """Raises ``Unproven`` if the step has stored a stand-in.
+
+        Without a proof, the only sign of that is a stand-in which is still alive.
+        """
         of_metrics = {value for effect in change.effects for value in effect.results}
         for stand_in in self._tracker.step.kept():
             value: Value = stand_in.handle.value
@@ -263,12 +325,16 @@ class Recording:
 
 
 def _is_torchs(func: Callable) -> bool:
-    """A function of the user's can ask for torch's dispatch too, and would then run unwatched."""
+    """Tells whether a function belongs to torch or PopTorch.
+
+    A function of the user's can ask for torch's dispatch too, and would then run unwatched.
+    """
     owner = owner_of(func)
     return not owner or owner.startswith(("aten::", "poptorch", "torch.")) or owner == "torch"
 
 
 def _is_data(item: Any) -> bool:
+    """Tells whether an argument or a result is made only of constants, generators and plain host tensors."""
     if isinstance(item, (list, tuple)):
         return all(map(_is_data, item))
     if type(item) is slice:

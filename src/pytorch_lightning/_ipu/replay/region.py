@@ -1,4 +1,4 @@
-"""A call that may be replayed: what it needs of the tape, what it does to it, and its work on the host."""
+"""A call that may be replayed: what it needs of the tape, what it does to the tape, and its work on the host."""
 
 from operator import attrgetter, is_
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
@@ -22,7 +22,7 @@ WeightState = Tuple[Value, Tuple[Value, ...]]  #: the value and the parts of a w
 
 
 def states_of(tracker: Tracker, names: Sequence[str]) -> Dict[str, WeightState]:
-    """Leaves out the weights that the step has neither viewed nor changed."""
+    """Returns the state of each named weight that the step has viewed or changed so far."""
     memories = tracker.weight_memories
     return (
         {name: (memories[name].value, memories[name].parts) for name in names if name in memories} if memories else {}
@@ -30,24 +30,31 @@ def states_of(tracker: Tracker, names: Sequence[str]) -> Dict[str, WeightState]:
 
 
 class TapeChange(NamedTuple):
-    """What a call has found on the tape, and what it has left there."""
+    """What a recorded call has found on the tape, and what it has left there.
 
-    weights: Dict[str, Tensor]  #: those that it uses, by name
-    flags: List[bool]  #: their ``requires_grad``
-    counts_before: List[Optional[int]]
-    counts: Dict[int, int]
-    states_before: Dict[str, WeightState]
-    states: Dict[str, WeightState]
-    owners: Dict[Value, Tensor]
-    place: Place
-    numbers: Dict[Value, Any]
-    logs: List[Any]
-    effects: List[Effect]
+    A replay requires the former, and restores the latter.
+    """
+
+    weights: Dict[str, Tensor]  #: the weights that the call uses, by name
+    flags: List[bool]  #: the ``requires_grad`` of each of those
+    counts_before: List[Optional[int]]  #: what the tracker had for each key of ``counts`` before the call
+    counts: Dict[int, int]  #: the entries of the tracker's ``counts`` that the call has changed
+    states_before: Dict[str, WeightState]  #: the states of the weights before the call
+    states: Dict[str, WeightState]  #: the states of the weights after the call
+    owners: Dict[Value, Tensor]  #: the weight whose ``.grad`` gets the gradient of each value
+    place: Place  #: the tracker's place after the call
+    numbers: Dict[Value, Any]  #: the Python numbers that the call has given the graph as inputs
+    logs: List[Any]  #: its calls of ``self.log``
+    effects: List[Effect]  #: its calls of metrics
     offloaded: List[Tuple[int, Offloaded]]  #: the returned host tensors that the device can compute, by their slot
 
 
 class Region:
-    """One proven call. It holds for calls with its signature, as long as its guards and its checks hold.
+    """One recorded call, which can take the place of that call's Python.
+
+    A ``Recording`` makes it, and the ``Replayer`` keeps it. It serves a later call with the same signature if its
+    guards hold, :meth:`fits` agrees, and its work on the host passes all checks. Then :meth:`apply` finishes the
+    replay.
 
     A region that rests on the user's word has no guards. Call the methods outside of all modes and subclass handlers.
     """
@@ -62,11 +69,15 @@ class Region:
         preview: Preview,
         returned: List[int],
     ) -> None:
-        """``older`` has the objects that it reaches without its arguments, and ``returned`` the slots of its result."""
-        self._guards, self.older, self.change, self.work, self.result = guards, older, change, work, result
-        self._preview, self._returned = preview, returned
-        self.replays = 0
-        self.summary: Any = None  #: for a region on the user's word, the values in its result
+        self._guards = guards
+        self.older = older  #: the objects that the call reaches other than through its arguments, by their identity
+        self.change = change
+        self.work = work
+        self.result = result
+        self._preview = preview
+        self._returned = returned  # the slots of the host tensors in the result
+        self.replays = 0  #: how often it has been replayed
+        self.result_values: List[Value] = []  #: the values of the stand-ins in the result, for checks of the word
 
     @property
     def is_proven(self) -> bool:
@@ -76,12 +87,13 @@ class Region:
         return None if self._guards is None else self._guards.first_broken()
 
     def takes(self, signature: Signature) -> bool:
-        """The Python could tell if an argument were also one of the objects that it reaches in another way."""
+        """Tells whether none of the arguments is also an older object of the call. The Python could notice that."""
         return self.older.keys().isdisjoint(signature.found)
 
     def fits(self, tracker: Tracker, weights: Dict[str, Tensor], signature: Signature) -> bool:
-        """Tells whether the tape is as the call has found it, as far as the call is concerned."""
-        change, slots = self.change, list(signature.found.values())
+        """Tells whether all that the call uses of the tape and the weights is as it was in the recording."""
+        change = self.change
+        arguments = list(signature.found.values())
         return (
             list(map(tracker.counts.get, change.counts)) == change.counts_before
             and self.takes(signature)
@@ -89,13 +101,13 @@ class Region:
             and list(map(requires_grad, change.weights.values())) == change.flags
             and states_of(tracker, list(change.weights)) == change.states_before
             and all(
-                tracker.inputs.earlier(self.work.outside_tensor(each.source, slots), each.purpose) is each.value
+                tracker.inputs.earlier(self.work.outside_tensor(each.source, arguments), each.purpose) is each.value
                 for each in self.work.earlier_inputs
             )
         )
 
     def apply(self, tracker: Tracker, signature: Signature, slots: Slots) -> Any:
-        """Leaves the tape as the call would, after a run of its work, and returns the call's result."""
+        """Leaves the tape as the call would, and returns the call's result. ``slots`` come from a run of its work."""
         change, step = self.change, tracker.step
         tracker.counts.update(change.counts)
         tracker.owners.update(change.owners)
@@ -103,7 +115,8 @@ class Region:
         for name, (value, parts) in change.states.items():
             if name not in tracker.weight_memories:
                 tracker.weight_memories[name] = Memory(step, value, name)
-            tracker.weight_memories[name].value, tracker.weight_memories[name].parts = value, parts
+            memory = tracker.weight_memories[name]
+            memory.value, memory.parts = value, parts
         arguments = [each for each in signature.found.values() if type(each) is Tensor]
         if self.work.writes_outside:
             tracker.log.note_writes([*arguments, *self.work.outside])
@@ -124,16 +137,19 @@ class Region:
             step.add_effect(effect)
 
     def _log(self, tracker: Tracker, arguments: List[Tensor], slots: Slots) -> None:
-        """Enters all its work as one call, from which a forecast can make the inputs of another batch."""
+        """Adds the region's work to the host's log as one call, so that a forecast can repeat it for another batch."""
         inputs = [tracker.step.known[each.value] for each in self.work.inputs]
         results = [*inputs, *(slots[place] for place in self._returned)]
         if results or self.work.generators:
             call = HostCall(self._guess, tuple(arguments), {}, results, generators=list(self.work.generators))
             tracker.log.add(call)
-            tracker.log.entries += [Handover(each, *it[:2], True) for each, it in zip(inputs, self.work.inputs)]
+            for tensor, each in zip(inputs, self.work.inputs):
+                tracker.log.entries.append(Handover(tensor, each.value, each.purpose, True))
 
     def _guess(self, *arguments: Tensor) -> List[Tensor]:
+        """Returns the inputs and the returned host tensors that other arguments would lead to, without any check."""
         found = self._preview.run(arguments)
         if found is None:
             raise ValueError("The region's calls do not suit these arguments.")
-        return [*(found[0][each.value] for each in self.work.inputs), *found[1]]
+        inputs, returned = found
+        return [*(inputs[each.value] for each in self.work.inputs), *returned]

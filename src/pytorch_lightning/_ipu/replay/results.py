@@ -18,7 +18,11 @@ _Maker = Callable[[Step, Slots, _Made], Any]
 
 
 class ResultPattern:
-    """Objects that were the same in the first result are the same in each later one, and so are memories."""
+    """Builds an object like a recorded call's result for each replay.
+
+    It turns the result into a tree of *makers*, functions that each build one object. Objects that were the same in the
+    recorded result are the same in each later one, and stand-ins that shared a memory share one again.
+    """
 
     def __init__(
         self,
@@ -28,15 +32,25 @@ class ResultPattern:
         foreign_memories: Container[int] = (),
         value_of: Callable[[Any], Value] = lambda stand_in: stand_in.handle.value,
     ) -> None:
-        """``slot_of`` gives the place of an argument or a host tensor. ``older`` objects are returned as they are."""
-        self._slot_of, self._older, self._foreign, self._value_of = slot_of, older, foreign_memories, value_of
-        self._makers: Dict[int, Optional[_Maker]] = {}
+        """Takes ``result`` apart, or raises ``Unproven`` if it cannot be built again.
+
+        ``slot_of`` gives the slot of an argument or a host tensor, and ``None`` for anything else. The objects whose
+        identities are in ``older`` are returned as they are. ``foreign_memories`` has the identities of the arguments'
+        memories, of which the result must hold no view.
+        """
+        self._slot_of = slot_of
+        self._older = older
+        self._foreign = foreign_memories
+        self._value_of = value_of
+        self._makers: Dict[int, Optional[_Maker]] = {}  # by an object's identity; `None` while it is being taken apart
         self._alive: List[Any] = []  # so that identities stay unique
-        self.stand_ins: List[int] = []  #: the identities of those in the result
+        self.stand_ins: List[int] = []  #: the identities of the stand-ins in the recorded result
         self._make = self._maker(result)
+        # The pattern must not keep the recorded result, or its stand-ins, alive.
         del self._slot_of, self._older, self._foreign, self._value_of, self._makers, self._alive
 
     def build(self, step: Step, slots: Slots) -> Any:
+        """Returns a new result, with stand-ins of ``step`` and the host tensors in ``slots``."""
         return self._make(step, slots, {})
 
     def _maker(self, item: Any) -> _Maker:
@@ -67,11 +81,18 @@ class ResultPattern:
         return self._object_maker(item)
 
     def _object_maker(self, item: Any) -> _Maker:
-        """None of the class's own Python runs, since that was a part of the call."""
+        """Returns the maker of a dictionary or a plain object.
+
+        The maker runs none of the class's own Python, since that was a part of the recorded call.
+        """
         kind = type(item)
         base: Any = next(each for each in (collections.OrderedDict, dict, object) if issubclass(kind, each))
-        entries = [(self._maker(key), self._maker(each)) for key, each in (() if base is object else base.items(item))]
-        attributes = [(name, self._maker(each)) for name, each in (() if kind is dict else vars(item).items())]
+        entries = []
+        if base is not object:
+            entries = [(self._maker(key), self._maker(each)) for key, each in base.items(item)]
+        attributes = []
+        if kind is not dict:
+            attributes = [(name, self._maker(each)) for name, each in vars(item).items()]
 
         def make(step: Step, slots: Slots, made: _Made) -> Any:
             new = base.__new__(kind)
@@ -103,6 +124,8 @@ class ResultPattern:
 
 
 def _once(key: int, make: _Maker) -> _Maker:
+    """Returns a maker that builds its object only once for each result, however often the result refers to it."""
+
     def make_once(step: Step, slots: Slots, made: _Made) -> Any:
         if key not in made:
             made[key] = make(step, slots, made)

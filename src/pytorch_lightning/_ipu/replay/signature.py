@@ -17,13 +17,13 @@ from ..tape.step import is_temporary
 from ..tape.tracker import Tracker
 from .knowledge import ATOMS, Unproven, is_written_in_c
 
-_WITH_SIGNED_ZERO = {complex, float, np.float32, np.float64}
+_WITH_SIGNED_ZERO = {complex, float, np.float32, np.float64}  # described by their text, since `0.0 == -0.0`
 _DEEPEST = 10
 _LONGEST = 1000
 
 
 def switches() -> Tuple[Any, ...]:
-    """Returns the state of torch that a call may look at."""
+    """Returns the global state of torch that a call may look at, beginning with inference mode and CPU autocast."""
     return (
         torch.is_inference_mode_enabled(),
         private.is_cpu_autocast_enabled(),
@@ -36,21 +36,24 @@ def switches() -> Tuple[Any, ...]:
 
 @lru_cache(maxsize=1024)
 def has_only_attributes(kind: type, *bases: type) -> bool:
-    """Tells whether an instance is no more than its ``__dict__``, and what it holds as one of ``bases``."""
+    """Tells whether an instance has no state but its ``__dict__`` and what it holds as one of ``bases``."""
     own = (each for each in kind.__mro__ if each not in (object, *bases))
     is_plain = not any(is_written_in_c(each) or vars(each).get("__slots__") for each in own)
     return is_plain and bool(kind.__dictoffset__) and not hasattr(kind, "__del__")
 
 
 class Signature:
-    """A stand-in counts by its value in the graph, a host tensor by its form, and a module by its identity.
+    """Describes the arguments of one call in a hashable ``key``, or raises ``Unproven`` if it cannot.
 
-    Call it with the handlers of tensor subclasses switched off. Without a tracker, it takes no stand-ins.
+    A stand-in counts by its value in the graph, a host tensor by its form, and a module, a function or a weight by its
+    identity. Make a signature with the handlers of tensor subclasses switched off. Without a tracker, it takes no
+    stand-ins.
     """
 
     def __init__(self, arguments: Any, tracker: Optional[Tracker]) -> None:
         self._tracker = tracker
-        self.found: Dict[int, Any] = {}  #: the tensors and the containers that can change, by their identity
+        #: The tensors and the containers that can change, by their identity. They fill a region's first slots.
+        self.found: Dict[int, Any] = {}
         self.shared: List[Any] = []  #: the objects that count by their identity
         self.key = self._describe(arguments, 0)
 
