@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def compile_stages(trainer: "Trainer", loops: Dict[RunningStage, Any]) -> None:
+    """Compiles the programs of each stage with that stage's loop of ours, and restores the modules' modes."""
     modes = {module: module.training for module in trainer.lightning_module.modules()}
     try:
         for stage, loop in loops.items():
@@ -26,6 +27,7 @@ def compile_stages(trainer: "Trainer", loops: Dict[RunningStage, Any]) -> None:
 
 
 def _compile_stage(trainer: "Trainer", stage: RunningStage, loop: Any) -> None:
+    """Sets up the stage's loaders as Lightning would, and has ``loop`` record and compile steps for their batches."""
     module, training = trainer.lightning_module, stage is RunningStage.TRAINING
     internals.loop_of(trainer, stage).setup_data()
     combined = internals.combined_loader_of(trainer, stage)
@@ -37,13 +39,19 @@ def _compile_stage(trainer: "Trainer", stage: RunningStage, loop: Any) -> None:
     has_several = internals.mode_of(combined) == "sequential" and len(combined.flattened) > 1
 
     def prepared(item: Any) -> Tuple[List[Any], Tuple[int, int]]:
+        """Returns the step's arguments for an item of the loader, and the indices of its batch and its loader."""
         batch, batch_idx, dataloader_idx = item
         batch = internals.before_transfer(module, trainer.precision_plugin.convert_input(batch), dataloader_idx)
         batch = trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
-        return [batch, *[batch_idx] * takes_index, *[dataloader_idx] * has_several], (batch_idx, dataloader_idx)
+        arguments = [batch]
+        if takes_index:
+            arguments.append(batch_idx)
+        if has_several:
+            arguments.append(dataloader_idx)
+        return arguments, (batch_idx, dataloader_idx)
 
     if training:
-        loop.compile(prepared(item)[0] for item in combined)
+        loop.compile(arguments for arguments, _ in map(prepared, combined))
         return
     # Evaluation reads all its data, since the last batch of each loader may have a shape of its own.
     for arguments, place in map(prepared, combined):

@@ -12,6 +12,10 @@ _VARIABLE = "POPLAR_ENGINE_OPTIONS"
 
 @contextmanager
 def reporting(directory: Optional[str]) -> Iterator[None]:
+    """Adds Poplar's report options to its environment variable for the length of the block.
+
+    The reports go to ``directory``, or to Poplar's default place if that is ``None``.
+    """
     before = os.environ.get(_VARIABLE)
     try:
         options = {**json.loads(before or "{}"), "autoReport.all": "true"}

@@ -1,4 +1,7 @@
-"""Checkpoints hold what the CPU's would, plus the device's random state under one extra key of the optimizer's."""
+"""Saves and restores checkpoints.
+
+They hold what the CPU's would, plus the device's random state under one extra key of the optimizer's state.
+"""
 
 import os
 from contextlib import suppress
@@ -15,8 +18,8 @@ from .stages import Stages
 if TYPE_CHECKING:
     from ... import Trainer
 
-EXTRA_STATE = "ipu_extra_state"  # a list, with an entry for each process
-COUNTS_BATCHES = "counts_batches"  # in such an entry
+EXTRA_STATE = "ipu_extra_state"  # the key of a list in the optimizer's state, with an entry for each process
+COUNTS_BATCHES = "counts_batches"  # a key in such an entry, which marks the current format
 
 
 def restore(optimizers: List[Any], checkpoint: Mapping[str, Any], stages: Stages) -> Dict[str, Any]:
@@ -25,8 +28,8 @@ def restore(optimizers: List[Any], checkpoint: Mapping[str, Any], stages: Stages
     stages.weights.expose()
     for optimizer, saved in zip(optimizers, states):
         load_state(optimizer, saved, stages.weights.tensors, updates)
-    extras = (states[0].get(EXTRA_STATE) if states else None) or [{}]
-    extra_state = extras[stages.processes.rank % len(extras)]
+    extras = states[0].get(EXTRA_STATE) if states else None
+    extra_state = extras[stages.processes.rank % len(extras)] if extras else {}
     stages.device.note_host_optimizer_loaded(extra_state)
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     keeps_state = any(group.get("momentum") or "betas" in group or "alpha" in group for group in groups)
@@ -39,6 +42,7 @@ def restore(optimizers: List[Any], checkpoint: Mapping[str, Any], stages: Stages
 
 
 def refusal_after_loss(global_step: int, last_good_step: int) -> MisconfigurationException:
+    """Returns the error for saving a checkpoint after the weights on the IPUs have been lost."""
     return MisconfigurationException(
         f"No checkpoint is saved for step {global_step}: the IPUs could not be read when the run ended, so what they"
         f" had trained is lost. The module holds the weights of step {last_good_step}, which"
@@ -47,7 +51,10 @@ def refusal_after_loss(global_step: int, last_good_step: int) -> Misconfiguratio
 
 
 def migrated(checkpoint: Dict[str, Any], trainer: "Trainer", per_step: int) -> Dict[str, Any]:
-    """The first format left replicas and device iterations out of its counts of batches."""
+    """Returns the checkpoint in the current format. ``per_step`` is the number of batches in one device call.
+
+    The first format left replicas and device iterations out of its counts of batches.
+    """
     extras = [extra for state in checkpoint.get("optimizer_states", ()) for extra in state.get(EXTRA_STATE, ())]
     if not extras or COUNTS_BATCHES in extras[0] or per_step == 1:
         return checkpoint
@@ -55,7 +62,10 @@ def migrated(checkpoint: Dict[str, Any], trainer: "Trainer", per_step: int) -> D
 
 
 def with_extra_state_of_all(checkpoint: Dict[str, Any], processes: Processes) -> Dict[str, Any]:
-    """Gathered only when saving, so that one process alone may ask the strategy for the optimizer's state."""
+    """Returns the checkpoint with the extra state of every process, in place of only this one's.
+
+    The states are gathered only when saving, so that one process alone may ask the strategy for the optimizer's state.
+    """
     if processes.count == 1 or not any(EXTRA_STATE in state for state in checkpoint.get("optimizer_states", ())):
         return checkpoint
     (state,) = checkpoint["optimizer_states"]
@@ -64,7 +74,10 @@ def with_extra_state_of_all(checkpoint: Dict[str, Any], processes: Processes) ->
 
 
 def save_whole(checkpoint_io: Any, checkpoint: Dict[str, Any], path: Any, storage_options: Optional[Any]) -> None:
-    """A process that is killed while it writes a local file must not take the previous checkpoint with it."""
+    """Saves a checkpoint. A local file is written under another name first, and then renamed.
+
+    So a process that is killed while it writes does not destroy the previous checkpoint.
+    """
     if type(checkpoint_io) is not TorchCheckpointIO or "://" in str(path):
         checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
         return

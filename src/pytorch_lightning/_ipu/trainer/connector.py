@@ -18,7 +18,7 @@ _DDP_NAME = re.compile(r"ddp(_spawn|_fork|_notebook)?(_find_unused_parameters_(t
 
 
 class _OfflineIPUAccelerator(IPUAccelerator):
-    """Compiling ahead of time needs the SDK, but no IPU."""
+    """The accelerator for compiling ahead of time, which needs the SDK but no IPU."""
 
     @staticmethod
     def is_available() -> bool:
@@ -30,7 +30,10 @@ def _is_ipu_strategy(strategy: Any) -> bool:
 
 
 def _is_ddp(strategy: Any) -> bool:
-    """A subclass is not, since its own methods would never run."""
+    """Tells whether ``strategy`` is a DDP strategy that replicas can stand in for.
+
+    A subclass is not, since its own methods would never run.
+    """
     if isinstance(strategy, str):
         return _DDP_NAME.fullmatch(strategy.lower()) is not None
     return type(strategy) in (DDPStrategy, StepSyncDDPStrategy)
@@ -41,7 +44,10 @@ def _describe(strategy: Any) -> str:
 
 
 def _as_ipu_strategy(strategy: Any) -> IPUStrategy:
-    """Replicas make the same updates as the processes of DDP, so they take their place."""
+    """Returns the ``IPUStrategy`` for the Trainer's ``strategy`` argument, or raises a ``ValueError``.
+
+    DDP is accepted too, since replicas make the same updates as its processes.
+    """
     if isinstance(strategy, IPUStrategy):
         return strategy
     remedy = "Leave `strategy` out, or pass an `IPUStrategy`; `devices` sets its replicas."
@@ -58,6 +64,7 @@ def _as_ipu_strategy(strategy: Any) -> IPUStrategy:
 
 
 def wants_ipu(accelerator: Any, strategy: Any, plugins: Any) -> bool:
+    """Tells whether the Trainer's arguments ask for IPUs, or leave the choice open while IPUs are available."""
     if _is_ipu_strategy(strategy) or accelerator == "ipu" or isinstance(accelerator, IPUAccelerator):
         return True
     if any(isinstance(plugin, IPUPrecision) for plugin in _as_list(plugins)):
@@ -66,11 +73,13 @@ def wants_ipu(accelerator: Any, strategy: Any, plugins: Any) -> bool:
 
 
 def _as_list(plugins: Any) -> list:
-    return list(plugins) if isinstance(plugins, Iterable) else [plugins] * (plugins is not None)
+    if plugins is None:
+        return []
+    return list(plugins) if isinstance(plugins, Iterable) else [plugins]
 
 
 def ipu_arguments(accelerator: Any, strategy: Any, devices: Any, precision: Any, plugins: Any) -> Dict[str, Any]:
-    """The connector's arguments of these names, for a Trainer that :func:`wants_ipu`."""
+    """Returns the arguments that Lightning's connector gets in place of these, if :func:`wants_ipu` holds."""
     internals.require_names()
     strategy = _as_ipu_strategy(strategy)
     if lists_devices(devices):
@@ -102,11 +111,16 @@ def ipu_arguments(accelerator: Any, strategy: Any, devices: Any, precision: Any,
 
 
 def explain_gpu_arguments(made: IPUStrategy, strategy: Any, devices: Any) -> None:
-    """Says what has become of a ``strategy`` and of ``devices`` that were written for GPUs."""
-    given = [_describe(strategy)] if _is_ddp(strategy) else []
-    if not (given or lists_devices(devices)):
+    """Tells the user what has become of a ``strategy`` and of ``devices`` that were written for GPUs.
+
+    It refuses them if a launcher has started several processes on a host, and each would get several replicas.
+    """
+    if _is_ddp(strategy):
+        written = f"{_describe(strategy)} with `devices={devices!r}`"
+    elif lists_devices(devices):
+        written = f"`devices={devices!r}`"
+    else:
         return
-    written = " with ".join([*given, f"`devices={devices!r}`"])
     replicas = made.replication_factor
     if replicas > 1 and made.world_size > made.num_nodes:
         raise MisconfigurationException(
@@ -114,5 +128,8 @@ def explain_gpu_arguments(made: IPUStrategy, strategy: Any, devices: Any) -> Non
             f" the {made.world_size} processes that the launcher has started. Start one process on each host, or leave"
             " `strategy` out and set `devices` to the number of replicas in each process."
         )
-    use = "as many replicas as fit" if wants_all_ipus(devices) else f"{replicas} replica{'s' * (replicas > 1)}"
+    if wants_all_ipus(devices):
+        use = "as many replicas as fit"
+    else:
+        use = f"{replicas} replicas" if replicas > 1 else f"{replicas} replica"
     rank_zero_info(f"IPU: {written} runs as {use} in this process, on whichever IPUs are free")

@@ -13,26 +13,30 @@ if TYPE_CHECKING:
 
 
 class CallCounter:
-    """Counts a call together with the call itself, while signals wait. So no checkpoint can find the two apart.
+    """Advances Lightning's counts right after a device call, while signals still wait.
 
-    Lightning's loop goes on to do the same a moment later, and finds it done.
+    The training loop makes it, for one fit. No checkpoint can then find new weights together with old counts.
+    Lightning's loop tries to count the batch and to step the schedulers a moment later, and finds both done.
     """
 
     def __init__(self, trainer: "Trainer", queue: StepQueue, undo: ExitStack) -> None:
-        self._trainer, self._backlog, self._weights = trainer, queue.backlog, queue.weights
+        self._trainer = trainer
+        self._backlog = queue.backlog
+        self._weights = queue.weights
         self._loop: Any = trainer.fit_loop.epoch_loop
-        self._stock_schedulers, self._stock_processed = (
-            self._loop.update_lr_schedulers,
-            self._loop.batch_progress.increment_processed,
-        )
+        self._stock_schedulers = self._loop.update_lr_schedulers
+        self._stock_processed = self._loop.batch_progress.increment_processed
         self.is_counting = False  #: while it is set, the call has ended, however few batches it had
         self._updates_counted = self._backlog.updates_made
-        self._count_before = self._optimizer_steps = 0
+        self._count_before = 0  # Lightning's count of optimizer steps before the current call
+        self._optimizer_steps = 0  # how many the current call adds to that
+        # For each interval, Lightning's count of scheduler steps when the interval first came up in this batch.
         self._scheduler_marks: Dict[str, int] = {}
         undo.enter_context(shadowed(self._loop, update_lr_schedulers=self._step_schedulers))
         undo.enter_context(shadowed(self._loop.batch_progress, increment_processed=self.count_batch))
 
     def begin_batch(self) -> None:
+        """Prepares for a new batch, and notes the counts so far if the batch is the first of its call."""
         self._scheduler_marks = {}
         if not self._backlog.steps:
             self._count_before = internals.count_updates(self._trainer)
@@ -41,7 +45,10 @@ class CallCounter:
 
     @contextmanager
     def drafting(self) -> Iterator[None]:
-        """Lightning counts a step's optimizer calls on a copy. The replicas' steps make the same ones together."""
+        """Has Lightning count a step's optimizer steps on a copy, and notes how many there are.
+
+        The steps of one call make their updates together, so the call counts as many as the step that has the most.
+        """
         with internals.with_draft_of_update_count(self._trainer):
             try:
                 yield
@@ -50,20 +57,24 @@ class CallCounter:
                 self._optimizer_steps = max(self._optimizer_steps, made)
 
     def count_batch(self) -> None:
+        """Counts the current batch as processed, unless it has been counted already."""
         progress = self._loop.batch_progress.current
         if progress.processed < progress.ready:
             self._stock_processed()
 
     def count_call(self) -> None:
-        """Does nothing unless the device has made an update since the last count."""
+        """Advances ``global_step`` and the schedulers, if the device has made an update since the last count."""
         if self._backlog.updates_made != self._updates_counted:
             finish([self._count])
 
     def count_batch_and_call(self) -> None:
-        has_updated = self._backlog.updates_made != self._updates_counted
-        finish([self.count_batch, self._count] if has_updated else [self.count_batch])
+        if self._backlog.updates_made != self._updates_counted:
+            finish([self.count_batch, self._count])
+        else:
+            finish([self.count_batch])
 
     def _count(self) -> None:
+        """Brings the counts up to the end of the call. It is safe to repeat after a failure."""
         trainer = self._trainer
         while internals.count_updates(trainer) < self._count_before + self._optimizer_steps:
             internals.count_optimizer_step(trainer)
@@ -76,6 +87,10 @@ class CallCounter:
         self._updates_counted = self._backlog.updates_made
 
     def _step_schedulers(self, interval: str, update_plateau_schedulers: bool) -> None:
+        """Takes the place of Lightning's ``update_lr_schedulers``, and steps the schedulers at most once a batch.
+
+        A request for the plateau schedulers is always passed on.
+        """
         if not self._trainer.lr_scheduler_configs:
             return
         begun = self._loop.scheduler_progress.total.ready

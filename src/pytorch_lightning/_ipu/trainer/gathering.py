@@ -1,4 +1,4 @@
-"""``LightningModule.all_gather`` for lists of different lengths, as processes collect them from uneven shares."""
+"""Makes ``LightningModule.all_gather`` take lists of different lengths, as processes with uneven shares collect."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 def accepting_uneven_lists(module: "LightningModule", processes: Processes) -> ContextManager:
-    """Lightning makes one collective for each item, so the process with the longest list would wait for ever."""
+    """Returns a context in which the module's ``all_gather`` takes data whose structure differs by process.
+
+    Lightning makes one collective for each item, so the process with the longest list would wait for ever.
+    """
     if processes.count == 1 or is_overridden("all_gather", module):
         return nullcontext()
     return shadowed(module, all_gather=partial(_all_gather, module, processes))
@@ -37,15 +40,17 @@ def _all_gather(module: Any, processes: Processes, data: Any, group: Any = None,
 
 
 def _merged(parts: List[Any]) -> Any:
-    """Each item of the result holds that item of all the processes that have one."""
+    """Merges the data of all processes. Each item of the result holds that item of each process that has one."""
     first = parts[0]
     if isinstance(first, Mapping):
         keys = dict.fromkeys(key for part in parts for key in part)
         return {key: _merged([part[key] for part in parts if key in part]) for key in keys}
     if isinstance(first, (list, tuple)):
         absent = object()
-        columns = zip_longest(*parts, fillvalue=absent)
-        return trees.rebuild(first, None, [_merged([each for each in row if each is not absent]) for row in columns])
+        items = []
+        for column in zip_longest(*parts, fillvalue=absent):
+            items.append(_merged([each for each in column if each is not absent]))
+        return trees.rebuild(first, None, items)
     if isinstance(first, (int, float)) or hasattr(first, "__array__"):
         return in_one_row([torch.as_tensor(part) for part in parts])
     return first

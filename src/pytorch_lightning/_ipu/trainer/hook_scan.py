@@ -1,4 +1,4 @@
-"""Which hooks the user has written, and whether one that runs between two steps looks at gradients."""
+"""Finds out which hooks the user has written, and whether one that runs between two steps looks at gradients."""
 
 import inspect
 from types import CodeType, FunctionType, ModuleType
@@ -31,6 +31,7 @@ _LEAVE_GRADIENTS_ALONE = {"_apply", "cpu", "to", "zero_grad"}
 
 
 def _own_hooks(trainer: "Trainer", hooks: Sequence[str]) -> Iterator[Any]:
+    """Yields the owner, the name and the method for each of these hooks that the module or a callback overrides."""
     owners: List[Any] = [(trainer.lightning_module, core.LightningModule)]
     owners += [(callback, callbacks.Callback) for callback in trainer.callbacks]  # type: ignore[attr-defined]
     for owner, base in owners:
@@ -42,13 +43,15 @@ def _own_hooks(trainer: "Trainer", hooks: Sequence[str]) -> Iterator[Any]:
 
 def is_users_action(trainer: "Trainer", action: str) -> bool:
     """Tells whether the profiler's name for an action is that of a hook whose code is not Lightning's own."""
-    kind, _, rest = action.partition("]")
+    kind, _, rest = action.partition("]")  # as in "[Callback]EarlyStopping.on_train_end"
     key, _, hook = rest.rpartition(".")
-    owners: List[Any] = {
-        "[Callback": [each for each in trainer.callbacks if each.state_key == key],  # type: ignore[attr-defined]
-        "[LightningModule": [trainer.lightning_module],
-        "[LightningDataModule": [trainer.datamodule],  # type: ignore[attr-defined]
-    }.get(kind, [])
+    owners: List[Any] = []
+    if kind == "[Callback":
+        owners = [each for each in trainer.callbacks if each.state_key == key]  # type: ignore[attr-defined]
+    elif kind == "[LightningModule":
+        owners = [trainer.lightning_module]
+    elif kind == "[LightningDataModule":
+        owners = [trainer.datamodule]  # type: ignore[attr-defined]
     return any(not _is_lightnings(getattr(owner, hook)) for owner in owners if hasattr(owner, hook))
 
 
@@ -57,40 +60,52 @@ def _is_lightnings(method: Any) -> bool:
 
 
 def held(trainer: "Trainer", kind: Any) -> List[Any]:
-    """The attributes of this kind, of the module and the callbacks."""
+    """Returns the instances of ``kind`` that the module and the callbacks have as plain attributes."""
     owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
     return [each for owner in owners for each in vars(owner).values() if isinstance(each, kind)]
 
 
 def watches_update(trainer: "Trainer") -> bool:
-    """Whether anybody has a part in the closure, or times it."""
+    """Tells whether a hook, a subclass of the strategy or the plugin, or a profiler has a part in an update."""
     strategy, plugin = trainer.strategy, trainer.precision_plugin
     own = [getattr(strategy, name) for name in _OF_STRATEGY] + [getattr(plugin, name) for name in _OF_PRECISION]
     is_stock = all(map(_is_lightnings, own))
-    return any(_own_hooks(trainer, _AROUND_UPDATE)) or not is_stock or type(trainer.profiler) is not PassThroughProfiler  # type: ignore[attr-defined]
+    return any(_own_hooks(trainer, _AROUND_UPDATE)) or not is_stock or _has_profiler(trainer)
+
+
+def _has_profiler(trainer: "Trainer") -> bool:
+    return type(trainer.profiler) is not PassThroughProfiler  # type: ignore[attr-defined]
 
 
 def watches_evaluation(trainer: "Trainer", step_name: str) -> bool:
     """Tells whether anybody needs Lightning's loop to run for each batch of an evaluation."""
     stage, strategy = step_name[: -len("_step")], trainer.strategy
     is_stock = _is_lightnings(getattr(strategy, step_name)) and _is_lightnings(strategy.batch_to_device)
-    is_timed = type(trainer.profiler) is not PassThroughProfiler  # type: ignore[attr-defined]
-    return is_timed or not is_stock or watches_batches(trainer, (f"on_{stage}_batch_start", f"on_{stage}_batch_end"))
+    batch_hooks = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
+    return _has_profiler(trainer) or not is_stock or watches_batches(trainer, batch_hooks)
 
 
 def is_content_with_calls(method: Any) -> bool:
-    """Lightning's own progress bars, checkpoints and timer need their batch hooks only for each call's last batch."""
+    """Tells whether a batch hook needs to run only for the last batch of each device call.
+
+    That holds for the hooks of Lightning's own progress bars, checkpoints and timer.
+    """
     content = (callbacks.ModelCheckpoint, callbacks.RichProgressBar, callbacks.TQDMProgressBar, callbacks.Timer)
     function = getattr(method, "__func__", None)
     return function is not None and any(function is getattr(each, function.__name__, None) for each in content)
 
 
 def watches_batches(trainer: "Trainer", hooks: Sequence[str]) -> bool:
+    """Tells whether the module or a callback needs one of these hooks to run for each batch."""
     return not all(is_content_with_calls(method) for *_, method in _own_hooks(trainer, hooks))
 
 
 def reader_of_gradients(trainer: "Trainer", hooks: Sequence[str]) -> Optional[str]:
-    """By then PopART would have dropped them, so it has to be known beforehand. The code's names tell."""
+    """Returns the name of the first of these hooks whose code may read ``.grad``, or ``None``.
+
+    PopART drops the gradients before such a hook runs, so the need has to be known beforehand, from the names in the
+    code.
+    """
     for owner, hook, method in _own_hooks(trainer, hooks):
         if mentions({"grad"}, method, [owner, trainer.lightning_module]):
             return f"{type(owner).__name__}.{hook}"
@@ -98,31 +113,44 @@ def reader_of_gradients(trainer: "Trainer", hooks: Sequence[str]) -> Optional[st
 
 
 def _names(code: CodeType) -> Set[str]:
+    """Returns the global names and attribute names that the code and its nested functions use."""
     return {*code.co_names}.union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def mentions(wanted: Set[str], function: Any, owners: List[Any]) -> bool:
-    """Whether its code has one of these names, or that of a function which it may call. ``owners`` have the methods."""
+    """Tells whether a function, or one that it may call, uses one of the ``wanted`` names.
+
+    Methods are looked for on the ``owners``. The search goes only a few calls deep, so the answer is a guess.
+    """
     return _mentions(wanted, function, owners, _DEPTH, set())
 
 
 def _mentions(wanted: Set[str], function: Any, owners: List[Any], depth: int, seen: Set[Any]) -> bool:
-    function = inspect.unwrap(getattr(function, "__func__", getattr(function, "func", function)))
+    of_partial = getattr(function, "func", function)
+    function = inspect.unwrap(getattr(function, "__func__", of_partial))
     if not isinstance(function, FunctionType) or function in seen:
         return False
     seen.add(function)
     names = _names(function.__code__) - _LEAVE_GRADIENTS_ALONE
-    if names & wanted or not depth:
-        return bool(names & wanted)
+    if names & wanted:
+        return True
+    if not depth:
+        return False
+    callees = _possible_callees(function, names, owners, seen)
+    return any(_mentions(wanted, each, owners, depth - 1, seen) for each in callees)
+
+
+def _possible_callees(function: FunctionType, names: Set[str], owners: List[Any], seen: Set[Any]) -> List[Any]:
+    """Returns the functions that ``function`` can reach by the ``names`` in its code, its defaults or its closure."""
     found = [function.__globals__.get(name) for name in names]
     found += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    found += inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ()
+    if function.__closure__:
+        found += inspect.getclosurevars(function).nonlocals.values()
     found += [inspect.getattr_static(owner, name, None) for owner in owners for name in names]
-    for each in found:  # it grows, along chains such as `torch.nn.utils.clip_grad_norm_`
+    for each in found:  # the list grows meanwhile, along chains such as `torch.nn.utils.clip_grad_norm_`
         if isinstance(each, ModuleType) and each not in seen:
             seen.add(each)
             found += [vars(each).get(name) for name in names]
     helpers = [each for each in found if not isinstance(each, (FunctionType, ModuleType, type(None)))]
     methods = [inspect.getattr_static(helper, name, None) for helper in helpers for name in names]
-    functions = (each for each in (*found, *methods) if isinstance(each, (FunctionType, staticmethod)))
-    return any(_mentions(wanted, each, owners, depth - 1, seen) for each in functions)
+    return [each for each in (*found, *methods) if isinstance(each, (FunctionType, staticmethod))]

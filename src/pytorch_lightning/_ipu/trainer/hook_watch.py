@@ -27,26 +27,34 @@ _SHARE_UNSEEN = {*SHARE_MEMORY_UNSEEN, "data", "data="}
 _WATCHED_WEIGHTS: List[Weights] = []
 
 
-class _Kind(Enum):
+class _HookKind(Enum):
+    """Says whose an action of the profiler is and how often it runs, which decides how it is watched."""
+
     OTHER = "Lightning's own, or a part of a step"
     PER_BATCH = "the user's, for each batch"
     RARE = "the user's, and not for each batch"
 
 
 class HookWatch:
-    """Lightning tells its profiler of each hook that it calls, and this listens there.
+    """Prepares for each of the user's hooks, so that the hook finds the current weights and real values.
 
-    Before a rare hook the module simply gets the current weights. That would be too dear for each batch, so such a
-    hook's operators are watched instead.
+    A run has one. Lightning tells its profiler of each hook that it calls, so this class listens there. Before a rare
+    hook the module simply gets the current weights. That would take too long for each batch, so the torch calls of a
+    hook that runs for each batch are watched instead.
     """
 
     def __init__(self, trainer: "Trainer", stages: Stages, caster: BatchCaster, costs: CostReport) -> None:
-        self._trainer, self._stages, self._weights, self._costs = trainer, stages, stages.weights, costs
-        self._modes = _Functions(stages.weights, caster), _Operators(stages.weights)
-        self._kinds: Dict[str, _Kind] = {}
+        self._trainer = trainer
+        self._stages = stages
+        self._weights = stages.weights
+        self._costs = costs
+        self._functions = _HookFunctions(stages.weights, caster)
+        self._operators = _HookOperators(stages.weights)
+        self._kinds: Dict[str, _HookKind] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Listens to the profiler, and to the saving of scripted modules, for the length of the block."""
         profiler = self._trainer.profiler  # type: ignore[attr-defined]
         with ExitStack() as stack:
             _WATCHED_WEIGHTS.append(self._weights)
@@ -57,36 +65,39 @@ class HookWatch:
             yield
 
     def forget_hooks(self) -> None:
+        """Forgets which hooks are the user's, since those may have been replaced."""
         self._kinds.clear()
 
     def _profile(self, stock: Callable, action: str) -> ContextManager:
+        """Returns the context that Lightning enters around an action. It takes the place of ``Profiler.profile``."""
         if action not in self._kinds:
             self._kinds[action] = self._kind_of(action)
         kind = self._kinds[action]
-        if kind is _Kind.OTHER or active() is not None:
+        if kind is _HookKind.OTHER or active() is not None:
             return stock(action)
         return self._around(stock(action), action, kind)
 
-    def _kind_of(self, action: str) -> _Kind:
+    def _kind_of(self, action: str) -> _HookKind:
         hook = action.rpartition(".")[2]
         if hook in hook_scan.PARTS_OF_A_STEP or not hook_scan.is_users_action(self._trainer, action):
-            return _Kind.OTHER
-        return _Kind.PER_BATCH if "batch" in hook or hook == "lr_scheduler_step" else _Kind.RARE
+            return _HookKind.OTHER
+        return _HookKind.PER_BATCH if "batch" in hook or hook == "lr_scheduler_step" else _HookKind.RARE
 
     @contextmanager
-    def _around(self, profiled: ContextManager, action: str, kind: _Kind) -> Iterator[None]:
+    def _around(self, profiled: ContextManager, action: str, kind: _HookKind) -> Iterator[None]:
         self._stages.recall_loans()
-        if kind is _Kind.RARE:
+        if kind is _HookKind.RARE:
             self._weights.expose()
             with profiled:
                 yield
             return
-        with profiled, self._modes[1], self._modes[0]:
+        with profiled, self._operators, self._functions:
             yield
         self._costs.note_copies(action.partition("]")[2])
 
 
 def _make_real(weights: Weights, arguments: Any) -> None:
+    """Gives each stand-in among the arguments its values, and tells ``weights`` of each tensor that may be a weight."""
     for tensor in tensors_in(arguments):
         if type(tensor) is StandIn:
             resolved(tensor)
@@ -94,7 +105,7 @@ def _make_real(weights: Weights, arguments: Any) -> None:
             weights.note_use(tensor)
 
 
-class _Functions(TorchFunctionMode):
+class _HookFunctions(TorchFunctionMode):
     """Sees the calls that share a tensor's memory without any operator, such as ``kept.data = weight``."""
 
     def __init__(self, weights: Weights, caster: BatchCaster) -> None:
@@ -110,7 +121,7 @@ class _Functions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Operators(DispatchMode):
+class _HookOperators(DispatchMode):
     """Sees the operators that TorchScript and torch's own C++ run on a weight or a stand-in."""
 
     def __init__(self, weights: Weights) -> None:
@@ -123,7 +134,10 @@ class _Operators(DispatchMode):
 
 
 def _with_current_weights(stock: Callable) -> Callable:
-    """A scripted module shares the weights' tensors, and writes them to a file without any operator."""
+    """Returns a method for saving a scripted module that first fetches the weights from the device.
+
+    A scripted module shares the weights' tensors, and writes them to a file without any operator.
+    """
 
     @wraps(stock)
     def save(script: Any, *args: Any, **kwargs: Any) -> Any:

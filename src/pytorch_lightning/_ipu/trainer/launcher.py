@@ -1,17 +1,23 @@
 """Closes a run however it ends."""
 
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable, Protocol
 
 from .internals import Launcher
 
-if TYPE_CHECKING:
-    from ...strategies.ipu import IPUStrategy
+
+class _RunOwner(Protocol):
+    """What the launcher needs of ``IPUStrategy``."""
+
+    def close_run(self) -> None: ...
 
 
 class ClosingLauncher(Launcher):
-    """Starts no process. It frees the IPUs before any callback hears of an exception, since a callback may fail too."""
+    """The launcher of ``IPUStrategy``, which starts no process and only closes the run when that ends.
 
-    def __init__(self, strategy: "IPUStrategy") -> None:
+    So the IPUs are freed before any callback hears of an exception, which matters since a callback may fail too.
+    """
+
+    def __init__(self, strategy: _RunOwner) -> None:
         self._strategy = strategy
 
     @property
@@ -25,4 +31,4 @@ class ClosingLauncher(Launcher):
             self._strategy.close_run()
 
     def kill(self, signum: Any) -> None:
-        """There is no other process to pass the signal on to."""
+        """Does nothing, since there is no other process to pass the signal on to."""

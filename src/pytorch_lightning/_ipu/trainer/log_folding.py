@@ -18,7 +18,10 @@ _REDUCTIONS.update({"max": "max", torch.max: "max", "min": "min", torch.min: "mi
 
 
 class BatchContext:
-    """What Lightning's logging knows of the batch that is under way."""
+    """What Lightning's logging knows of the batch that is under way.
+
+    It is kept with a waiting log, so that Lightning can later take the log as if that batch were still under way.
+    """
 
     __slots__ = ("batch", "dataloader_idx", "is_first")
 
@@ -30,6 +33,7 @@ class BatchContext:
         return cls(*internals.logged_batch(trainer))
 
     def restored(self, trainer: "Trainer") -> ContextManager:
+        """Returns a context within which Lightning logs for this batch."""
         return internals.with_logged_batch(trainer, self.batch, self.dataloader_idx, self.is_first)
 
 
@@ -40,31 +44,42 @@ class Publication(NamedTuple):
     context: BatchContext
 
 
-class Entry(NamedTuple):
-    """One waiting log, or a publication."""
+class WaitingLog(NamedTuple):
+    """One ``Log`` or ``Publication`` that waits, with its step and its batch."""
 
     step: Step
     log: Any
     context: BatchContext
 
 
-def folded(entries: List[Entry], is_training: bool) -> List[Entry]:
-    """Of each name's logs only the last is shown as a step's value, so the others count only for the epoch's."""
+def folded(entries: List[WaitingLog], is_training: bool) -> List[WaitingLog]:
+    """Returns fewer entries that leave Lightning with the same values.
+
+    Of the logs with one name, only the last is shown as a step's value. The others count only for the epoch's value, so
+    one log of their reduction can take their place.
+    """
     if len(entries) <= 2 or any(isinstance(entry.log, Publication) for entry in entries):
         return entries
-    first = [entry for entry in entries if entry.context.is_first]  # they reset what the last epoch has left
-    by_name: Dict[Hashable, List[Entry]] = {}
+    first = [entry for entry in entries if entry.context.is_first]  # these logs reset what the last epoch has left
+    by_name: Dict[Hashable, List[WaitingLog]] = {}
     for entry in entries[len(first) :]:
         by_name.setdefault((entry.log.hook, entry.log.name, entry.context.dataloader_idx), []).append(entry)
     return [*first, *(each for group in by_name.values() for each in _folded_group(group, is_training))]
 
 
-def _folded_group(group: List[Entry], is_training: bool) -> List[Entry]:
+def _folded_group(group: List[WaitingLog], is_training: bool) -> List[WaitingLog]:
+    """Returns the last of one name's logs, after a summary of the earlier ones if the epoch's value needs it.
+
+    A group that cannot be folded is returned as it is.
+    """
     *earlier, last = group
-    options, log = _without_size(last.log.options), last.log
+    log = last.log
+    options = _without_size(log.options)
     if len(earlier) < 2 or any(each.log is not log and _without_size(each.log.options) != options for each in earlier):
         return group
-    is_for_epoch = not is_training if options.get("on_epoch") is None else options["on_epoch"]
+    is_for_epoch = options.get("on_epoch")
+    if is_for_epoch is None:
+        is_for_epoch = not is_training
     if not is_for_epoch or all(each.log.value is log.value and isinstance(log.value, Metric) for each in earlier):
         return [last]
     reduction = _REDUCTIONS.get(options.get("reduce_fx", "mean"))
@@ -91,12 +106,16 @@ def _read(step: Step, value: Any) -> Any:
     return step.known[value] if value in step.known else step.read(value)
 
 
-def _batch_sizes(entries: List[Entry]) -> List[float]:
-    found: Dict[int, int] = {}  # repeated steps have one outline of a batch
+def _batch_sizes(entries: List[WaitingLog]) -> List[float]:
+    """Returns the weight of each log in a mean: its ``batch_size``, or else the size that Lightning would guess."""
+    found: Dict[int, int] = {}  # by the batch's identity, since repeated steps share one outline of a batch
     sizes: List[float] = []
     for step, log, context in entries:
         size = log.options.get("batch_size")
-        if size is None and id(context.batch) not in found:
+        if size is not None:
+            sizes.append(float(_read(step, size)))
+            continue
+        if id(context.batch) not in found:
             found[id(context.batch)] = 1 if context.batch is None else extract_batch_size(context.batch)
-        sizes.append(found[id(context.batch)] if size is None else float(_read(step, size)))
+        sizes.append(found[id(context.batch)])
     return sizes

@@ -1,4 +1,4 @@
-"""``self.log`` in steps and in the hooks between them. It waits for the device, so that they need not."""
+"""Makes ``self.log`` wait for the device, so that the steps and the hooks between them need not wait."""
 
 import numbers
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -18,7 +18,7 @@ from ..tape.recorder import active, forbid_replay
 from ..tape.stand_ins import StandIn
 from ..tape.step import Log, Step
 from . import internals
-from .log_folding import BatchContext, Entry, Publication, folded
+from .log_folding import BatchContext, Publication, WaitingLog, folded
 from .stages import Stages
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ _RUNNING: Dict[int, "Logging"] = {}  # by the identity of a Trainer
 class Logging:
     """Keeps each call of ``log`` with its step, and gives it to Lightning once the step has its values.
 
-    Whoever reads the Trainer's metrics before that gets the waiting logs first, which is a read like ``.item()``. Only
-    the progress bar is content with what is there.
+    A run has one. Whoever reads the Trainer's metrics before the device has run gets the waiting logs first, which is a
+    read like ``.item()``. Only the progress bar is content with the values that are there.
     """
 
     def __init__(self, trainer: "Trainer", stages: Stages) -> None:
@@ -43,11 +43,12 @@ class Logging:
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
+        """Makes logs wait for the length of the block, and lets the Trainer's metrics fetch them."""
         trainer = self._trainer
         with ExitStack() as stack:
             _RUNNING[id(trainer)] = self
             stack.callback(_RUNNING.pop, id(trainer))
-            stack.enter_context(wrapped(core.LightningModule, "log", _deferring))
+            stack.enter_context(wrapped(core.LightningModule, "log", _wrap_log))
             for name in _METRICS:
                 stack.enter_context(wrapped(type(trainer), name, _with_waiting_logs))
             for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -59,24 +60,33 @@ class Logging:
             yield
 
     def _as_far_as_known(self, get_metrics: Callable, *args: Any) -> Any:
+        """Returns the progress bar's metrics without fetching the waiting logs."""
         with shadowed(self, _is_showing=True):
             return get_metrics(*args)
 
     # Taking logs
 
     def defer(self, name: str, value: Any, options: Dict[str, Any]) -> bool:
-        """Tells whether the call waits. If not, Lightning takes it at once."""
+        """Keeps a call of ``log`` with its step if it can wait, and tells whether it has done so.
+
+        If not, the caller has to give the call to Lightning at once.
+        """
         recorder, queue = active(), self._stages.current_queue()
         self.has_step_values |= bool(options.get("on_step")) and not self._trainer.training
-        tape: Any = recorder or (None if queue is None or self._is_showing else queue.epilogue())
+        tape: Any = recorder
+        if tape is None and queue is not None and not self._is_showing:
+            tape = queue.epilogue()
         if tape is None or self._trainer.predicting:
             return False
         _check(name, value)
-        hook, step_value = internals.running_hook(self._module), None
+        hook = internals.running_hook(self._module)
         if recorder is None and not internals.is_between_batches(self._trainer):
             self.show_waiting()
             return False
-        is_for_step = self._trainer.training if options.get("on_step") is None else options["on_step"]
+        is_for_step = options.get("on_step")
+        if is_for_step is None:
+            is_for_step = self._trainer.training
+        step_value = None
         if isinstance(value, Metric) and is_for_step:
             step_value = internals.step_value(value)
         context = None if recorder is not None else BatchContext.current(self._trainer)
@@ -88,7 +98,7 @@ class Logging:
         return True
 
     def _publish(self, stock: Callable[[int], None], step: int) -> None:
-        """An evaluation sends the loggers each batch's values, which have to be there first."""
+        """Sends the loggers an evaluation batch's values, or puts that off until the batch's logs have been shown."""
         queue = self._stages.current_queue()
         if self.has_step_values and queue is not None and queue.backlog.steps:
             queue.backlog.steps[-1].logs.append(Publication(partial(stock, step), BatchContext.current(self._trainer)))
@@ -98,10 +108,13 @@ class Logging:
     # Giving them to Lightning
 
     def show_waiting(self) -> None:
+        """Gives Lightning all logs that still wait, which reads any value that the device has yet to compute."""
         queue = self._stages.current_queue()
         if queue is None or self._is_showing or queue.backlog.is_calling:
             return
-        steps = [*queue.backlog.steps, *filter(None, [queue.backlog.running])]
+        steps = list(queue.backlog.steps)
+        if queue.backlog.running is not None:
+            steps.append(queue.backlog.running)
         waiting = (log for step in steps for log in step.logs[step.shown_logs :])
         lockstep = self._stages.lockstep if self._trainer.training else None
         if lockstep is not None and any(log.options.get("sync_dist") for log in waiting):
@@ -110,16 +123,20 @@ class Logging:
 
     @in_plain_torch
     def show(self, steps: List[Step]) -> None:
+        """Gives Lightning those logs of these steps that it has not been given yet."""
         entries = []
         for step in steps:
-            entries += [Entry(step, log, log.context or step.context) for log in step.logs[step.shown_logs :]]
+            entries += [WaitingLog(step, log, log.context or step.context) for log in step.logs[step.shown_logs :]]
             step.shown_logs = len(step.logs)
         if not entries:
             return
         with shadowed(self, _is_showing=True):
             for step, log, context in folded(entries, is_training=self._trainer.training):
                 with context.restored(self._trainer):
-                    log.publish() if isinstance(log, Publication) else self._log_now(step, log)
+                    if isinstance(log, Publication):
+                        log.publish()
+                    else:
+                        self._log_now(step, log)
 
     def _log_now(self, step: Step, log: Log) -> None:
         value, step_value, options = substitute((log.value, log.step_value, log.options), Value, step.in_full_precision)
@@ -137,7 +154,10 @@ class Logging:
 
 
 def _check(name: str, value: Any) -> None:
-    """Lightning's own checks would come too late to name the line."""
+    """Raises an error for a value that cannot be logged.
+
+    Lightning's own checks would come too late to name the line.
+    """
     if not isinstance(value, (Tensor, numbers.Number, Metric)):
         raise ValueError(f"`self.log({name}, ...)` was called, but `{type(value).__name__}` values cannot be logged")
     if isinstance(value, Tensor) and value.numel() != 1:
@@ -147,22 +167,26 @@ def _check(name: str, value: Any) -> None:
         )
 
 
-def _deferring(stock: Callable) -> Callable:
+def _wrap_log(stock: Callable) -> Callable:
+    """Returns a ``LightningModule.log`` that lets the call wait if the module's Trainer is in a run on IPUs."""
+
     @wraps(stock)
     @trusted
     def log(module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
         logging: Optional[Logging] = _RUNNING.get(id(internals.attached_trainer(module)))
-        is_plain_call = len(args) <= len(_LOG_ARGUMENTS)
-        if logging is None or not (
-            is_plain_call and logging.defer(name, value, {**dict(zip(_LOG_ARGUMENTS, args)), **options})
-        ):
-            forbid_replay("it logs in a way that cannot wait for the device")
-            stock(module, name, value, *args, **options)
+        if logging is not None and len(args) <= len(_LOG_ARGUMENTS):
+            all_options = {**dict(zip(_LOG_ARGUMENTS, args)), **options}
+            if logging.defer(name, value, all_options):
+                return
+        forbid_replay("it logs in a way that cannot wait for the device")
+        stock(module, name, value, *args, **options)
 
     return log
 
 
 def _with_waiting_logs(stock: Any) -> property:
+    """Returns a property like the Trainer's ``stock`` one, which first gives Lightning the waiting logs."""
+
     def metrics(trainer: "Trainer") -> Any:
         if id(trainer) in _RUNNING:
             _RUNNING[id(trainer)].show_waiting()

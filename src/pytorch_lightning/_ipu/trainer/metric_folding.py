@@ -20,7 +20,8 @@ _GUESS_LOGITS = {
     "BinaryConfusionMatrix", "BinaryPrecisionRecallCurve", "BinaryStatScores", "MulticlassPrecisionRecallCurve",
     "MultilabelConfusionMatrix", "MultilabelPrecisionRecallCurve", "MultilabelStatScores",
 }  # fmt: skip
-_MOST_BATCHES, _MOST_ELEMENTS = 64, 2**15  # the latter of one batch: a larger one gains nothing
+_MOST_BATCHES = 64
+_MOST_ELEMENTS = 2**15  # of one argument in one batch, since a larger one gains nothing
 
 
 def _members(metric: Any) -> List[Metric]:
@@ -28,7 +29,10 @@ def _members(metric: Any) -> List[Metric]:
 
 
 def _updating_class(metric: Metric) -> Optional[str]:
-    """Names the class of torchmetrics whose ``update`` it has, unless somebody else has a part in its calls."""
+    """Returns the name of the torchmetrics class whose ``update`` the metric has.
+
+    Returns ``None`` if the user has replaced ``update`` or ``forward``, or if the processes synchronize at each step.
+    """
     kind = type(metric)
     is_stock = kind.update.__module__.startswith("torchmetrics.") and kind.forward is Metric.forward
     is_own_update = getattr(vars(metric).get("update"), "__qualname__", None) == kind.update.__qualname__
@@ -37,7 +41,10 @@ def _updating_class(metric: Metric) -> Optional[str]:
 
 
 def can_fold(metric: Any, args: Arguments, kwargs: Keywords) -> bool:
-    """Tells whether its calls with such arguments may be put together. They hold values in place of tensors."""
+    """Tells whether the metric's calls with such arguments may be put together into one.
+
+    The arguments hold a ``Value`` in place of each tensor.
+    """
     if isinstance(metric, MetricCollection) and type(metric) is not MetricCollection:
         return False
     shapes = [torch.Size(value.form.shape) for value in find((args, kwargs), Value)]
@@ -57,18 +64,24 @@ def _is_foldable(metric: Metric) -> bool:
 
 
 class WaitingUpdates:
-    """Holds the arguments of one metric's updates, until there are many or somebody needs its state."""
+    """Holds the arguments of one metric's calls, until there are many or somebody needs the metric's state.
+
+    It takes only calls for which :func:`can_fold` holds. All calls that wait together have arguments of one kind.
+    """
 
     def __init__(self, metric: Any) -> None:
         self.metric = metric
         self._guesses_logits = any(_updating_class(each) in _GUESS_LOGITS for each in _members(metric))
         self._calls: List[Tuple[Arguments, Keywords]] = []
         self._method = "update"
-        self._kind: Any = None  # what all of them have in common
+        self._kind: Any = None  # the description of the arguments, which all waiting calls have in common
         self._may_form_groups = isinstance(metric, MetricCollection)
 
     def add(self, method: str, args: Arguments, kwargs: Keywords) -> None:
-        """``method`` is ``"forward"`` or ``"update"``."""
+        """Keeps a call of ``method``, which is ``"forward"`` or ``"update"``.
+
+        Earlier calls of another kind are made first.
+        """
         kind = map_tensors((args, kwargs), self._describe)
         if (method, kind) != (self._method, self._kind) or len(self._calls) >= _MOST_BATCHES:
             self.flush()
@@ -80,17 +93,25 @@ class WaitingUpdates:
             self.flush()
 
     def _describe(self, tensor: Tensor) -> Any:
+        """Returns what the tensors of two calls must have in common in order to be joined."""
         looks_like_logits = self._guesses_logits and tensor.is_floating_point() and not _is_in_unit_range(tensor)
         return tensor.dtype, tensor.dim(), tensor.shape[1:], looks_like_logits
 
     def flush(self) -> None:
+        """Gives the metric all waiting calls as one, and corrects its count of updates."""
         calls, self._calls = self._calls, []
         if not calls:
             return
         columns = iter(zip(*map(tensors_in, calls)))
-        args, kwargs = map_tensors(calls[0], lambda first: (torch.cat if first.dim() else torch.stack)(next(columns)))
+
+        def joined(first: Tensor) -> Tensor:
+            column = next(columns)
+            return torch.cat(column) if first.dim() else torch.stack(column)
+
+        args, kwargs = map_tensors(calls[0], joined)
         members = _members(self.metric)
-        if self._method == "forward" and isinstance(self.metric, MetricCollection):  # unlike `update`, it groups none
+        if self._method == "forward" and isinstance(self.metric, MetricCollection):
+            # A collection's `update` would let members share their state, which its `forward` does not.
             step_values = list(map(internals.step_value, members))
             self.metric.forward(*args, **kwargs)
             for member, value in zip(members, step_values):

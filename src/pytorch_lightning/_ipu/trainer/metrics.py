@@ -1,4 +1,8 @@
-"""torchmetrics objects in a step. Their updates wait for the device, until somebody looks at their state."""
+"""Lets a step call torchmetrics objects. Their updates wait for the device, until somebody looks at their state.
+
+A call of a metric waits twice. First it is an ``Effect`` of its step, until the device has computed the arguments. Then
+it may wait in ``WaitingUpdates``, to be made together with the calls of later batches.
+"""
 
 import copy
 import warnings
@@ -30,27 +34,29 @@ if TYPE_CHECKING:
 _DEFERRED = ("forward", "update", "reset")
 _USE_STATE = {*_DEFERRED, "__reduce_ex__", "compute", "metric_state", "state_dict"}
 _DRAWS = {"bernoulli", "multinomial", "rand", "rand_like", "randint", "randn", "randn_like", "random", "randperm"}
-_KEEPERS: Dict[int, "Metrics"] = {}  # by the identity of a metric
+_FOLLOWERS: Dict[int, "Metrics"] = {}  # by the identity of a metric
 
 
-def _watching(stock: Callable) -> Callable:
+def _wrap_getattribute(stock: Callable) -> Callable:
+    """Returns a ``__getattribute__`` that tells a metric's follower of each use of the metric's state."""
+
     @transparent
     def attribute(metric: Any, name: str) -> Any:
-        keeper = _KEEPERS.get(id(metric))
-        if keeper is None or not (name in _USE_STATE or internals.is_state(name, stock(metric, "__dict__"))):
+        follower = _FOLLOWERS.get(id(metric))
+        if follower is None or not (name in _USE_STATE or internals.is_state(name, stock(metric, "__dict__"))):
             return stock(metric, name)
-        return keeper.attribute(metric, name, partial(stock, metric, name))
+        return follower.attribute(metric, name, partial(stock, metric, name))
 
     return attribute
 
 
-def _setting(stock: Callable) -> Callable:
-    """The calls that wait were made with the old setting."""
+def _wrap_setattr(stock: Callable) -> Callable:
+    """Returns a ``__setattr__`` that first makes a metric's waiting calls, since they need the old setting."""
 
     def set_attribute(metric: Any, name: str, value: Any) -> None:
-        keeper = _KEEPERS.get(id(metric))
-        if keeper is not None and not name.startswith("_") and name != "training":
-            keeper.before_change(metric)
+        follower = _FOLLOWERS.get(id(metric))
+        if follower is not None and not name.startswith("_") and name != "training":
+            follower.before_change(metric)
         stock(metric, name, value)
 
     return set_attribute
@@ -58,44 +64,59 @@ def _setting(stock: Callable) -> Callable:
 
 @lru_cache(maxsize=None)
 def _may_draw(kind: Any) -> bool:
-    """One that does must not wait, or it would take other numbers than on the CPU."""
+    """Tells whether the ``update`` of a class of metric may draw random numbers.
+
+    Such an update must not wait, or it would take other numbers than on the CPU.
+    """
     return hook_scan.mentions(_DRAWS, kind.update, [kind])
 
 
-def _hashing(stock: Callable) -> Callable:
-    """Any walk over the modules hashes a metric's state, and has no need of the latest."""
+def _wrap_hash(stock: Callable) -> Callable:
+    """Returns a ``__hash__`` that leaves a metric's waiting calls alone.
+
+    Any walk over the modules hashes each metric's state, and has no need of the latest state.
+    """
 
     def hashed(metric: Any) -> int:
-        keeper = _KEEPERS.get(id(metric))
-        return stock(metric) if keeper is None else keeper.at_once(stock, metric)
+        follower = _FOLLOWERS.get(id(metric))
+        return stock(metric) if follower is None else follower.at_once(stock, metric)
 
     return hashed
 
 
 class Metrics:
-    """Follows the metrics of the module and of its callbacks, for one run."""
+    """Follows the metrics of the module and of its callbacks, and makes their calls wait for the device.
+
+    A run has one. Whoever reads or changes a metric's state gets all waiting calls made first, in their order. The
+    *parts* of a metric are the identities of its ``modules()``: itself, and the members of a collection.
+    """
 
     def __init__(self, trainer: "Trainer", stages: Stages) -> None:
         self._trainer, self._stages = trainer, stages
-        self._known: Dict[int, Any] = {}
-        self._awaited: Dict[int, Step] = {}  # for each metric, the last step with a call of it
-        self._examples: Dict[Hashable, Any] = {}
-        self._waiting: Dict[int, WaitingUpdates] = {}  # for each metric, and for each of its parts
+        self._known: Dict[int, Any] = {}  # the followed metrics, by their identity
+        self._awaited: Dict[int, Step] = {}  # for each part, the last step in which a call of it waits
+        self._examples: Dict[Hashable, Any] = {}  # results of `forward`, by the metric and the forms of its arguments
+        self._waiting: Dict[int, WaitingUpdates] = {}  # for each part, the updates that are being put together
         self._duplicates: Dict[int, Any] = {}
-        self._is_inside = False  # of a call, whose own calls are part of it
+        self._is_inside = False  # set within `at_once`
 
     @contextmanager
     def watched(self) -> Iterator[None]:
+        """Wraps the attribute access of all metrics for the length of the block.
+
+        Waiting updates are made at its end.
+        """
         with ExitStack() as stack:
             stack.callback(self._follow, {})
             self.follow_module()
             for kind in (Metric, MetricCollection):
-                stack.enter_context(wrapped(kind, "__getattribute__", _watching))
-            stack.enter_context(wrapped(Metric, "__setattr__", _setting))
-            stack.enter_context(wrapped(Metric, "__hash__", _hashing))
+                stack.enter_context(wrapped(kind, "__getattribute__", _wrap_getattribute))
+            stack.enter_context(wrapped(Metric, "__setattr__", _wrap_setattr))
+            stack.enter_context(wrapped(Metric, "__hash__", _wrap_hash))
             yield
 
     def follow_module(self) -> None:
+        """Follows the metrics that the module and the callbacks hold now, in place of those followed so far."""
         owners = [self._trainer.lightning_module, *hook_scan.held(self._trainer, (Metric, MetricCollection))]
         found = (each for owner in owners for each in owner.modules())
         self._follow({id(each): each for each in found if isinstance(each, (Metric, MetricCollection))})
@@ -106,12 +127,18 @@ class Metrics:
                 self._flush(identity)
         finally:
             for identity in self._known:
-                _KEEPERS.pop(identity, None)
-            self._known, self._duplicates = metrics, {}
-            _KEEPERS.update(dict.fromkeys(metrics, self))
+                _FOLLOWERS.pop(identity, None)
+            self._known = metrics
+            self._duplicates = {}
+            _FOLLOWERS.update(dict.fromkeys(metrics, self))
 
     @trusted
     def attribute(self, metric: Any, name: str, look_up: Callable[[], Any]) -> Any:
+        """Returns an attribute that concerns a metric's state. ``look_up`` gives the attribute as it really is.
+
+        ``forward``, ``update`` and ``reset`` are returned in a form that waits. For any other, the state is first
+        brought up to date.
+        """
         if self._is_inside:
             return look_up()
         if name in _DEFERRED:
@@ -120,11 +147,13 @@ class Metrics:
         return partial(self.at_once, look_up()) if name == "compute" else look_up()
 
     def before_change(self, metric: Any) -> None:
+        """Makes the waiting calls of a metric whose settings are about to change."""
         if not self._is_inside:
             self._catch_up(metric)
             self._duplicates.clear()
 
     def _catch_up(self, metric: Any) -> None:
+        """Makes all waiting calls of the metric. If they still wait for the device, that is a read."""
         forbid_replay("it uses the state of a metric")
         parts = list(map(id, metric.modules()))  # the members of a collection may have had calls of their own
         for step in [self._awaited.pop(part) for part in parts if part in self._awaited]:
@@ -134,17 +163,23 @@ class Metrics:
 
     @in_plain_torch
     def _flush(self, identity: int) -> None:
+        """Makes the updates that were put together for the metric with this identity."""
         waiting = self._waiting.get(identity)
         if waiting is not None:
             self._waiting = {key: each for key, each in self._waiting.items() if each is not waiting}
             self.at_once(waiting.flush)
 
     def at_once(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Calls ``method`` so that whatever it does with metrics neither waits nor sets off waiting calls."""
         with shadowed(self, _is_inside=True):
             return method(*args, **kwargs)
 
     @trusted
     def _call(self, metric: Any, name: str, method: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Takes a call of ``forward``, ``update`` or ``reset``, and adds it to the step if it can wait.
+
+        A ``forward`` that waits returns stand-ins.
+        """
         recorder, queue = active(), self._stages.current_queue()
         tape: Any = recorder or (queue and queue.epilogue())
         if id(metric) not in self._known or self._is_inside:  # somebody has kept the method
@@ -175,7 +210,7 @@ class Metrics:
         return result
 
     def note_call(self, step: Step, parts: List[int]) -> None:
-        """A call of a metric with these parts waits in this step."""
+        """Notes that a call of the metric with these parts waits in this step."""
         for identity in parts:
             earlier = self._awaited.get(identity, step)
             if earlier.supplier is not step.supplier:  # the two stages' calls have to keep their order
@@ -183,11 +218,13 @@ class Metrics:
             self._awaited[identity] = step
 
     def run_now(self, method: Callable, parts: List[int], args: Arguments, kwargs: Keywords) -> Any:
+        """Makes a call of the metric with these parts, after the updates that were put together before it."""
         for identity in parts:
             self._flush(identity)
         return self.at_once(method, *args, **kwargs)
 
     def update_later(self, metric: Any, name: str, parts: List[int], args: Arguments, kwargs: Keywords) -> None:
+        """Keeps a call whose arguments are now known, in order to make it together with later ones."""
         waiting = self._waiting.get(parts[0])
         if waiting is None or waiting.metric is not metric:
             for identity in parts:
@@ -203,6 +240,7 @@ class Metrics:
         return self._duplicates[id(metric)]
 
     def _example(self, metric: Any, step: Step, arguments: Any) -> Any:
+        """Returns a result with the structure, shapes and types that ``forward`` gives for such arguments."""
         key = id(metric), torch.is_grad_enabled(), *(value.form for value in find(arguments, Value))
         if key not in self._examples:
             duplicate = self.at_once(_copy_of, metric)
@@ -211,49 +249,66 @@ class Metrics:
 
 
 class _MetricCall:
-    """One call of a metric in a step. Each replay of the step has the same."""
+    """One call of a metric that waits in a step, as the functions of an ``Effect``.
+
+    All replays of the step share one instance, so it holds nothing that belongs to a single batch.
+    """
 
     def __init__(
-        self, keeper: Metrics, metric: Any, name: str, method: Callable, parts: List[int], folds: bool, example: Any
+        self, follower: Metrics, metric: Any, name: str, method: Callable, parts: List[int], folds: bool, example: Any
     ) -> None:
-        """``example`` is like its result. If it ``folds``, that result is computed only if somebody needs it."""
-        self._keeper, self._metric, self._method, self._parts = keeper, metric, method, parts
-        self._name, self._folds, self._example = name, folds, example
+        """Describes the call. ``example`` is like its result, or ``None`` unless it is a ``forward``.
+
+        If the call ``folds``, it is made together with others, and its own result is computed only if somebody needs
+        that.
+        """
+        self._follower = follower
+        self._metric = metric
+        self._name = name
+        self._method = method
+        self._parts = parts
+        self._folds = folds
+        self._example = example
 
     def announce(self, step: Step, effect: Effect) -> None:
-        self._keeper.note_call(step, self._parts)
+        """Tells the follower that the call waits in ``step``, and tells the step how to get the call's results."""
+        self._follower.note_call(step, self._parts)
         if effect.results:
             step.carried.update(effect.results)
-            duplicate = self._keeper.duplicate_of(self._metric) if self._folds else None
-            find = step.run_effects if duplicate is None else partial(_find_results, duplicate, step, effect)
-            step.promised.update(dict.fromkeys(effect.results, find))
+            compute: Callable = step.run_effects
+            if self._folds:
+                compute = partial(_find_results, self._follower.duplicate_of(self._metric), step, effect)
+            step.promised.update(dict.fromkeys(effect.results, compute))
             values = iter(effect.results)
             _set_step_values(self._metric, map_tensors(self._example, lambda _: Epilogue(step).stand_in(next(values))))
 
     def run(self, *args: Any, **kwargs: Any) -> List[Tensor]:
+        """Makes or keeps the call, now that its arguments are known. Returns the result's tensors if it has made it."""
         if not self._folds:
-            return tensors_in(self._keeper.run_now(self._method, self._parts, args, kwargs))
-        self._keeper.update_later(self._metric, self._name, self._parts, args, kwargs)
+            return tensors_in(self._follower.run_now(self._method, self._parts, args, kwargs))
+        self._follower.update_later(self._metric, self._name, self._parts, args, kwargs)
         return []
 
 
 @in_plain_torch
 def _find_results(duplicate: Any, step: Step, effect: Effect) -> None:
+    """Computes the result of one folded ``forward`` on a duplicate of the metric, and gives it to the step."""
     args, kwargs = substitute(effect.arguments, Value, step.in_full_precision)
     duplicate.reset()
     step.known.update(zip(effect.results, tensors_in(duplicate(*args, **kwargs))))
 
 
 def _set_step_values(metric: Any, result: Any) -> None:
-    members: Dict[Any, Metric] = {None: metric}
+    """Stores the result of a ``forward`` where Lightning looks for it when it logs the metric for a step."""
     if isinstance(metric, MetricCollection):
-        members = dict(zip(metric.keys(), metric.values(copy_state=False)))
-    for key, member in members.items():
-        internals.set_step_value(member, result if member is metric else result.get(key))
+        for key, member in zip(metric.keys(), metric.values(copy_state=False)):
+            internals.set_step_value(member, result.get(key))
+    else:
+        internals.set_step_value(metric, result)
 
 
 def _copy_of(metric: Any) -> Any:
-    """Its state may have a history, or await the device."""
+    """Returns a deep copy of a metric, even if its state has a history or awaits the device."""
     with plain_torch(), without_subclasses():
         held = tensors_in([vars(each) for each in metric.modules()])
         plain = {id(each): each.detach().clone() for each in held if type(each) is not nn.Parameter}
@@ -263,20 +318,25 @@ def _copy_of(metric: Any) -> Any:
 def _promised_result(
     tape: Union[Recorder, Epilogue], step: Step, metric: Any, example: Any, results: List[Value]
 ) -> Any:
+    """Returns ``example`` with a new stand-in in place of each tensor, and appends their values to ``results``."""
     maker = tape.tracker if isinstance(tape, Recorder) else tape
 
     def promised(tensor: Tensor) -> Tensor:
         results.append(maker.promise(Form.of(tensor), step.run_effects))
         made = maker.stand_in(results[-1])
-        is_dead_end = tensor.requires_grad and isinstance(tape, Recorder)
-        return tape.autograd.dead_end(made, type(metric).__name__) if is_dead_end else made  # type: ignore[union-attr]
+        if tensor.requires_grad and isinstance(tape, Recorder):
+            return tape.autograd.dead_end(made, type(metric).__name__)
+        return made
 
     with Recorder.paused():
         return map_tensors(example, promised)
 
 
 def _example_result(duplicate: Any, step: Step, arguments: Any) -> Any:
-    """What its ``forward`` returns for such arguments."""
+    """Returns what the duplicate's ``forward`` gives for arguments of these forms.
+
+    Zeros take the place of the values that are not known yet. Only if the metric refuses them are the real values read.
+    """
 
     def example(value: Value, is_real: bool) -> Tensor:
         dtype = torch.float if value.form.dtype == torch.half else value.form.dtype
