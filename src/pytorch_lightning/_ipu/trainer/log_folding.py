@@ -92,7 +92,10 @@ def _folded_group(group: List[WaitingLog], is_training: bool) -> List[WaitingLog
         return group
     total = (column * sizes).sum() / sizes.sum() if reduction == "mean" else getattr(column, reduction)()
     dtype = torch.double if getattr(values[0], "dtype", None) == torch.double else torch.get_default_dtype()
-    summary: Log = log._replace(value=total.to(dtype), options={**options, "batch_size": sizes.sum().item()})
+    size = sizes.sum().item()
+    if size == int(size):  # Lightning's count takes the size's type, which has to be the same in all processes
+        size = int(size)
+    summary: Log = log._replace(value=total.to(dtype), options={**options, "batch_size": size})
     return [last._replace(log=summary), last]
 
 
