@@ -10,6 +10,7 @@ from ..base.errors import refusal
 from ..base.interrupts import signals_held, uninterrupted
 from ..base.private import without_subclasses
 from ..base.tensors import is_same
+from ..lowering.probing import can_lower
 from ..replay.replayer import Replayer
 from ..replay.word import Word
 from ..tape.epilogue import Epilogue
@@ -42,9 +43,12 @@ class StepQueue:
         self.caller, self.recorder, self.packing, self.reader = caller, recorder, packing, reader
         self.backlog, self.weights = caller.backlog, caller.weights
         self.staging = recorder.tracker.inputs.staging = caller.staging
+        recorder.trains, recorder.tails.can_lower = packing.trains, can_lower
         self.replayer = Replayer(recorder, caller.weights, word)
         self.repeater = Repeater(caller, self.replayer, self.staging)
         self.uses_weights_on_host = False  #: whether the host has computed with a parameter
+        self.steered_calls = 0  #: before how many training calls in a row a read has needed the weights
+        self._call_of_last_read = -1
         self._generation = 0
         self._shown: Optional[Dict[str, Tensor]] = None  # the buffers that hooks have been shown since the last step
 
@@ -94,6 +98,8 @@ class StepQueue:
             tracker.follow_weights()
         tracker.begin(step, halved, self.packing.keeps_buffers)
         self.recorder.is_native = self.packing.is_native
+        self.recorder.tails.begin_step()
+        self.recorder.decoding.begin_step()
         self.reader.begin(step)
         self.backlog.running = step
 
@@ -105,15 +111,21 @@ class StepQueue:
         if writes and not self.packing.trains:
             step.effects += [Effect(self._edit_weight, ((name, value), {}), []) for name, value in writes.items()]
             step.edits_weights, writes = True, {}
+        for name in [name for name, value in writes.items() if value.node.cut is not None]:
+            writes[name] = self.recorder.tails.cross(name, writes[name])
         waiting = find([[effect.arguments for effect in step.effects], step.logs], Value)
-        wanted = [*kept, *shared, *step.reads, *waiting]
+        if self.recorder.decoding.is_on:  # no program is to give them
+            step.reads = {}
+        wanted = [*kept, *shared, *step.reads, *waiting, *step.crossings.values()]
         if loss is not None:  # for the checks against the host and against overflow
             wanted.append(loss)
         step.plan = plans.get(loss, writes, wanted, step)
         recorded = RecordedStep(step, log, plans.generation)
+        if step.crossings or self.recorder.decoding.is_on:  # a repeated step would do without either
+            self.repeater.offer = None
         self.repeater.learn(step, recorded)
         self.reader.finish(step, recorded)
-        if step.reads:
+        if step.reads or self.recorder.decoding.is_on:
             step.drop_intermediates()
         self.backlog.steps.append(step)
         if self.packing.trains and not self.weights.is_watched:
@@ -189,15 +201,32 @@ class StepQueue:
     # Values that are asked for early
 
     def supply(self, step: Step, wanted: Value) -> None:
+        decoding = self.recorder.decoding
+        if step.is_running and decoding.is_expected:
+            if not decoding.is_on and self._needs_device(step, wanted):
+                decoding.note_read(step, wanted, self.caller.cache.settings.step_name)
+            return
         if step.is_running:
             plan = self.caller.plans.get(None, {}, [wanted], step)
             if plan.leaves or wanted.form.size <= SMALL:  # else it costs as much as copying the weights
                 step.reads[wanted] = None
         if self.backlog.is_calling or not self._needs_device(step, wanted):
             return
+        copies = self.weights.copies
         self.reader.serve(step, wanted)
-        if self._needs_device(step, wanted) and (self.packing.trains or not step.is_running):
+        is_for_host = self._needs_device(step, wanted)
+        if is_for_host and (self.packing.trains or not step.is_running):
             self.packing.settle()
+        elif is_for_host:
+            decoding.note_read(step, wanted, self.caller.cache.settings.step_name)
+        if step.is_running and wanted in step.reads and (is_for_host or self.weights.copies > copies):
+            self._note_costly_read()
+
+    def _note_costly_read(self) -> None:
+        calls = self.caller.device.training_calls
+        if calls != self._call_of_last_read:
+            self.steered_calls = self.steered_calls + 1 if calls == self._call_of_last_read + 1 else 1
+            self._call_of_last_read = calls
 
     def _needs_device(self, step: Step, wanted: Value) -> bool:
         """Tells whether the value follows from a parameter, or from a buffer that the device changes."""
