@@ -110,13 +110,18 @@ FORMS = {
     "root of a count": lambda h: h / ((h > 0).sum(1, keepdim=True) + 1).sqrt(),
     "routing": lambda h: h * (lambda top: top.values * h.gather(1, top.indices))(h.topk(2)).sum(1, keepdim=True),
     "sorting": lambda h: (lambda values, order: values + order / 8)(*h.sort()),
+    "the tail of erfc": lambda h: torch.erfc(h * 3 + 4).log() / 10,
+    "scatter": lambda h: h.scatter(1, torch.tensor([[2, 0, 5]] * 4), h[:, :3].square()),
+    "scatter_add": lambda h: h.scatter_add(1, torch.tensor([[2, 2, 5]] * 4), h[:, :3].square()),
     "median": lambda h: h * (lambda values, index: values * index)(*h.median(1, keepdim=True)),
 }
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_a_form_trains_as_on_the_cpu(name):
-    fit_both(through(lambda _, hidden: FORMS[name](hidden)), lambda: loader(8))
+@pytest.mark.parametrize("whole_step", [False, True], ids=["native", "whole step"])
+def test_a_form_trains_as_on_the_cpu(name, whole_step):
+    flags = {"strategy": IPUStrategy(whole_step=whole_step)}
+    fit_both(through(lambda _, hidden: FORMS[name](hidden)), lambda: loader(8), ipu=flags)
 
 
 def test_the_index_of_a_maximum_may_be_logged():

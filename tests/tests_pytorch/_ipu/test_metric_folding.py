@@ -124,3 +124,20 @@ def test_a_logs_weight_may_be_a_fraction():
 
     cpu, ipu = fit_with_replicas(with_step(step), 2, 2, lambda: loader(64))
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+def test_a_setting_may_change_the_shape_of_a_metrics_result():
+    class Model(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.accuracy = classification.MulticlassAccuracy(2)
+
+        def on_train_epoch_start(self):
+            self.accuracy.average = "none" if self.current_epoch else "macro"
+
+        def training_step(self, batch, batch_idx):
+            self.log("size", self.accuracy(*classes(self(batch[0]), batch[1])).ge(0).sum().float())
+            return self.loss(batch)
+
+    _, ipu = fit_with_replicas(Model, 2, 2, lambda: loader(64), max_epochs=2)
+    assert ipu.callback_metrics["size"] == 2

@@ -358,7 +358,6 @@ REWRITES.update(
     addcdiv=lambda tensor, first, second, value=1: tensor + value * first / second,
     addcmul=lambda tensor, first, second, value=1: tensor + value * first * second,
     angle=lambda tensor: torch.where(tensor < 0, math.pi, real(tensor) * 0),
-    erfc=lambda tensor: 1 - tensor.erf(),
     exp2=lambda tensor: (tensor * math.log(2)).exp(),
     fmax=lambda first, second: where((first >= second) | second.isnan(), first, second),
     fmin=lambda first, second: where((first <= second) | second.isnan(), first, second),

@@ -71,6 +71,12 @@ def _scaled_erfc(tensor: Tensor) -> Tensor:
     return torch.where(tensor < 2, (near * near).exp() * (1 - near.erf()), 1 / math.sqrt(math.pi) / fraction)
 
 
+def _erfc(tensor: Tensor) -> Tensor:
+    """Returns ``1 - erf(x)``, which keeps its digits in the tail, where that difference would be zero."""
+    far = torch.where(tensor < 2, 2, tensor)
+    return torch.where(tensor < 2, 1 - tensor.erf(), _scaled_erfc(far) * (-far * far).exp())
+
+
 def _inverse_erfc(log_value: Tensor) -> Tensor:
     """Returns the ``x`` for which ``log(erfc(x))`` is ``log_value``, by Newton's method.
 
@@ -136,6 +142,7 @@ REWRITES.update(
     deg2rad=lambda tensor: real(tensor) * (math.pi / 180),
     rad2deg=lambda tensor: real(tensor) * (180 / math.pi),
     digamma=_in_float32(lambda tensor: _polygamma(0, tensor)),
+    erfc=_in_float32(_erfc),
     erfinv=_in_float32(_inverse_erf),
     lgamma=_in_float32(_log_gamma),
     polygamma=lambda order, tensor: _in_float32(lambda wide: _polygamma(order, wide))(tensor),

@@ -14,7 +14,7 @@ from ..base.private import without_subclasses
 from . import stand_ins
 from .graph import Call, Kind, Value, ancestors
 from .layouts import any_overlap, laid_out
-from .plan import Plan
+from .plan import SMALL, Plan
 from .precision import IN_FLOAT16
 from .stand_ins import Memory, StandIn
 from .widening import Widening
@@ -280,7 +280,9 @@ def run_on_host(node: Call, operands: List[Any]) -> List[Tensor]:
 
 
 def _run_on_host(node: Call, operands: List[Any]) -> List[Tensor]:
-    if not (node.needs_widening or node.is_random or node.name in IN_FLOAT16):
+    # torch 2.0 counts the elements of a float16 mean in float16.
+    is_large_half = any(value.form.dtype == torch.half and value.form.size > SMALL for value in node.operands)
+    if not (node.needs_widening or node.is_random or node.name in IN_FLOAT16 or is_large_half):
         try:
             return node.run(operands)
         except RuntimeError:

@@ -56,7 +56,7 @@ def _wrap_setattr(stock: Callable) -> Callable:
     def set_attribute(metric: Any, name: str, value: Any) -> None:
         follower = _FOLLOWERS.get(id(metric))
         if follower is not None and not name.startswith("_") and name != "training":
-            follower.before_change(metric)
+            follower.before_change(metric, is_new=vars(metric).get(name) is not value)
         stock(metric, name, value)
 
     return set_attribute
@@ -146,11 +146,16 @@ class Metrics:
         self._catch_up(metric)
         return partial(self.at_once, look_up()) if name == "compute" else look_up()
 
-    def before_change(self, metric: Any) -> None:
-        """Makes the waiting calls of a metric whose settings are about to change."""
+    def before_change(self, metric: Any, is_new: bool) -> None:
+        """Makes the waiting calls of a metric that is about to get a setting, which ``is_new`` or the same."""
         if not self._is_inside:
             self._catch_up(metric)
             self._duplicates.clear()
+        if not self._is_inside and self._examples and is_new:  # its results may have other shapes now
+            self._examples.clear()
+            for queue in self._stages.queues.values():
+                queue.replayer.forget()
+                queue.repeater.forget()
 
     def _catch_up(self, metric: Any) -> None:
         """Makes all waiting calls of the metric. If they still wait for the device, that is a read."""

@@ -114,7 +114,7 @@ class Followers:
     def _members(self, optimizer: Any) -> List[_Member]:
         """Returns the weights that have a gradient, and no state on the host other than their count of steps."""
         tracker = self._tracker
-        members = []
+        members: List[_Member] = []
         for number, group in enumerate(optimizer.param_groups):
             for weight in group["params"]:
                 name = self._weights.names.get(id(weight))
@@ -125,7 +125,8 @@ class Followers:
                     tensors = [weight, gradient, *held]
                     team = number, weight.dtype, len(held), *state, float(state.get("step", 0))
                     members.append(_Member(tensors, tuple(map(tracker.value, tensors)), state, team))
-        return members
+        is_any_listed_twice = len({id(member.tensors[0]) for member in members}) < len(members)
+        return [] if is_any_listed_twice else members
 
     def _follow(self, member: _Member, leader: _Member, formulas: Dict[int, Optional[_Formula]]) -> bool:
         """Gives a follower the update of its leader, and tells whether it has a formula for that."""
