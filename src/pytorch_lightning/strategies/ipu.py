@@ -116,6 +116,8 @@ class IPUStrategy(ParallelStrategy):
         self.poptorch_models: Dict[RunningStage, poptorch.PoplarExecutor] = {}
         #: The stage, the reason and the duration of every compile.
         self.compilations: List[Compilation] = []
+        #: What each of those programs computes, in the same order.
+        self.program_texts: List[str] = []
         self._timeout = timeout
         self._options = options.OptionsCache(self.given_options, chip)
         self._processes = Processes()
@@ -203,6 +205,10 @@ class IPUStrategy(ParallelStrategy):
     def register_strategies(cls, strategy_registry: Any) -> None:
         for name in cls.names:
             strategy_registry.register(name, cls, description=cls.__name__, override=True)
+
+    def describe_programs(self) -> str:
+        """Says for each program so far why it was compiled, what the device computes, and what the host does."""
+        return "\n\n".join(self.program_texts)
 
     # The life of a run
 

@@ -19,6 +19,7 @@ from ..update.native import NativeUpdate
 from ..update.twin import Recipe
 from . import memory, shared_executor
 from .code import Code, Slot, variants_for
+from .describing import describe
 from .device import Device
 from .layout import Execution, Layout, Planner
 from .lockstep import Lockstep
@@ -29,8 +30,7 @@ FIXED_SHAPES = (
     "Pad sequences to a few lengths with `lightning_ipu.PaddedLoader(loader)`, and graphs with"
     " `torch_geometric.transforms.Pad`."
 )
-
-
+_FIXED_PATH = "Choose with `torch.where` in place of a branch, or switch off what changes, such as LayerDrop."
 _SHAPES_BEFORE_ADVICE = 3
 
 
@@ -55,6 +55,7 @@ class StageSettings:
     compiles_only: bool
     max_compiles: int
     compilations: List[Compilation]  #: the strategy's list, which gets each compile
+    descriptions: List[str]  #: the strategy's list, which gets the text of each program
     executors: Dict[Any, Any]  #: the strategy's dictionary, which gets the executor that the stage has used last
     period: Hashable = None  #: the epoch and the loader, within which the compiles are counted
 
@@ -179,6 +180,8 @@ class ProgramCache:
         self._shapes += filter(None, shapes)
         seconds = time.perf_counter() - started
         settings.compilations.append(Compilation(settings.stage, reason, seconds))
+        title = f"`{settings.step_name}`, compiled because {reason}"
+        settings.descriptions.append(describe(title, code, (slot.plan for slot in slots)))
         rank_zero_info(f"IPU: compiled `{settings.step_name}` in {seconds:.1f} s: {reason}")
         return program
 
@@ -194,10 +197,11 @@ class ProgramCache:
         settings = self.settings
         self._compiles[settings.period] += 1
         if self._compiles[settings.period] > settings.max_compiles:
+            advice = FIXED_SHAPES if "shape" in reason else _FIXED_PATH
             raise MisconfigurationException(
                 f"`{settings.step_name}` has been compiled {settings.max_compiles} times in this epoch and needs it"
-                f" again, because {reason}. Each compile takes minutes on an IPU. {FIXED_SHAPES} Choose with"
-                " `torch.where` in place of masks and branches. Or raise `IPUStrategy(max_compiles=...)`."
+                f" again, because {reason}. Each compile takes minutes on an IPU. {advice} Or raise"
+                " `IPUStrategy(max_compiles=...)`."
             )
 
     def _advise_on_shapes(self, slots: Sequence[Slot]) -> None:
@@ -215,7 +219,7 @@ class ProgramCache:
             rank_zero_warn(
                 f"The batches for `{self.settings.step_name}` have had {len(shapes)} different shapes so far:"
                 f" {_difference(first, others) or 'they hold other tensors'}. Each takes a compile, which is"
-                f" minutes on an IPU, and the run stops after {self.settings.max_compiles}. {FIXED_SHAPES}"
+                f" minutes on an IPU, and training stops after {self.settings.max_compiles}. {FIXED_SHAPES}"
             )
 
     def _retire_for(self, new: Program) -> None:

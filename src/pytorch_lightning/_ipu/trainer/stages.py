@@ -117,5 +117,6 @@ class Stages:
             compiles_only=strategy.compile_only,
             max_compiles=strategy.max_compiles,
             compilations=strategy.compilations,
+            descriptions=strategy.program_texts,
             executors=strategy.poptorch_models,
         )
