@@ -16,6 +16,7 @@ from .dtypes import device_copy
 from .graph import Graph, Node, Value, replay
 from .half import Widening, mean_in_half
 from .host_call import HostCall, is_host_call
+from .masked_gradients import MASKS, WithMaskedGradient
 from .recorder import Recorder, call, storage_of
 from .tracer import Interceptor, plain_torch
 
@@ -87,6 +88,8 @@ class _Lowering:
             return kwargs["out"].copy_(op.overloadpacket(*args, **plain))
         if op in _MEANS and args[0].dtype == torch.half and args[0].numel() and not kwargs.get("dtype"):
             return mean_in_half(*args)
+        if op in MASKS and self._training and not kwargs:
+            return WithMaskedGradient.apply(op, *args)
         if not isinstance(op, HostCall):
             return op(*args, **kwargs)
         return _Differentiable.apply(self, op, *args) if op.backward else self.call_host(op, args)

@@ -252,3 +252,10 @@ def test_gathers_of_different_shapes_must_follow_from_each_other():
         run(lambda self, x, index: x.gather(1, index) + x[:, :2].gather(1, index))
     close(run(lambda self, x, index: x.gather(1, index) + (x * 2).gather(1, index)), [[3.0], [9.0]])
     close(run(lambda self, x, index: (x[:, :2] + x.gather(1, index)).gather(1, index)), [[2.0], [6.0]])
+
+
+@pytest.mark.parametrize("cut", [lambda x: torch.where(x > 0, x, 0), lambda x: F.hardtanh(x, 0, 9)])
+def test_an_infinite_gradient_passes_a_mask_as_nan(cut):
+    model = Step(lambda self, x: total(cut(self.w * x).sqrt()), t(4, -4))
+    train(model)(t(1, 1))
+    assert model.w.isnan().tolist() == [False, True]

@@ -1,6 +1,7 @@
 """Ordinary torch code that PopTorch alone fails on or gets wrong. A warning of the emulator's is an error here."""
 
 import logging
+import math
 
 import pytest
 import torch
@@ -117,6 +118,41 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_a_form_trains_as_on_the_cpu(name):
     fit_both(through(lambda _, hidden: FORMS[name](hidden)), lambda: loader(8))
+
+
+def without_rows(hidden, value):
+    """The first row is masked entirely, as padding is."""
+    return hidden.masked_fill((hidden.detach() < 0) | (torch.arange(4) == 0)[:, None], value)
+
+
+def masked_mean(hidden):
+    is_kept = without_rows(hidden, 0) > 0
+    return hidden + (without_rows(hidden, 0).sum(1) / is_kept.sum(1)).nan_to_num()[:, None]
+
+
+def ignored_row(hidden):
+    scores = without_rows(hidden, -math.inf)
+    labels = scores.argmax(1).masked_fill(scores.amax(1).isinf(), -100)
+    return hidden + F.cross_entropy(scores, labels)
+
+
+CUT_OFF = {
+    "root of a clamp": lambda h: h.clamp(min=0).sqrt(),
+    "root of a relu": lambda h: (2 * h.relu()).t().pow(0.5).t(),
+    "length of a masked row": lambda h: h + without_rows(h, 0).square().sum(1, keepdim=True).sqrt(),
+    "angle of a clamp": lambda h: (h * 2).clamp(-1, 1).acos(),
+    "angle of a hardtanh": lambda h: F.hardtanh(h * 2).asin(),
+    "logarithm between two masks": lambda h: without_rows(h, 0).log().masked_fill(without_rows(h, 0) == 0, 0),
+    "mean of no elements": masked_mean,
+    "softmax of a masked row": lambda h: without_rows(h, -math.inf).softmax(1).nan_to_num(),
+    "softmax of a masked column": lambda h: without_rows(h, -math.inf).t().softmax(0).t().nan_to_num(),
+    "cross entropy of an ignored row": ignored_row,
+}
+
+
+@pytest.mark.parametrize("name", CUT_OFF)
+def test_an_infinite_gradient_stops_at_a_mask(name):
+    fit_both(through(lambda _, hidden: CUT_OFF[name](hidden)), lambda: loader(8), atol=1e-4)
 
 
 def test_the_index_of_a_maximum_may_be_logged():

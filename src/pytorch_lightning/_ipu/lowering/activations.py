@@ -42,7 +42,7 @@ REWRITES.update(
 def safe_softmax(tensor: Tensor, dim: int, dtype: Optional[torch.dtype] = None) -> Tensor:
     """A row that is masked entirely gives zeros."""
     is_masked = tensor.detach().amax(dim, keepdim=True) == -math.inf
-    return torch.where(is_masked, 0, torch.where(is_masked, 0, tensor).softmax(dim, dtype))
+    return torch.where(is_masked, 0, tensor).softmax(dim, dtype) * ~is_masked
 
 
 @rewrite("gelu")

@@ -25,6 +25,7 @@ from ..base.storages import storage_id
 from ..tape.widening import run_operator
 from ..tape.windows import Window
 from . import windows
+from .cutoffs import Cutoffs
 from .terms import Term, Terms, Unsupported
 
 REWRITES: Dict[str, Callable] = {}
@@ -55,7 +56,9 @@ def emit(op: str, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype)
     with no_dispatch():
         if 0 in shape:
             return torch.empty(shape, dtype=dtype)
-        return builder.tensor(builder.terms.make(op, map_tensors(args, builder.term), shape, dtype))
+        term = builder.terms.make(op, map_tensors(args, builder.term), shape, dtype)
+        is_poparts = builder.is_training and not builder.spells_out
+        return builder.tensor(builder.cutoffs.shielded(term) if is_poparts else term)
 
 
 def has_gradient(*tensors: Any) -> bool:
@@ -71,6 +74,7 @@ class Builder(DispatchMode):
         """``is_training`` tells whether PopART will derive the gradients."""
         super().__init__()
         self.terms, self.is_training = Terms(), is_training
+        self.cutoffs = Cutoffs(self.terms)
         self.spells_out = False  #: whether to do without fused operators, since we derive the call ourselves
         self._memories: Dict[int, Tuple[Tensor, Term]] = {}
         self._decomposing: List[Any] = []

@@ -191,12 +191,16 @@ class _Lowering:
         return builder.tensor(self._gated(found))
 
     def _gated(self, term: Term) -> Term:
-        """On another path's micro-batch the gradient may be NaN, which a factor of zero would let through."""
+        """On another path's micro-batch the gradient may be NaN. PopART's ``where`` would multiply that by zero.
+
+        Picking one of two rows sends it to the detached row alone.
+        """
         if self._is_active is None or term.op != "weight" or not term.has_gradient:
             return term
-        terms = self._builder.terms
-        operands = [terms.expand(self._is_active, term.shape), term, terms.detach(term)]
-        return terms.make("where", operands, term.shape, term.dtype)
+        terms, row = self._builder.terms, (1, term.size)
+        rows = terms.cat([terms.reshape(terms.detach(term), row), terms.reshape(term, row)], 0)
+        index = terms.reshape(terms.make("cast", [self._is_active, torch.int], (), torch.int), [1])
+        return terms.reshape(terms.make("index_select", [rows, 0, index], row, term.dtype), term.shape)
 
     def _with_own_term(self, value: Value) -> Any:
         """No other call shares it, so the gradient that arrives there is this call's."""
