@@ -35,7 +35,7 @@ class Cutoffs:
         return self._shield(term) if term.has_gradient and term.op in _WITH_POLES else term
 
     def _with_shielded_softmax(self, term: Term) -> Term:
-        """A row that is masked entirely is NaN. That is harmless only if a second mask follows, so others pay nothing."""
+        """A row that is masked entirely is NaN. Only a second mask makes that harmless, so others pay nothing."""
         if term.op in ("cast", "permute", "reshape"):
             return self._like(term, [self._with_shielded_softmax(term.args[0]), *term.args[1:]])
         return self._shield(term) if term.op == "softmax" else term
