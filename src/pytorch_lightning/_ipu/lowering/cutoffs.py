@@ -21,7 +21,10 @@ _FOLLOWED = {*_MOVING, *_ELEMENTWISE, *_ALONG_DIMENSIONS, "hardtanh", "where"}
 
 
 class Cutoffs:
-    """Call it outside all modes."""
+    """Knows which elements of a term are cut off from the weights, and shields operators there.
+
+    Its methods make constants, so they have to run outside all modes.
+    """
 
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
@@ -41,6 +44,7 @@ class Cutoffs:
         return self._shield(term) if term.op == "softmax" else term
 
     def _shield(self, term: Term) -> Term:
+        """Computes the operator twice: detached for the elements that are cut off, and with a gradient for the rest."""
         mask = self._mask(term) if self._may_meet_pole(term) else None
         if mask is None:
             return term
@@ -57,6 +61,7 @@ class Cutoffs:
         return result
 
     def _may_meet_pole(self, term: Term) -> bool:
+        """Rules out the common cases that need no shield, such as ``x.clamp(min=1e-6).log()``."""
         first = term.args[0]
         if term.op == "div":
             divisor = _source(term.args[1])
@@ -69,12 +74,14 @@ class Cutoffs:
         return True
 
     def _mask(self, term: Term) -> Optional[Term]:
+        """Returns a term that holds for the elements that are cut off, or ``None`` if none are known to be."""
         for each in needed_for([term], lambda each: each in self._masks or _ends_search(each)):
             mask = self._from_operands(each)
             self._masks[each] = mask and self._terms.expand(mask, each.shape)
         return self._masks.get(term)
 
     def _from_operands(self, term: Term) -> Optional[Term]:
+        """Works out a term's mask from those of its operands, which are known already."""
         if term.op == "relu":
             return self._flags("le", term, self._number(0, term.dtype))
         if term.op == "hardtanh":
@@ -100,6 +107,7 @@ class Cutoffs:
         return self._flags("logical_or", *parts) if len(parts) == 2 else next(iter(parts), None)
 
     def _all(self, mask: Term, dims: Any) -> Term:
+        """Reduces a mask along dimensions, and keeps them."""
         dims = [dims] if isinstance(dims, int) else dims
         shape = [1 if dim in dims else size for dim, size in enumerate(mask.shape)]
         numbers = self._terms.make("cast", [mask, torch.float], mask.shape, torch.float)
@@ -116,6 +124,7 @@ class Cutoffs:
         return self._terms.constant(torch.tensor(value, dtype=dtype))
 
     def _like(self, term: Term, args: List[Any]) -> Term:
+        """Returns the same operator on other arguments."""
         return term if tuple(args) == term.args else self._terms.make(term.op, args, term.shape, term.dtype)
 
 
@@ -124,12 +133,14 @@ def _ends_search(term: Term) -> bool:
 
 
 def _source(term: Term) -> Term:
+    """Looks through casts and changes of shape."""
     while term.op in ("cast", "expand", "reshape"):
         term = term.args[0]
     return term
 
 
 def _fillers(where: Term) -> List[Term]:
+    """Returns the branches that have no gradient."""
     return [each for each in where.args[1:] if not each.has_gradient]
 
 

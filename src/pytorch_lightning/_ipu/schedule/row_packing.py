@@ -22,6 +22,7 @@ from ..tape.step import Step
 from ..update.gradients import Accumulation, Gradients
 from ..update.host_state import HostState
 from .caller import Caller
+from .crossings import fill_crossings, leaf_or_blank, weights_before_tail
 
 ONE_REPLICA = "Use one replica with a larger batch."
 
@@ -49,7 +50,8 @@ class Seat:
     def leaf(self, value: Value) -> Any:
         if value in self._numbers:
             return self._numbers[value]
-        return (self._step if value in self._step.plan.leaves else self._leader).leaf(value)
+        step = self._step if value in self._step.plan.leaves else self._leader
+        return leaf_or_blank(step, value) if step.crossings else step.leaf(value)
 
 
 class _SharedWeights:
@@ -86,7 +88,8 @@ class RowPacking:
         self.are_steps_parallel = is_manual and geometry.input_groups > 1
         self.shared_weights = _SharedWeights(caller.weights)
         self._notes: WeakKeyDictionary[Step, Notes] = WeakKeyDictionary()
-        self._local: WeakKeyDictionary[Plan, List[Node]] = WeakKeyDictionary()
+        self._keeps: WeakKeyDictionary[Plan, List[Value]] = WeakKeyDictionary()
+        self._local: WeakKeyDictionary[Plan, Dict[Value, None]] = WeakKeyDictionary()
 
     def note(self, step: Step, notes: Notes) -> None:
         self._notes[step] = notes
@@ -99,7 +102,7 @@ class RowPacking:
 
     # Rows
 
-    def _before_exchange(self, plan: Plan) -> List[Node]:
+    def _before_exchange(self, plan: Plan) -> Dict[Value, None]:
         """What the update takes from the replica itself, past the sum of the gradients."""
         if plan not in self._local:
             shared = self.shared_weights
@@ -111,33 +114,38 @@ class RowPacking:
                         f"The update itself depends on dropout, which differs in each replica. {ONE_REPLICA}",
                         node.line,
                     )
-            self._local[plan] = [node for node in nodes if node.kind in (Kind.INPUT, Kind.NUMBER)]
+            leaves = (node.results[0] for node in nodes if node.kind in (Kind.INPUT, Kind.NUMBER))
+            self._local[plan] = dict.fromkeys(leaf for leaf in leaves if leaf not in self.gradients.keeps)
         return self._local[plan]
 
     def _differing_input(self, step: Step, leader: Step) -> Optional[Node]:
-        leaves = (node.results[0] for node in self._before_exchange(leader.plan))
-        own = (leaf for leaf in leaves if leaf in step.plan.leaves and leaf not in self.gradients.keeps)
+        own = filter(step.plan.leaves.__contains__, self._before_exchange(leader.plan))
         return next((leaf.node for leaf in own if not are_equal(step.leaf(leaf), leader.leaf(leaf))), None)
 
     def _may_share_row(self, steps: Sequence[Step], leader: Step) -> bool:
         """Whether ``steps`` only add to the gradients, and ``leader`` adds in the same way."""
-        sums, shared = self._notes[leader].accumulation.sums, self.shared_weights
-        keeps = [leaf for leaf in leader.plan.leaves if leaf in self.gradients.keeps]
+        sums, keeps = self._notes[leader].accumulation.sums, self._keeps_of(leader.plan)
 
         def only_adds(step: Step) -> bool:
-            others = [(name, value) for name, value in step.plan.writes.items() if name not in sums]
-            return (
-                self._notes[step].accumulation == (sums, True)
-                and all(name not in shared and leader.plan.writes.get(name) is value for name, value in others)
-                and self._differing_input(step, leader) is None
-            )
+            if self._notes[step].accumulation != (sums, True):
+                return False
+            others = [(name, step.plan.writes[name]) for name in step.plan.writes.keys() - sums.keys()]
+            return all(
+                name not in self.shared_weights and leader.plan.writes.get(name) is value for name, value in others
+            ) and (self._differing_input(step, leader) is None)
 
         return (
             bool(sums)
             and not leader.awaits_others()
             and all(map(only_adds, steps))
-            and all(step.known.get(keep) for step in (*steps[1:], leader) for keep in keeps)
+            and all(all(map(step.known.get, keeps)) for step in (*steps[1:], leader))
         )
+
+    def _keeps_of(self, plan: Plan) -> List[Value]:
+        """Returns the plan's numbers that tell whether it adds to a gradient or replaces it."""
+        if plan not in self._keeps:
+            self._keeps[plan] = [leaf for leaf in plan.leaves if leaf in self.gradients.keeps]
+        return self._keeps[plan]
 
     def _check_parallel(self, steps: Sequence[Step]) -> None:
         for step in steps[:-1]:
@@ -176,8 +184,8 @@ class RowPacking:
             plan = self._caller.plans.get(
                 None, plan.writes, [*dict.fromkeys(v for step in row for v in step.plan.wanted)], leader
             )
-        keeps = {leaf: row[0].known[leaf] for leaf in plan.leaves if leaf in gradients.keeps} if row[1:] else {}
-        others = {leaf: step.leaf(leaf) for step in row for leaf in step.plan.leaves if leaf not in leader.plan.leaves}
+        keeps = {leaf: row[0].known[leaf] for leaf in self._keeps_of(plan)} if row[1:] else {}
+        others = {leaf: step.leaf(leaf) for step in row for leaf in step.plan.leaves.keys() - leader.plan.leaves.keys()}
         seats = [
             Seat(plan, step, leader, {**{k: v for k, v in others.items() if k not in step.plan.leaves}, **keeps}, False)
             for step in row
@@ -191,7 +199,7 @@ class RowPacking:
         start, most = self._backlog.done, self.geometry.device_iterations * self.geometry.accumulation
         while start < len(self._backlog.steps) and len(rows) < most:
             steps = self._backlog.steps[start : start + self.geometry.input_groups]
-            if rows and any(step.awaits_others() for step in steps):
+            if rows and any(step.awaits_others() or self._tail_awaits(step, rows) for step in steps):
                 break
             row = self._next_row(steps, takes_part)
             if not row:
@@ -200,11 +208,29 @@ class RowPacking:
             start += len(row)
         return rows
 
+    @staticmethod
+    def _tail_awaits(step: Step, rows: List[Sequence[Step]]) -> bool:
+        """In a call that changes nothing, it would miss what these rows write to the weights that it needs."""
+        needed = weights_before_tail(step) if step.crossings else set()
+        return bool(needed) and any(not needed.isdisjoint(row[-1].plan.writes) for row in rows)
+
+    def _fill_crossings(self, rows: List[Sequence[Step]], seats: List[Seat], program: Program) -> None:
+        size = self.geometry.input_groups
+        places = ((count * size + place, step) for count, row in enumerate(rows) for place, step in enumerate(row))
+        fill_crossings(self._caller, program, seats, {place: step for place, step in places if step.crossings})
+
+    def _superseded(self) -> List[Any]:
+        """Returns the variants that have been compiled for shapes which a tail takes now."""
+        variants = (each for program in self._cache.programs for each in program.code.variants)
+        return [each for each in variants if any(getattr(node, "is_superseded", 0) for node in ancestors(each.roots()))]
+
     def _seats_and_program(self, rows: List[Sequence[Step]]) -> Tuple[List[Seat], Optional[Program]]:
         """There is no program if the steps have got new plans."""
         seats = [seat for row in rows for seat in self._seats(row)]
         passing: Set[Plan] = {row[-1].plan for row in rows if self._notes[row[-1]].creates_state}
         self._cache.expect_once(passing)
+        if any(row[-1].crossings for row in rows) and self._cache.find(seats) is None:
+            self._cache.expect_once(self._superseded())
         return seats, self._caller.program_for(seats)
 
     def _run_rows(self, takes_part: bool) -> None:
@@ -217,6 +243,7 @@ class RowPacking:
                     seats, program = self._seats_and_program(rows)
                     if program is None:
                         continue
+                    self._fill_crossings(rows, seats, program)
                     backlog.expect(count)
                     self._caller.call(program, seats)
                 backlog.advance_to(done)
