@@ -108,7 +108,12 @@ def _positions(function: str, tensor: Tensor, start: Tensor, size: int, step: in
 
 @operator
 def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
-    return torch.index_select(tensor, dim, _positions("dynamic_slice", tensor, start, size, step))
+    positions = _positions("dynamic_slice", tensor, start, size, step)
+    if Tracer.current is not None and tensor.shape[dim] % size:
+        raise createPoptorchError(
+            f"The slice's size, {size}, must be a factor of its dimension's, {tensor.shape[dim]}."
+        )
+    return torch.index_select(tensor, dim, positions)
 
 
 @operator

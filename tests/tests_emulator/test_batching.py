@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from poptorch import MeanReductionStrategy, OutputMode, ReductionType
 from torch import nn
 
-from tests_emulator.helpers import Step, close, infer, line, options, t, total, train
+from tests_emulator.helpers import REFUSAL, Step, close, infer, line, options, t, total, train
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
@@ -152,7 +152,7 @@ def test_inference_does_not_advance_batch_norm():
 def test_batch_norm_needs_a_momentum():
     model = normalized()
     model.norm.momentum = None
-    with pytest.raises(poptorch.Error):
+    with pytest.raises(REFUSAL):
         train(model)(torch.randn(3, 2))
 
 

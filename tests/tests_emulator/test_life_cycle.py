@@ -196,6 +196,7 @@ def test_a_collected_executor_takes_its_progress_with_it():
     model.destroy()
 
 
+@pytest.mark.emulator  # PopTorch hands PopART a bare pointer, and misreads it
 def test_a_reshaped_weight_cannot_be_copied():
     model = line()
     executor = infer(model)

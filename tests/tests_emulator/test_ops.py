@@ -16,6 +16,12 @@ def within(context):
     return function
 
 
+def in_multi_conv(x):
+    """PopTorch refuses one without a convolution."""
+    with multi_conv():
+        return torch.conv1d(x[None, None], torch.ones(1, 1, 1, device=x.device)).reshape(2)
+
+
 def multi_conv():
     made = poptorch.MultiConv().availableMemoryProportions([0.5]).partialsTypes(torch.half).enableConvDithering(True)
     return made.planType(poptorch.MultiConvPlanType.Serial).perConvReservedTiles(10).cycleBackOff(0.1)
@@ -26,15 +32,14 @@ def multi_conv():
     [
         poptorch.recomputationCheckpoint,
         lambda x: poptorch.recomputationCheckpoint(x, x)[1],
-        lambda x: poptorch.recomputationCheckpoint([x])[0],
+        lambda x: poptorch.recomputationCheckpoint([x, x])[0],
         lambda x: poptorch.set_available_memory(x, 0.5),
-        lambda x: poptorch.set_overlap_for_output(x, OVERLAP),
         lambda x: poptorch.serializedMatMul(
             x[None], torch.eye(2, device=x.device), poptorch.MatMulSerializationMode.OutputChannels, 2
         )[0],
         within(poptorch.NameScope("scope")),
         within(poptorch.Attribute(key={"name": "value"})),
-        within(multi_conv()),
+        in_multi_conv,
     ],
 )
 def test_hints_change_no_value_and_no_gradient(hint):
@@ -42,6 +47,10 @@ def test_hints_change_no_value_and_no_gradient(hint):
     assert hint(t(2, 3)).tolist() == [2, 3]
     assert train(model)(t(2, 3)) == 5
     assert model.w.tolist() == [-1, -2]
+
+
+def test_an_overlapped_output_keeps_its_value():
+    assert infer(lambda x: poptorch.set_overlap_for_output(x * 2, OVERLAP))(t(2, 3)).tolist() == [4, 6]
 
 
 @pytest.mark.parametrize(
@@ -132,10 +141,12 @@ def test_dynamic_slices_start_at_a_tensor():
     def function(x, start):
         return poptorch.dynamic_slice(x, 0, start, 3, 2), poptorch.dynamic_update(x, x[:2] * 0, 0, start, 2)
 
-    executor, x = infer(function), t(1, 2, 3, 4, 5)
+    executor, x = infer(function), t(1, 2, 3, 4, 5, 6)
     executor(x, torch.tensor([0]))
     for run in (executor, function):
-        assert [result.tolist() for result in run(x, torch.tensor([2]))] == [[3, 5], [1, 2, 0, 0, 5]]
+        assert [result.tolist() for result in run(x, torch.tensor([2]))] == [[3, 5], [1, 2, 0, 0, 5, 6]]
+    with pytest.raises(poptorch.Error, match="must be a factor"):
+        infer(function)(x[:5], torch.tensor([0]))
 
 
 @pytest.mark.parametrize("print_gradient", [True, False])

@@ -3,6 +3,7 @@ import json
 import pickle
 
 import poptorch
+import poptorch.testing
 import pytest
 import torch
 from poptorch import OutputMode, ReductionType
