@@ -25,6 +25,7 @@ from ..base.storages import storage_id
 from ..tape.widening import run_operator
 from ..tape.windows import Window
 from . import windows
+from .cutoffs import Cutoffs
 from .terms import Term, Terms, Unsupported
 
 #: The rewrite for each ATen operator, by the operator's name without its overload.
@@ -62,7 +63,9 @@ def emit(op: str, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype)
     with no_dispatch():
         if 0 in shape:
             return torch.empty(shape, dtype=dtype)
-        return builder.tensor(builder.terms.make(op, map_tensors(args, builder.term), shape, dtype))
+        term = builder.terms.make(op, map_tensors(args, builder.term), shape, dtype)
+        popart_derives = builder.is_training and not builder.avoids_fused_operators
+        return builder.tensor(builder.cutoffs.shielded(term) if popart_derives else term)
 
 
 def has_gradient(*tensors: Any) -> bool:
@@ -85,6 +88,7 @@ class Builder(DispatchMode):
     def __init__(self, is_training: bool) -> None:
         super().__init__()
         self.terms = Terms()
+        self.cutoffs = Cutoffs(self.terms)
         #: Whether PopART will derive the gradients.
         self.is_training = is_training
         #: Whether rewrites have to avoid fused operators, since ``derivatives.py`` will derive the current call.
