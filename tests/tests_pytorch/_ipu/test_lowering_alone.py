@@ -25,7 +25,7 @@ def lowered(function, layer, inputs):
     tape = HostTape(layer)
     step, value = tape.record(lambda inputs: function(layer(inputs)), inputs)
     wishes = SimpleNamespace(loss=None, outputs=[value], writes={}, roots=lambda: [value])
-    return step, lower.lower(wishes, (), lower.Weights(()), fuses_norms=False)
+    return step, lower.lower(wishes, (), lower.WeightTerms(()), fuses_norms=False)
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -9,7 +9,7 @@ from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import rank_zero_warn
 from .imports import import_poptorch, largest_ipu_group
 from .options import Geometry
-from .private import forward_pre_hooks
+from .private import forward_pre_hooks, listed_blocks
 
 _PIPELINED, _PHASED = 0, 2
 # The one public trace of a `BeginBlock` is what its hook prints.
@@ -55,7 +55,7 @@ def is_pipelined(options: Any) -> bool:
 
 def lists_stages(options: Any) -> bool:
     """Tells whether the execution strategy names its blocks, so that no other can take its place."""
-    return bool(options._execution_strategy._block_map)
+    return bool(listed_blocks(options))
 
 
 def is_known_and_resident(blocks: Blocks, options: Any) -> bool:

@@ -235,3 +235,8 @@ TORCH_FUNCTIONS = [
 ]
 MODULE_STORES = "_parameters", "_buffers", "_modules"
 add_to_each = _find("torch", "_foreach_add_")
+
+
+def listed_blocks(options: Any) -> Any:
+    """Returns the blocks that PopTorch's execution strategy names, which are none unless it has explicit stages."""
+    return options._execution_strategy._block_map

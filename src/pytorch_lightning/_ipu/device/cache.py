@@ -23,7 +23,7 @@ from .describing import describe
 from .device import Device
 from .layout import Execution, Layout, Planner
 from .lockstep import Lockstep
-from .program import Program, Shell
+from .program import Program, UncompiledExecutor
 from .weights import Weights
 
 FIXED_SHAPES = (
@@ -60,7 +60,7 @@ class StageSettings:
     period: Hashable = None  #: the epoch and the loader, within which the compiles are counted
 
 
-class Needs(NamedTuple):
+class CallRequirements(NamedTuple):
     """What a training call asks of its program, besides the variants."""
 
     geometry: Geometry
@@ -99,7 +99,7 @@ class ProgramCache:
         self._input_shapes: Tuple[Hashable, Dict[Any, Any]] = None, {}
         self._has_advised = False
         self._remarks: Tuple[str, ...] = ()  # on the latest layout
-        self._prepared: Optional[Tuple[Any, Shell]] = None
+        self._prepared: Optional[Tuple[Any, UncompiledExecutor]] = None
 
     def prepare(self) -> None:
         """Lightning's hooks may look at the executor before the first batch."""
@@ -125,7 +125,9 @@ class ProgramCache:
     def use_options(self, options: Any) -> None:
         self.settings.options, self.geometry = options, Geometry.of(options)
 
-    def program_for(self, slots: Sequence[Slot], needs: Optional[Needs] = None, is_guess: bool = False) -> Program:
+    def program_for(
+        self, slots: Sequence[Slot], needs: Optional[CallRequirements] = None, is_guess: bool = False
+    ) -> Program:
         """A compile for a guess does not count towards ``max_compiles``, since a guess must never end a run."""
         program = self.find(slots, needs) or self._compile(slots, needs, is_guess)
         if program is not self.programs[0]:
@@ -134,13 +136,13 @@ class ProgramCache:
         self.settings.executors[self.settings.stage] = program.executor
         return program
 
-    def find(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
+    def find(self, slots: Sequence[Slot], needs: Optional[CallRequirements] = None) -> Optional[Program]:
         """The one with the fewest variants, since each costs the device a whole step, and then with fused norms."""
         plans = dict.fromkeys(slot.plan for slot in slots)
         found = [program for program in self.programs if self._serves(program, plans, needs)]
         return min(found, key=lambda each: (len(each.code.variants), each.code.masks_norms), default=None)
 
-    def _serves(self, program: Program, plans: Any, needs: Optional[Needs]) -> bool:
+    def _serves(self, program: Program, plans: Any, needs: Optional[CallRequirements]) -> bool:
         code = program.code
         if any(code.variant_of(plan) is None for plan in plans) or program.is_outdated(self._weights):
             return False
@@ -154,7 +156,7 @@ class ProgramCache:
             and (len(code.variants) == 1 or code.trained == set().union(*(plan.trained for plan in plans)))
         )
 
-    def _compile(self, slots: Sequence[Slot], needs: Optional[Needs], is_guess: bool) -> Program:
+    def _compile(self, slots: Sequence[Slot], needs: Optional[CallRequirements], is_guess: bool) -> Program:
         settings, recipe, started = self.settings, self._recipe, time.perf_counter()
         geometry = self.geometry if needs is None else needs.geometry
         code = self._code(slots, needs)
@@ -185,7 +187,7 @@ class ProgramCache:
         rank_zero_info(f"IPU: compiled `{settings.step_name}` in {seconds:.1f} s: {reason}")
         return program
 
-    def _code(self, slots: Sequence[Slot], needs: Optional[Needs]) -> Code:
+    def _code(self, slots: Sequence[Slot], needs: Optional[CallRequirements]) -> Code:
         if needs is None:
             return Code(variants_for(slots, []), [], is_masked=False, masks_norms=False, is_whole_step=False)
         variants = variants_for(slots, [each for program in self.programs for each in program.code.variants])
@@ -237,7 +239,7 @@ class ProgramCache:
             and not (new.code.masks_norms and any(each.statistics for each in old.code.lowered))
         )
 
-    def _reason(self, code: Code, needs: Optional[Needs], shapes: List[Dict[str, Any]]) -> str:
+    def _reason(self, code: Code, needs: Optional[CallRequirements], shapes: List[Dict[str, Any]]) -> str:
         if not self.programs:
             return "this is its first batch"
         latest = self.programs[0]
@@ -295,14 +297,14 @@ class ProgramCache:
         update = None if recipe is None else (recipe.attributes, native.loss_factor(recipe, self.settings.options))
         return os.path.join(folder, fingerprint(code.lowered, geometry, update))
 
-    def _shell(self, adjustments: _Adjustments, code: Optional[Code] = None) -> Shell:
+    def _shell(self, adjustments: _Adjustments, code: Optional[Code] = None) -> UncompiledExecutor:
         recipe, prepared, self._prepared = self._recipe, self._prepared, None
         if prepared is not None and prepared[0] == (self.settings.options, adjustments, self._optimizer):
             shell = prepared[1]
             has_all = code is None or code.weight_names <= shell.weight_names
             if has_all and (shell.generation, shell.recipe) == (self._weights.generation, recipe):
                 return shell
-        shell = Shell(self._weights, self._options(adjustments, recipe), self._optimizer, recipe, code)
+        shell = UncompiledExecutor(self._weights, self._options(adjustments, recipe), self._optimizer, recipe, code)
         if self._lockstep is not None and recipe is not None:
             shared_executor.share(shell, self._lockstep)
         return shell

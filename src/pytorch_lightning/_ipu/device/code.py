@@ -14,7 +14,7 @@ from ..lowering.interpreter import Interpreter
 from ..lowering.pointwise import with_ends_of_float16
 from ..lowering.stages import Schedule
 from ..lowering.terms import Term
-from ..tape.graph import Form, Kind, Limits, Node, Value, ancestors
+from ..tape.graph import Kind, Limits, Node, TensorMetadata, Value, ancestors
 from ..tape.plan import Plan
 from ..tape.subclasses import as_plain
 from ..update.native import mark_loss
@@ -85,7 +85,7 @@ class Code:
     ) -> None:
         """The variants of a whole step share their inputs, and all that they compute alike."""
         self.variants, self._is_masked, self.masks_norms = variants, is_masked, masks_norms or len(variants) > 1
-        self.is_whole_step, weights = is_whole_step, lower.Weights(trained)
+        self.is_whole_step, weights = is_whole_step, lower.WeightTerms(trained)
         #: For each variant that shares the program with others, whether a micro-batch is its own.
         self._gates = [Term("input", [], (), torch.bool) for _ in variants if is_masked and len(variants) > 1]
         if is_whole_step:
@@ -247,7 +247,7 @@ def _input(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
     return joined([with_ends_of_float16(as_plain(each)) for each in parts], dtype)
 
 
-def _rows_of(output: Tensor, form: Form, count: int) -> Sequence[Tensor]:
+def _rows_of(output: Tensor, form: TensorMetadata, count: int) -> Sequence[Tensor]:
     """PopTorch returns a constant only once, and its tensors have an attribute that does not pickle."""
     if output.numel() == form.size:
         return [torch.empty(form.shape, dtype=form.dtype).copy_(output.view(form.shape))] * count

@@ -159,7 +159,12 @@ class Device:
         journal, entry = self._tentative
         program = journal.program
         is_seeded_alike = self._random.next_seed(program.executor) in (None, entry.seed)
-        if update.is_unsent or update.recipe != program.recipe or self._state_watch.was_edited() or not is_seeded_alike:
+        if (
+            update.has_unsent_settings
+            or update.recipe != program.recipe
+            or self._state_watch.was_edited()
+            or not is_seeded_alike
+        ):
             return False
 
         self._tentative, self.training_calls = None, self.training_calls + 1
@@ -244,14 +249,14 @@ class Device:
         if program is not self._training or is_rescaled or self._state_watch is None or self._state_watch.was_edited():
             self._hand_over_training(program, twin, update)
         elif self._undampened and self.training_calls > self._calls_before_training:
-            self._undampened, update.is_unsent = [], True
-        if update.is_unsent:
+            self._undampened, update.has_unsent_settings = [], True
+        if update.has_unsent_settings:
             self._send_hyperparameters(program, twin, update)
 
     def _send_hyperparameters(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
         twin.follow(update.groups, self._undampened)
         program.executor.setOptimizer(twin.optimizer)
-        update.is_unsent = False
+        update.has_unsent_settings = False
 
     def _translator(self, program: Program, twin: Twin) -> StateTranslator:
         if twin.recipe.attributes.get("use_combined_accum"):  # its state has the weights in it

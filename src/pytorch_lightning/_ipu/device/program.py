@@ -29,7 +29,7 @@ class _Root(nn.Module):
         return vars(self)["tracers"][0]({**dict(self.named_parameters()), **dict(self.named_buffers())}, inputs)
 
 
-class Shell:
+class UncompiledExecutor:
     """An executor that has not been compiled. Without a recipe it is an inference program."""
 
     def __init__(
@@ -69,7 +69,7 @@ def _keep_large_weights_apart(root: nn.Module, options: Any) -> Optional[Tempora
 
 
 class Program:
-    def __init__(self, shell: Shell, code: Code, schedule: Schedule, loss_factor: float) -> None:
+    def __init__(self, shell: UncompiledExecutor, code: Code, schedule: Schedule, loss_factor: float) -> None:
         self.executor, self.twin = shell.executor, shell.twin
         self.tensors: Dict[str, Tensor] = dict(shell.tensors)
         self.recipe, self._generation, self._folder = shell.recipe, shell.generation, shell.folder

@@ -32,7 +32,7 @@ _READS_NO_VALUES = {
 }  # fmt: skip
 
 
-class Slot(NamedTuple):
+class Registration(NamedTuple):
     """Where the module holds a weight. A tied weight has several slots and one ``name``."""
 
     store: Dict[str, Any]
@@ -76,7 +76,7 @@ class Weights:
         self.added: Dict[str, Tensor] = {}  #: gradients and optimizer state, if the steps make the update themselves
         self._layout: Dict[str, Any] = {}
         self._overlaps: List[Tuple[str, str]] = []
-        self._slots: List[Slot] = []
+        self._slots: List[Registration] = []
         self._stores: List[Dict[str, Any]] = []
         self._empty_stores: List[Dict[str, Any]] = []
         self._contents: List[Any] = []
@@ -123,7 +123,7 @@ class Weights:
         are_the_hosts = all(isinstance(old, Tensor) and id(old) not in self.names for old in changed)
         return not (are_the_hosts and len(contents) == len(self._contents))
 
-    def rebound(self) -> List[Slot]:
+    def rebound(self) -> List[Registration]:
         """The slots that hold another tensor now."""
         return (
             [slot for slot in self._slots if slot.held() is not self.tensors[slot.name]]
@@ -219,7 +219,7 @@ class Weights:
                         self._on_host.add(name)
                     if tensor is not None and name not in self._on_host and _is_for_device(name, tensor):
                         tensors[name], names[id(tensor)] = tensor, name
-                        slots.append(Slot(store, key, name))
+                        slots.append(Registration(store, key, name))
         tensors.update(self.added)
         names.update({id(tensor): name for name, tensor in self.added.items()})
         self.tensors, self.names, self._slots = tensors, names, slots

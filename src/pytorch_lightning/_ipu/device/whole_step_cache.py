@@ -7,7 +7,7 @@ from ..base.options import Geometry
 from ..tape.graph import Kind, Value, ancestors
 from ..tape.plan import Plan
 from ..update.kinds import NotNative
-from .cache import Needs, ProgramCache, StageSettings
+from .cache import CallRequirements, ProgramCache, StageSettings
 from .code import Code, Slot, Variant, variants_for
 from .device import Device
 from .layout import Layout
@@ -47,12 +47,12 @@ class WholeStepCache(ProgramCache):
                     return program, variant
         return None
 
-    def find(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
+    def find(self, slots: Sequence[Slot], needs: Optional[CallRequirements] = None) -> Optional[Program]:
         plans, geometry = dict.fromkeys(slot.plan for slot in slots), self.geometry
         fitting = (program for program in self.programs if program.geometry == geometry)
         return next((program for program in fitting if self._serves(program, plans, None)), None)
 
-    def _code(self, slots: Sequence[Slot], needs: Optional[Needs]) -> Code:
+    def _code(self, slots: Sequence[Slot], needs: Optional[CallRequirements]) -> Code:
         known = [each for program in self.programs for each in program.code.variants]
         variants = variants_for(slots, known)
         inputs = {*map(_first_input, variants)}

@@ -46,7 +46,7 @@ class Lowered(NamedTuple):
         return needed_for(roots)
 
 
-class Weights:
+class WeightTerms:
     """The terms of the weights, one for each name. All variants of a program share one such table."""
 
     def __init__(self, trained: Collection[str]) -> None:
@@ -60,7 +60,7 @@ class Weights:
         return self._terms[name]
 
 
-class Variant(Protocol):
+class Roots(Protocol):
     """What one way through a step asks the device to compute."""
 
     @property
@@ -80,7 +80,7 @@ class Variant(Protocol):
 
 
 def lower(
-    variant: Variant, trained: Collection[str], weights: Weights, fuses_norms: bool, is_active: Optional[Term] = None
+    variant: Roots, trained: Collection[str], weights: WeightTerms, fuses_norms: bool, is_active: Optional[Term] = None
 ) -> Lowered:
     """Lowers one variant of a step, or raises ``CannotLower``.
 
@@ -96,9 +96,9 @@ def lower(
     return lowering.result(variant, None if loss is None else lowering.objective(loss, trained))
 
 
-def lower_together(variants: Sequence[Variant]) -> List[Lowered]:
+def lower_together(variants: Sequence[Roots]) -> List[Lowered]:
     """Lowers the variants of a program that has no loss. What they have in common is computed once."""
-    lowering = _Lowering([root for variant in variants for root in variant.roots()], Weights(()), is_training=False)
+    lowering = _Lowering([root for variant in variants for root in variant.roots()], WeightTerms(()), is_training=False)
     lowering.run()
     return [lowering.result(variant, None) for variant in variants]
 
@@ -107,7 +107,7 @@ class _Lowering:
     """One pass over the nodes that some roots depend on. Call ``run``, and then ``result`` for each variant."""
 
     def __init__(
-        self, roots: List[Value], weights: Weights, is_training: bool, is_active: Optional[Term] = None
+        self, roots: List[Value], weights: WeightTerms, is_training: bool, is_active: Optional[Term] = None
     ) -> None:
         self._roots = set(roots)
         self._nodes = ancestors(roots)
@@ -152,7 +152,7 @@ class _Lowering:
         """Tells whether all Python numbers of a call are constants, and none is an input of the device."""
         return all(each.node.constant is not None for each in node.operands if each.node.kind is Kind.NUMBER)
 
-    def result(self, variant: Variant, loss: Optional[Term]) -> Lowered:
+    def result(self, variant: Roots, loss: Optional[Term]) -> Lowered:
         stores = {name: self.placed(value) for name, value in variant.writes.items() if name not in self.statistics}
         return Lowered(loss, list(map(self.placed, variant.outputs)), stores, self.inputs, self.statistics)
 

@@ -10,7 +10,7 @@ from .knowledge import Unproven
 _USED = "it uses `batch_idx`"
 
 
-class _Holder(NamedTuple):
+class _IndexCarrier(NamedTuple):
     """The variable of a function that holds the index."""
 
     name: str
@@ -25,8 +25,8 @@ class IndexFollower:
     """
 
     def __init__(self) -> None:
-        self._holders: Dict[FrameType, _Holder] = {}
-        self._expected: Optional[Tuple[CodeType, _Holder]] = None  # the function that has to begin next
+        self._holders: Dict[FrameType, _IndexCarrier] = {}
+        self._expected: Optional[Tuple[CodeType, _IndexCarrier]] = None  # the function that has to begin next
         # For each frame that has loaded the index for a call, the number of items above it on the stack at that call.
         self._passing: Dict[FrameType, int] = {}
 
@@ -51,7 +51,7 @@ class IndexFollower:
         starts_later = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
         if name is None or name in code.co_cellvars or starts_later:
             raise Unproven(_USED)
-        self._expected = code, _Holder(name, place)
+        self._expected = code, _IndexCarrier(name, place)
 
     def enter(self, frame: FrameType, is_watched: bool) -> None:
         """Notes that a function begins. If the index is on its way, this must be the function that gets it."""

@@ -16,7 +16,7 @@ from .proof import can_prove
 from .recording import Recording, ReplayObstacle
 from .region import Region
 from .signature import Signature, switches
-from .word import Word
+from .word import StaticGraphPromise
 
 _MOST_SIGNATURES = 64  # of one site
 _MOST_PATHS = 4  # regions for one signature, which the checks of their host work tell apart
@@ -76,7 +76,7 @@ class Replayer:
     call is tried first, and the modules within it get regions of their own only where it fails.
     """
 
-    def __init__(self, recorder: Recorder, weights: VersionedWeights, word: Optional[Word]) -> None:
+    def __init__(self, recorder: Recorder, weights: VersionedWeights, word: Optional[StaticGraphPromise]) -> None:
         """Begins to serve the recorder's module calls.
 
         With a ``word``, a step is also replayed where its proof fails.
@@ -200,7 +200,7 @@ class Replayer:
         of_weights = weights.generation, len(weights.names), tracker.writes_weights
         return *of_weights, tracker.place, tracker.graph.offloads, recorder.is_native, recorder.note_state is None
 
-    def _candidates(self, site: _CallSite, key: Hashable, word: Optional[Word]) -> List[Region]:
+    def _candidates(self, site: _CallSite, key: Hashable, word: Optional[StaticGraphPromise]) -> List[Region]:
         """Returns the site's regions for this key whose guards hold, and drops those whose guards fail.
 
         A region that rests on the user's word is held back while a check of that word is due.
@@ -216,7 +216,7 @@ class Replayer:
                     site.back_off(ReplayObstacle(f"it uses {broken.subject()}, which keeps changing", broken.line))
         return [each for each in regions if each.is_proven or not (word and word.is_check_due)]
 
-    def _is_due_for_proof(self, site: _CallSite, key: Hashable, word: Optional[Word]) -> bool:
+    def _is_due_for_proof(self, site: _CallSite, key: Hashable, word: Optional[StaticGraphPromise]) -> bool:
         """Notes that a call has come with this key, and tells whether to record the call now."""
         is_known = key in site.sightings
         if len(site.sightings) >= _MOST_SIGNATURES and not is_known:
@@ -230,7 +230,12 @@ class Replayer:
         return (is_known or word is not None) and not site.calls_to_rest
 
     def _add(
-        self, site: _CallSite, key: Hashable, recording: Recording, region: Optional[Region], word: Optional[Word]
+        self,
+        site: _CallSite,
+        key: Hashable,
+        recording: Recording,
+        region: Optional[Region],
+        word: Optional[StaticGraphPromise],
     ) -> None:
         """Keeps the region that a recording has made, or lets the site rest if there is none worth keeping."""
         if region is None:
@@ -245,7 +250,7 @@ class Replayer:
             site.obstacle = None
 
 
-def _check_word(word: Word, site: _CallSite, regions: List[Region], new: Region) -> None:
+def _check_word(word: StaticGraphPromise, site: _CallSite, regions: List[Region], new: Region) -> None:
     """Compares a new region with each unproven one of ``regions`` that has taken the same path, and removes those."""
     for earlier in list(regions):
         if earlier.is_proven or earlier.work.outcomes != new.work.outcomes:

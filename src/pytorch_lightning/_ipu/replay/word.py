@@ -9,7 +9,7 @@ from ..tape.graph import Value, ancestors
 from .region import Region
 
 
-class Word:
+class StaticGraphPromise:
     """The user's promise that one step method always does the same, which allows a replay without a proof.
 
     As a check, the Python still runs at steps 1, 2, 4, 8 and so on, and at the start of each pass over a loader. The

@@ -10,7 +10,7 @@ from ..base.modes import outside_autograd, plain_torch
 from ..base.patching import shadowed
 from ..batching.staging import Staging
 from ..device import crosscheck
-from ..device.cache import Needs, ProgramCache
+from ..device.cache import CallRequirements, ProgramCache
 from ..device.code import Slot
 from ..device.device import Device
 from ..device.program import Program
@@ -42,7 +42,7 @@ class Caller:
         with plain_torch(), shadowed(self.backlog, is_calling=True), outside_autograd():
             yield
 
-    def program_for(self, slots: Sequence[Slot], needs: Optional[Needs] = None) -> Optional[Program]:
+    def program_for(self, slots: Sequence[Slot], needs: Optional[CallRequirements] = None) -> Optional[Program]:
         """Returns ``None`` if the steps have got new plans, which leave to the host what the device cannot do."""
         compiles = len(self.cache.settings.compilations)
         try:
@@ -74,7 +74,10 @@ class Caller:
             self._run(program, slots, program.code.inputs(slots, commits), update, commits, is_tentative=False)
 
     def call_on_a_guess(
-        self, slots: Sequence[Optional[Slot]], needs: Optional[Needs] = None, update: Optional[NativeUpdate] = None
+        self,
+        slots: Sequence[Optional[Slot]],
+        needs: Optional[CallRequirements] = None,
+        update: Optional[NativeUpdate] = None,
     ) -> int:
         """Returns how many of the slots the call has taken: none if the guess is of no use. An update is tentative."""
         active = list(filter(None, slots))

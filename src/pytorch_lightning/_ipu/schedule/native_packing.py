@@ -9,7 +9,7 @@ from torch import Tensor
 from ...utilities.rank_zero import rank_zero_info
 from ..base.interrupts import uninterrupted
 from ..base.options import Geometry
-from ..device.cache import Needs
+from ..device.cache import CallRequirements
 from ..device.code import Slot
 from ..tape.graph import Kind, Value
 from ..tape.step import Step
@@ -108,9 +108,9 @@ class NativePacking:
             for slot in slots
         ]
 
-    def _needs(self, active: Sequence[Optional[Slot]], geometry: Geometry, is_last: bool = False) -> Needs:
+    def _needs(self, active: Sequence[Optional[Slot]], geometry: Geometry, is_last: bool = False) -> CallRequirements:
         first_replicas = [*active, *[None] * (geometry.micro_batches - len(active))][:: geometry.input_groups]
-        return Needs(geometry, any(slot is None for slot in first_replicas), is_last)
+        return CallRequirements(geometry, any(slot is None for slot in first_replicas), is_last)
 
     def _train(self, steps: Sequence[Step], geometry: Geometry, is_last: bool) -> None:
         caller, done, program = self._caller, self._backlog.done + len(steps), None

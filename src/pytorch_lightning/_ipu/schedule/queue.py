@@ -12,7 +12,7 @@ from ..base.private import without_subclasses
 from ..base.tensors import is_same
 from ..lowering.probing import can_lower
 from ..replay.replayer import Replayer
-from ..replay.word import Word
+from ..replay.word import StaticGraphPromise
 from ..tape.epilogue import Epilogue
 from ..tape.graph import Kind, Value
 from ..tape.patches import without_torch_compile
@@ -38,7 +38,12 @@ class StepQueue:
     """
 
     def __init__(
-        self, caller: Caller, recorder: Recorder, packing: Packing, reader: Reader, word: Optional[Word] = None
+        self,
+        caller: Caller,
+        recorder: Recorder,
+        packing: Packing,
+        reader: Reader,
+        word: Optional[StaticGraphPromise] = None,
     ) -> None:
         self.caller, self.recorder, self.packing, self.reader = caller, recorder, packing, reader
         self.backlog, self.weights = caller.backlog, caller.weights

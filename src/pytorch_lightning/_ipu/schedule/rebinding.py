@@ -9,7 +9,7 @@ from ..base.errors import refusal
 from ..base.modes import plain_torch
 from ..base.private import without_subclasses
 from ..base.storages import count_users
-from ..device.weights import Slot, Weights
+from ..device.weights import Registration, Weights
 from ..tape import stand_ins
 from ..tape.recorder import Recorder
 from ..tape.stand_ins import StandIn
@@ -49,7 +49,7 @@ def follow_rebinding(weights: Weights, recorder: Recorder, keeps_buffers: bool) 
             _turn_into(old, old_value, recorder.tracker.step)
 
 
-def _refuse_parameters(slot: Slot, old: Tensor, new: Any, weights: Weights) -> None:
+def _refuse_parameters(slot: Registration, old: Tensor, new: Any, weights: Weights) -> None:
     if type(new) is not StandIn:
         return
     viewed = new.handle.memory and new.handle.memory.weight
@@ -61,7 +61,7 @@ def _refuse_parameters(slot: Slot, old: Tensor, new: Any, weights: Weights) -> N
         raise refusal(f"The step makes the buffer `{slot.name}` a view of `{viewed}`. Assign a `.clone()`.")
 
 
-def _may_take_over(slot: Slot, old: Tensor, new: Any, weights: Weights, step: Step) -> bool:
+def _may_take_over(slot: Registration, old: Tensor, new: Any, weights: Weights, step: Step) -> bool:
     """Neither tensor may share its memory with any other, since each is about to get another."""
     if type(new) is not StandIn or new.handle.step is not step or (new.shape, new.dtype) != (old.shape, old.dtype):
         return False

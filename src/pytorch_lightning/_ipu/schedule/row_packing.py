@@ -40,7 +40,7 @@ def are_equal(first: Any, second: Any) -> bool:
     return first is second or (is_same(first, second) if isinstance(first, Tensor) else first == second)
 
 
-class Seat:
+class ReplicaSlot:
     """One replica's place in a row. It runs the row's plan, with the inputs of its own step."""
 
     def __init__(self, plan: Plan, step: Step, leader: Step, numbers: Dict[Value, float], is_spare: bool) -> None:
@@ -175,7 +175,7 @@ class RowPacking:
             count += 1
         return steps[:count]
 
-    def _seats(self, row: Sequence[Step]) -> List[Seat]:
+    def _seats(self, row: Sequence[Step]) -> List[ReplicaSlot]:
         leader, gradients = row[-1], self.gradients
         plan = leader.plan
         if self.geometry.replicas > 1:
@@ -187,10 +187,12 @@ class RowPacking:
         keeps = {leaf: row[0].known[leaf] for leaf in self._keeps_of(plan)} if row[1:] else {}
         others = {leaf: step.leaf(leaf) for step in row for leaf in step.plan.leaves.keys() - leader.plan.leaves.keys()}
         seats = [
-            Seat(plan, step, leader, {**{k: v for k, v in others.items() if k not in step.plan.leaves}, **keeps}, False)
+            ReplicaSlot(
+                plan, step, leader, {**{k: v for k, v in others.items() if k not in step.plan.leaves}, **keeps}, False
+            )
             for step in row
         ]
-        spare = Seat(plan, leader, leader, {**others, **keeps, gradients.share: 0.0}, True)
+        spare = ReplicaSlot(plan, leader, leader, {**others, **keeps, gradients.share: 0.0}, True)
         return [*seats, *[spare] * (self.geometry.input_groups - len(row))]
 
     def _next_rows(self, takes_part: bool) -> List[Sequence[Step]]:
@@ -214,7 +216,7 @@ class RowPacking:
         needed = weights_before_tail(step) if step.crossings else set()
         return bool(needed) and any(not needed.isdisjoint(row[-1].plan.writes) for row in rows)
 
-    def _fill_crossings(self, rows: List[Sequence[Step]], seats: List[Seat], program: Program) -> None:
+    def _fill_crossings(self, rows: List[Sequence[Step]], seats: List[ReplicaSlot], program: Program) -> None:
         size = self.geometry.input_groups
         places = ((count * size + place, step) for count, row in enumerate(rows) for place, step in enumerate(row))
         fill_crossings(self._caller, program, seats, {place: step for place, step in places if step.crossings})
@@ -224,7 +226,7 @@ class RowPacking:
         variants = (each for program in self._cache.programs for each in program.code.variants)
         return [each for each in variants if any(getattr(node, "is_superseded", 0) for node in ancestors(each.roots()))]
 
-    def _seats_and_program(self, rows: List[Sequence[Step]]) -> Tuple[List[Seat], Optional[Program]]:
+    def _seats_and_program(self, rows: List[Sequence[Step]]) -> Tuple[List[ReplicaSlot], Optional[Program]]:
         """There is no program if the steps have got new plans."""
         seats = [seat for row in rows for seat in self._seats(row)]
         passing: Set[Plan] = {row[-1].plan for row in rows if self._notes[row[-1]].creates_state}

@@ -42,7 +42,7 @@ class Pass(NamedTuple):
     divisor: int = 1  #: of each gradient that is ``None``
 
 
-class Keeper(Protocol):
+class GradientHolder(Protocol):
     """Has the weights' ``.grad``, and decides when a backward pass runs."""
 
     def backward(self, request: Pass) -> None: ...
@@ -76,7 +76,7 @@ class Autograd:
 
     def reset(self) -> None:
         """Lets go of the stand-ins, since whatever is still held would be fetched from the device."""
-        self.keeper: Keeper = _ForThisStep(self, self._recorder)
+        self.keeper: GradientHolder = _ForThisStep(self, self._recorder)
         self.functions: Dict[Node, Context] = {}
         self._dead_ends: Dict[Node, str] = {}
         self._hooks: Dict[Value, OrderedDict[int, Callable]] = {}

@@ -15,7 +15,7 @@ from ...utilities.rank_zero import rank_zero_info
 from ..base.calls import Arguments, Keywords, map_tensors, tensors_in
 from ..base.modes import plain_torch
 from . import precision
-from .graph import Call, Form, Kind, Node, Value, ancestors
+from .graph import Call, Kind, Node, TensorMetadata, Value, ancestors
 from .step import Step
 from .tracker import Tracker
 from .widening import Widening
@@ -83,7 +83,7 @@ class Decoding:
         operands = list(map(self._real, given))
         if self._precision != "32-true":
             autocasts = name not in precision.IN_FLOAT16 or self._precision != "16-mixed"
-            values = [Node(Kind.INPUT, [Form.of(each)]).results[0] for each in operands]
+            values = [Node(Kind.INPUT, [TensorMetadata.of(each)]).results[0] for each in operands]
             casts = precision.casts_for(name, values, self._precision, autocasts or not precision.is_autocast_off())
             with plain_torch():
                 operands = [each.to(casts.get(index, each.dtype)) for index, each in enumerate(operands)]

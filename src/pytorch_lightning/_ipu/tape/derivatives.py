@@ -5,7 +5,7 @@ from typing import Any, Callable, Collection, Dict, List, Optional, Sequence, Se
 import torch
 from torch import Tensor
 
-from .graph import Call, Form, Graph, Kind, Node, Value, ancestors
+from .graph import Call, Graph, Kind, Node, TensorMetadata, Value, ancestors
 
 #: Takes the gradients of a node's results and gives those of its operands, or ``None`` to leave that to the graph.
 OwnRule = Callable[[Call, Dict[int, Value]], Optional[Dict[int, Value]]]
@@ -24,8 +24,8 @@ def is_leaf(node: Node) -> bool:
     return node.kind is Kind.WEIGHT or (isinstance(node, Call) and node.func is as_leaf)
 
 
-def gradient_form(value: Value, requires_grad: bool = False) -> Form:
-    return Form.of(torch.empty(value.form.shape, dtype=value.form.dtype, device="meta"), 0, requires_grad)
+def gradient_form(value: Value, requires_grad: bool = False) -> TensorMetadata:
+    return TensorMetadata.of(torch.empty(value.form.shape, dtype=value.form.dtype, device="meta"), 0, requires_grad)
 
 
 class Derivative(Call):

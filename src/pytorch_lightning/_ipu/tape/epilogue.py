@@ -10,7 +10,7 @@ from ..base.modes import in_plain_torch
 from ..base.private import without_subclasses
 from ..base.storages import storage_id
 from . import stand_ins
-from .graph import Call, Form, Kind, Node, Operand, Place, Value
+from .graph import Call, Kind, Node, Operand, Place, TensorMetadata, Value
 from .layouts import zeros_of
 from .stand_ins import Handle, Memory, StandIn
 from .step import Step, is_temporary, resolved
@@ -44,11 +44,11 @@ class Epilogue:
             earlier, value = tensor.handle.step, tensor.handle.value  # type: ignore[attr-defined]
             return value if earlier is self.step else self.promise(value.form, lambda: earlier.read(value))
         values = (resolved(tensor) if type(tensor) is StandIn else tensor).detach().clone()
-        value = Node(Kind.INPUT, [Form.of(values)]).results[0]
+        value = Node(Kind.INPUT, [TensorMetadata.of(values)]).results[0]
         self.step.known[value] = values
         return value
 
-    def promise(self, form: Form, find: Callable[[], Any]) -> Value:
+    def promise(self, form: TensorMetadata, find: Callable[[], Any]) -> Value:
         """Returns an input whose values ``find`` gives, or puts among the step's known ones."""
         value = Node(Kind.INPUT, [form._replace(requires_grad=False)]).results[0]
         self.step.promised[value] = find
@@ -82,7 +82,9 @@ class Epilogue:
             if source is not None and not (type(source) is StandIn and source.handle.step is self.step):
                 return NotImplemented
             made = self.stand_in(
-                self._node(func, (args, kwargs), operands, Form.of(result, int(result.storage_offset()))).results[0]
+                self._node(
+                    func, (args, kwargs), operands, TensorMetadata.of(result, int(result.storage_offset()))
+                ).results[0]
             )
             if isinstance(source, StandIn):
                 source.handle.memory = made.handle.memory = source.handle.memory or Memory(
@@ -91,7 +93,7 @@ class Epilogue:
                 made.handle.base = source.handle.base = made.handle.memory.value
             return made
 
-    def _node(self, func: Callable, arguments: Any, operands: List[Tensor], form: Form) -> Call:
+    def _node(self, func: Callable, arguments: Any, operands: List[Tensor], form: TensorMetadata) -> Call:
         positions = iter(range(len(operands)))
         template = map_tensors(arguments, lambda _: Operand(next(positions)))
         return Call(func, template, list(map(self._value, operands)), [form], Place())

@@ -20,7 +20,7 @@ from ..base.private import OpOverloadPacket, no_dispatch
 _ORDER = count()
 
 
-class Form(NamedTuple):
+class TensorMetadata(NamedTuple):
     """All about a tensor but its values."""
 
     shape: Tuple[int, ...]
@@ -30,7 +30,7 @@ class Form(NamedTuple):
     requires_grad: bool = False
 
     @classmethod
-    def of(cls, tensor: Tensor, offset: int = 0, requires_grad: bool = False) -> "Form":
+    def of(cls, tensor: Tensor, offset: int = 0, requires_grad: bool = False) -> "TensorMetadata":
         return cls(tensor.shape, tensor.dtype, tensor.stride(), offset, requires_grad)
 
     @property
@@ -42,13 +42,13 @@ class Form(NamedTuple):
         """The elements of memory from its first to its last."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride)) if self.size else 0
 
-    def dense(self) -> "Form":
+    def dense(self) -> "TensorMetadata":
         """Of a copy."""
         twin = torch.empty_strided(self.shape, self.stride, device="meta").clone()
         return self._replace(stride=twin.stride(), offset=0)
 
 
-NUMBER = Form((), torch.float, ())
+NUMBER = TensorMetadata((), torch.float, ())
 
 
 class Kind(Enum):
@@ -108,7 +108,7 @@ class Value:
 
     __slots__ = ("form", "node", "template")
 
-    def __init__(self, node: "Node", form: Form) -> None:
+    def __init__(self, node: "Node", form: TensorMetadata) -> None:
         self.node, self.form = node, form
         self.template: Optional[Tensor] = None  #: what its stand-ins are made from
 
@@ -116,7 +116,9 @@ class Value:
 class Node:
     """A call, or a leaf. Its results are the new tensors that the call returns, then those that it changed in place."""
 
-    def __init__(self, kind: Kind, forms: Iterable[Form], place: Optional[Place] = None, name: str = "") -> None:
+    def __init__(
+        self, kind: Kind, forms: Iterable[TensorMetadata], place: Optional[Place] = None, name: str = ""
+    ) -> None:
         self.kind, self.name, self.place, self.order = kind, name, place or Place(), next(_ORDER)
         self.results = [Value(self, form) for form in forms]
         self.operands: List[Value] = []
@@ -131,7 +133,7 @@ class Node:
 
 class Call(Node):
     def __init__(
-        self, func: Callable, arguments: Any, operands: List[Value], forms: Iterable[Form], place: Place
+        self, func: Callable, arguments: Any, operands: List[Value], forms: Iterable[TensorMetadata], place: Place
     ) -> None:
         """``arguments`` are the positional and the named ones, with an ``Operand`` for each of ``operands``."""
         super().__init__(Kind.CALL, forms, place, function_name(func))
@@ -212,7 +214,9 @@ class Graph:
 
         def make() -> Call:
             first = operands[0]
-            form = Form.of(torch.empty(first.form.shape, dtype=first.form.dtype, device="meta"), 0, requires_grad)
+            form = TensorMetadata.of(
+                torch.empty(first.form.shape, dtype=first.form.dtype, device="meta"), 0, requires_grad
+            )
             arguments: Any = (*map(Operand, range(len(operands))), *constants), {}
             return Call(func, arguments, list(operands), [form], first.node.place)
 

@@ -10,7 +10,7 @@ from ..base.private import no_dispatch, to_dense
 from ..base.storages import storage_id
 from ..base.tensors import is_same
 from ..batching.staging import Staging
-from .graph import Form, Kind, Node, Value
+from .graph import Kind, Node, TensorMetadata, Value
 from .host_log import HostLog
 from .matching import Matcher
 from .plan import SMALL
@@ -99,13 +99,13 @@ class Inputs:
         for dim, stride in enumerate(tensor.stride()):
             compact = compact if stride else self.logged(torch.ops.aten.slice.Tensor, compact, dim, 0, 1)
         value = self._new(compact, purpose)
-        return self._matcher.derive(Tensor.expand, [value], Form.of(tensor).dense(), tuple(tensor.shape))
+        return self._matcher.derive(Tensor.expand, [value], TensorMetadata.of(tensor).dense(), tuple(tensor.shape))
 
     def _new(self, tensor: Tensor, purpose: str) -> Value:
         key = purpose, tensor.shape, tensor.dtype, tensor.stride()
         node = self._matcher.find(key)
         if node is None:
-            node = self._matcher.add(key, Node(Kind.INPUT, [Form.of(tensor).dense()]))
+            node = self._matcher.add(key, Node(Kind.INPUT, [TensorMetadata.of(tensor).dense()]))
             node.line = users_line()
             may_stay = tensor.numel() > SMALL and id(tensor) not in self._results
             if not tensor.numel() or (may_stay and not self.log.varies(tensor)):

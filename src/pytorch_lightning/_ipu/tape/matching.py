@@ -3,7 +3,7 @@
 from typing import Any, Callable, Dict, Hashable, List
 
 from ..base.errors import users_line
-from .graph import Call, Form, Graph, Operand, Value
+from .graph import Call, Graph, Operand, TensorMetadata, Value
 
 
 class Matcher:
@@ -41,7 +41,7 @@ class Matcher:
         counts.update({key: place + 1 for key, place in places.items()})
         return True
 
-    def derive(self, func: Callable, operands: List[Value], form: Form, *constants: Any) -> Value:
+    def derive(self, func: Callable, operands: List[Value], form: TensorMetadata, *constants: Any) -> Value:
         """Records a call of our own, which needs no rehearsal since its result's form is given."""
         key = (func, self.place, *operands, form, constants)
         node = self.find(key)

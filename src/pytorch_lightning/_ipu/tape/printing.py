@@ -6,7 +6,7 @@ from typing import Any, Dict, Iterable, List, Optional
 
 from ..base.calls import substitute
 from ..base.errors import Line
-from .graph import Call, Form, Kind, Node, Operand, Value
+from .graph import Call, Kind, Node, Operand, TensorMetadata, Value
 
 
 class _Text(str):
@@ -53,5 +53,5 @@ class GraphPrinter:
         return f"{node.name}({', '.join(given)})"
 
 
-def _type_of(form: Form) -> str:
+def _type_of(form: TensorMetadata) -> str:
     return f"{str(form.dtype).replace('torch.', '')}{list(form.shape)}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base.calls import map_tensors, substitute, tensors_in, written_by
 from ..base.private import DispatchMode, schema_of
 from ..base.storages import storage_id
-from .graph import Call, Form, Kind, Limits, Operand, Value
+from .graph import Call, Kind, Limits, Operand, TensorMetadata, Value
 from .widening import Widening, run_operator
 
 _READS = {"_local_scalar_dense", "allclose", "equal", "is_nonzero"}
@@ -170,14 +170,14 @@ def _note_results(
     returned = tensors_in(result)
     identities = {id(operand): index for index, operand in enumerate(operands) if index not in node.casts}
     node.picks = [position for position, tensor in enumerate(returned) if id(tensor) not in identities]
-    forms: List[Form] = []
+    forms: List[TensorMetadata] = []
     for position in node.picks:
         tensor, offset = returned[position], 0
         if storage_id(tensor) in storages and storages.index(storage_id(tensor)) not in node.casts:
             source = node.sources[len(forms)] = storages.index(storage_id(tensor))
             offset = node.operands[source].form.offset + int(tensor.storage_offset())
         # A view that is taken under `no_grad` has the flag of its base, but no way back to it.
-        forms.append(Form.of(tensor, offset, tensor.requires_grad and grad_enabled))
+        forms.append(TensorMetadata.of(tensor, offset, tensor.requires_grad and grad_enabled))
     for index in node.writes:
         forms.append(node.operands[index].form._replace(requires_grad=operands[index].requires_grad))
     node.results = [Value(node, form) for form in forms]

@@ -17,7 +17,7 @@ from .widening import Widening
 Slots = List[Any]
 
 
-class _Instruction(NamedTuple):
+class _ScriptedCall(NamedTuple):
     run: Callable[[Slots], Any]
     results: List[int]  #: the slots that get the tensors of its result
     outcome: Any
@@ -60,7 +60,7 @@ class Script:
 
     def __init__(self, table: SlotTable) -> None:
         self._table = table
-        self._instructions: List[_Instruction] = []
+        self._instructions: List[_ScriptedCall] = []
         self.generators: Set[torch.Generator] = set()
 
     def __bool__(self) -> bool:
@@ -71,13 +71,13 @@ class Script:
         run = _runner(call, self._table)
         self.generators.update(call.generators)
         results = list(map(self._table.of_result, call.results))
-        self._instructions.append(_Instruction(_widened(run) if call.needs_widening else run, results, call.outcome))
+        self._instructions.append(_ScriptedCall(_widened(run) if call.needs_widening else run, results, call.outcome))
         return results
 
     def append_on_slots(self, func: Callable, operands: Sequence[int], outcome: Any = None) -> int:
         """Adds a call of our own, and returns the slot of its result."""
         result = self._table.new()
-        self._instructions.append(_Instruction(lambda slots: func(*[slots[at] for at in operands]), [result], outcome))
+        self._instructions.append(_ScriptedCall(lambda slots: func(*[slots[at] for at in operands]), [result], outcome))
         return result
 
     def run(self, slots: Slots) -> bool:

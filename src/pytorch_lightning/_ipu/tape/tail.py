@@ -13,7 +13,7 @@ from ...utilities.rank_zero import rank_zero_info
 from ..base.calls import map_tensors, tensors_in
 from ..base.errors import quoted, users_line
 from ..base.storages import storage_id
-from .graph import Call, Cut, Form, Kind, Node, Operand, Value
+from .graph import Call, Cut, Kind, Node, Operand, TensorMetadata, Value
 
 if TYPE_CHECKING:
     from .tracker import Tracker
@@ -28,7 +28,7 @@ _STEPS_WITH_NEW_SHAPES = 3
 _STEPS_TO_FORGET = 16
 
 
-class _Site:
+class _ShapeHistory:
     """One function's calls on one result of the trunk, with the shapes that it has had."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Tails:
 
     def __init__(self, tracker: "Tracker") -> None:
         self._tracker = tracker
-        self._sites: Dict[Hashable, _Site] = {}
+        self._sites: Dict[Hashable, _ShapeHistory] = {}
         self._cuts: Dict[Hashable, Cut] = {}
         self._steps = self._forgotten_at = 0
         self._has_told = False
@@ -76,7 +76,7 @@ class Tails:
         if not (shapes and any(value.node.follows_inputs for value in trunk)):
             return None
         places = ((value.node.order, value.node.results.index(value)) for value in trunk)
-        site = self._sites.setdefault((node.func, *places), _Site())
+        site = self._sites.setdefault((node.func, *places), _ShapeHistory())
         site.cut = site.cut or self._cuts.get(_place(node))
         if site.cut is None:
             if tuple(shapes) not in site.shapes:
@@ -107,7 +107,7 @@ class Tails:
         operands = list(map(tracker.value, tensors_in(arguments)))
         positions = iter(range(len(operands)))
         picks = [position for position, each in enumerate(returned) if each.requires_grad]
-        forms = [Form.of(returned[position], 0, True) for position in picks]
+        forms = [TensorMetadata.of(returned[position], 0, True) for position in picks]
         node = Call(func, map_tensors(arguments, lambda _: Operand(next(positions))), operands, forms, tracker.place)
         node.picks, node.line = picks, users_line()
         node.cut = node.cut or Cut("what it does depends on the values that it gets", node.name, node.line)

@@ -13,7 +13,7 @@ from ..base.storages import count_users, storage_id
 from ..base.tensors import is_same
 from . import stand_ins
 from .derivatives import as_leaf, is_leaf
-from .graph import Call, Form, Graph, Kind, Node, Value
+from .graph import Call, Graph, Kind, Node, TensorMetadata, Value
 from .host_log import HostLog
 from .inputs import OPERAND, Inputs
 from .matching import Matcher
@@ -39,7 +39,7 @@ def pass_gradient(old: Tensor, new: Tensor) -> Tensor:
     return new.detach() + (finite - finite.detach())
 
 
-def _window(form: Form, base: Form) -> Window:
+def _window(form: TensorMetadata, base: TensorMetadata) -> Window:
     return Window(tuple(form.shape), form.stride, form.offset - base.offset)
 
 
@@ -158,7 +158,7 @@ class Tracker(Matcher):
         name, requires_grad = self._weights.names[id(weight)], weight.requires_grad
         key = name, weight.shape, weight.dtype, weight.stride(), requires_grad
         if key not in self.graph.weight_leaves:
-            form = Form.of(weight, int(weight.storage_offset()), requires_grad)
+            form = TensorMetadata.of(weight, int(weight.storage_offset()), requires_grad)
             self.graph.weight_leaves[key] = Node(Kind.WEIGHT, [form], name=name).results[0]
         return self.graph.weight_leaves[key]
 
@@ -248,7 +248,7 @@ class Tracker(Matcher):
         if leaf.node.constant != number:
             leaf.node.constant = None
 
-    def promise(self, form: Form, find: Callable[[], Any]) -> Value:
+    def promise(self, form: TensorMetadata, find: Callable[[], Any]) -> Value:
         """An input whose values ``find`` gives, or puts among the step's known ones, when they are needed."""
         key = OPERAND, form.shape, form.dtype, form.stride
         node = self.find(key) or self.add(key, Node(Kind.INPUT, [form._replace(offset=0, requires_grad=False).dense()]))
@@ -284,7 +284,7 @@ class Tracker(Matcher):
             memory.step, memory.value = self.step, self._placed(value, form)
             self.step.on_host.append(memory)
 
-    def _placed(self, value: Value, form: Form) -> Value:
+    def _placed(self, value: Value, form: TensorMetadata) -> Value:
         """The same values, as they lie in a memory."""
         if value.form[:4] == form[:4]:
             return value
@@ -319,8 +319,8 @@ class Tracker(Matcher):
             return self._view_of_weight(weight, tensor)
         if id(tensor) not in self._host_leaves:
             value = self._input(tensor)
-            if Form.of(tensor).span == tensor.numel():
-                value = self._placed(value, Form.of(tensor, int(tensor.storage_offset())))
+            if TensorMetadata.of(tensor).span == tensor.numel():
+                value = self._placed(value, TensorMetadata.of(tensor, int(tensor.storage_offset())))
             self._host_leaves[id(tensor)] = tensor, Memory(self.step, self._as_leaf(value, tensor))
         memory = self._host_leaves[id(tensor)][1]
         return Handle(self.step, memory.value, memory)
@@ -343,7 +343,7 @@ class Tracker(Matcher):
         return self._aliases.setdefault(id(root), (root, Alias(has_own_version=True)))[1]
 
     def _handle_into(self, memory: Memory, tensor: Tensor, alias: Optional[Alias] = None) -> Handle:
-        place = Value(memory.value.node, Form.of(tensor, int(tensor.storage_offset())))
+        place = Value(memory.value.node, TensorMetadata.of(tensor, int(tensor.storage_offset())))
         handle = Handle(self.step, place, memory, alias)
         handle.base = None
         self.current(handle)
@@ -416,7 +416,9 @@ class Tracker(Matcher):
         """``tensor.index_select(dim, index)``, as a view."""
         source = self.handle(tensor)
         shape = [len(index) if axis == dim else size for axis, size in enumerate(tensor.shape)]
-        form = Form.of(torch.empty(shape, dtype=tensor.dtype, device="meta"), 0, source.value.form.requires_grad)
+        form = TensorMetadata.of(
+            torch.empty(shape, dtype=tensor.dtype, device="meta"), 0, source.value.form.requires_grad
+        )
         positions = self.value(index)
         made = self.stand_in(self.derive(_select, [source.value, positions], form, dim))
         self.handle(made).memory.link = Link(source, dim, positions, source.value)  # type: ignore[union-attr]
@@ -492,7 +494,7 @@ class Tracker(Matcher):
                 if each.handle.memory is memory and each.handle.alias is alias and each.is_leaf:
                     each.requires_grad = True
 
-    def _written(self, old: Value, place: Form, part: Value) -> Value:
+    def _written(self, old: Value, place: TensorMetadata, part: Value) -> Value:
         """A whole memory, with ``part`` at ``place``."""
         whole = old.form._replace(requires_grad=True) if part.form.requires_grad > old.form.requires_grad else old.form
         if place[:4] == whole[:4]:
@@ -612,7 +614,7 @@ class Tracker(Matcher):
         self.overwritten.update(value for _, value in self.inputs.from_memory_of(tensor))
         size = root.untyped_storage().nbytes() // root.element_size()
         whole = root
-        if not root.numel() == Form.of(root).span == size:
+        if not root.numel() == TensorMetadata.of(root).span == size:
             with no_dispatch():
                 whole = self.inputs.logged(torch.ops.aten.as_strided.default, root, [size], [1], 0)
         memory = Memory(self.step, self._input(whole))

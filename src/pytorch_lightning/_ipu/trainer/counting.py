@@ -44,7 +44,7 @@ class CallCounter:
             self._weights.note_step(self._loop.global_step)
 
     @contextmanager
-    def drafting(self) -> Iterator[None]:
+    def counting_on_a_copy(self) -> Iterator[None]:
         """Has Lightning count a step's optimizer steps on a copy, and notes how many there are.
 
         The steps of one call make their updates together, so the call counts as many as the step that has the most.

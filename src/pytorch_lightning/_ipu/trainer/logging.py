@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 
 _LOG_ARGUMENTS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
 _METRICS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
-_RUNNING: Dict[int, "Logging"] = {}  # by the identity of a Trainer
+_RUNNING: Dict[int, "DeferredLogging"] = {}  # by the identity of a Trainer
 
 
-class Logging:
+class DeferredLogging:
     """Keeps each call of ``log`` with its step, and gives it to Lightning once the step has its values.
 
     A run has one. Whoever reads the Trainer's metrics before the device has run gets the waiting logs first, which is a
@@ -173,7 +173,7 @@ def _wrap_log(stock: Callable) -> Callable:
     @wraps(stock)
     @trusted
     def log(module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
-        logging: Optional[Logging] = _RUNNING.get(id(internals.attached_trainer(module)))
+        logging: Optional[DeferredLogging] = _RUNNING.get(id(internals.attached_trainer(module)))
         if logging is not None and len(args) <= len(_LOG_ARGUMENTS):
             all_options = {**dict(zip(_LOG_ARGUMENTS, args)), **options}
             if logging.defer(name, value, all_options):

@@ -21,7 +21,7 @@ from ..base.patching import shadowed, wrapped
 from ..base.private import without_subclasses
 from ..base.trust import transparent, trusted
 from ..tape.epilogue import Epilogue
-from ..tape.graph import Form, Value
+from ..tape.graph import TensorMetadata, Value
 from ..tape.recorder import Recorder, active, forbid_replay
 from ..tape.step import Effect, Step
 from . import hook_scan, internals
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _DEFERRED = ("forward", "update", "reset")
 _USE_STATE = {*_DEFERRED, "__reduce_ex__", "compute", "metric_state", "state_dict"}
 _DRAWS = {"bernoulli", "multinomial", "rand", "rand_like", "randint", "randn", "randn_like", "random", "randperm"}
-_FOLLOWERS: Dict[int, "Metrics"] = {}  # by the identity of a metric
+_FOLLOWERS: Dict[int, "DeferredMetrics"] = {}  # by the identity of a metric
 
 
 def _wrap_getattribute(stock: Callable) -> Callable:
@@ -84,7 +84,7 @@ def _wrap_hash(stock: Callable) -> Callable:
     return hashed
 
 
-class Metrics:
+class DeferredMetrics:
     """Follows the metrics of the module and of its callbacks, and makes their calls wait for the device.
 
     A run has one. Whoever reads or changes a metric's state gets all waiting calls made first, in their order. The
@@ -260,7 +260,14 @@ class _MetricCall:
     """
 
     def __init__(
-        self, follower: Metrics, metric: Any, name: str, method: Callable, parts: List[int], folds: bool, example: Any
+        self,
+        follower: DeferredMetrics,
+        metric: Any,
+        name: str,
+        method: Callable,
+        parts: List[int],
+        folds: bool,
+        example: Any,
     ) -> None:
         """Describes the call. ``example`` is like its result, or ``None`` unless it is a ``forward``.
 
@@ -327,7 +334,7 @@ def _promised_result(
     maker = tape.tracker if isinstance(tape, Recorder) else tape
 
     def promised(tensor: Tensor) -> Tensor:
-        results.append(maker.promise(Form.of(tensor), step.run_effects))
+        results.append(maker.promise(TensorMetadata.of(tensor), step.run_effects))
         made = maker.stand_in(results[-1])
         if tensor.requires_grad and isinstance(tape, Recorder):
             return tape.autograd.dead_end(made, type(metric).__name__)

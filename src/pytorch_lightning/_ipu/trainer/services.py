@@ -13,8 +13,8 @@ from . import internals
 from .casting import BatchCaster
 from .costs import CostReport
 from .hook_watch import HookWatch
-from .logging import Logging
-from .metrics import Metrics
+from .logging import DeferredLogging
+from .metrics import DeferredMetrics
 from .stages import Stages
 
 if TYPE_CHECKING:
@@ -29,7 +29,11 @@ class Services:
     def __init__(self, trainer: "Trainer", stages: Stages, undo: ExitStack) -> None:
         self._trainer, self.stages = trainer, stages
         self.caster = BatchCaster(trainer.precision_plugin)  # type: ignore[arg-type]
-        self.logging, self.metrics, self.costs = Logging(trainer, stages), Metrics(trainer, stages), CostReport(stages)
+        self.logging, self.metrics, self.costs = (
+            DeferredLogging(trainer, stages),
+            DeferredMetrics(trainer, stages),
+            CostReport(stages),
+        )
         self.has_transfer_hooks = internals.overrides_any(trainer, _TRANSFER_HOOKS)
         self._hooks = HookWatch(trainer, stages, self.caster, self.costs)
         for context in (self.metrics.watched(), self.logging.deferring(), self._hooks.watching()):

@@ -10,7 +10,7 @@ from ..device.device import Device
 from ..device.lockstep import Lockstep
 from ..device.randomness import RandomStream
 from ..device.retention import Retention
-from ..replay.word import Word
+from ..replay.word import StaticGraphPromise
 from ..schedule.caller import Caller
 from ..schedule.forecast import Forecaster
 from ..schedule.native_packing import NativePacking
@@ -89,7 +89,7 @@ class Stages:
         graph, caller.cache.programs = self._retention.take(stage, caller.cache.settings)
         self.device.adopt(caller.cache.programs)
         is_manual = stage is RunningStage.TRAINING and not self._trainer.lightning_module.automatic_optimization
-        word = Word(HOOKS[stage]) if self._strategy.static_graph and not is_manual else None
+        word = StaticGraphPromise(HOOKS[stage]) if self._strategy.static_graph and not is_manual else None
         return StepQueue(caller, Recorder(self.weights, self._precision, graph), packing, reader, word)
 
     def recall_loans(self) -> None:

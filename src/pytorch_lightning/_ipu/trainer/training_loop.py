@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _STAGE = RunningStage.TRAINING
 
 
-class _Turn(NamedTuple):
+class _BatchInCall(NamedTuple):
     """The batch that is being optimized, and its place in its call."""
 
     step: Step
@@ -66,7 +66,7 @@ class TrainingLoop:
         self._counter = CallCounter(trainer, self._queue, undo)
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._accumulation, self._row_size = trainer.accumulate_grad_batches, 0
-        self._turn: Optional[_Turn] = None
+        self._turn: Optional[_BatchInCall] = None
         self._forward_only: Optional[StepQueue] = None
         self._until_batch_ends = ExitStack()
         self._is_new_pass = True
@@ -161,14 +161,14 @@ class TrainingLoop:
             outputs = self._repeat(arguments, turn) if self._is_plain and self._queue.repeater else None
             if outputs is not None:
                 return outputs
-            with self._counter.drafting():
+            with self._counter.counting_on_a_copy():
                 return self._optimize(stock, arguments, turn)
         finally:
             self._turn = None
             if turn.ends_call and self._backlog.has_run(turn.step):
                 self._counter.count_batch_and_call()
 
-    def _repeat(self, arguments: Dict[str, Any], turn: _Turn) -> Optional[Dict[str, Any]]:
+    def _repeat(self, arguments: Dict[str, Any], turn: _BatchInCall) -> Optional[Dict[str, Any]]:
         outputs = self._closure.repeat(turn.step, [*arguments.values()], self._loop.batch_idx, self.geometry.per_update)
         if outputs is not None and turn.ends_call:
             self._trainer.strategy.optimizer_step(self._trainer.optimizers[0], lambda: None)
@@ -192,7 +192,7 @@ class TrainingLoop:
             return module.training_step(*arguments)
         return self._queue.replayer.call_step(module, "training_step", arguments)
 
-    def _optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any], turn: _Turn) -> Any:
+    def _optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any], turn: _BatchInCall) -> Any:
         if self._is_plain:
             place = self._loop.batch_idx, self.geometry.per_update, turn.step.ends_update
             stock = partial(self._closure.optimize, arguments, *place, self._has_listeners)
@@ -219,7 +219,7 @@ class TrainingLoop:
             self.call_device()
         self._queue.weights.serve_unwatched_views()
 
-    def _next_turn(self, arguments: Dict[str, Any]) -> _Turn:
+    def _next_turn(self, arguments: Dict[str, Any]) -> _BatchInCall:
         trainer, geometry, count = self._trainer, self.geometry, self._loop.batch_progress.current.ready
         if self.updates.needs_even_rows:
             arguments["batch"] = self._as_long_as_its_row(arguments["batch"], (count - 1) % geometry.per_update)
@@ -227,7 +227,7 @@ class TrainingLoop:
         step.context, step.ends_update = BatchContext.current(trainer), ends_epoch or count % geometry.per_update == 0
         if not ends_epoch:
             step.later_batches = int(min(-count % geometry.micro_batches, trainer.num_training_batches - count))
-        return _Turn(step, not step.later_batches, ends_epoch)
+        return _BatchInCall(step, not step.later_batches, ends_epoch)
 
     def _as_long_as_its_row(self, batch: Any, position: int) -> Any:
         """Replicas that each make the update need batches of one size."""
@@ -367,6 +367,6 @@ class TrainingLoop:
                 turn = self._next_turn(arguments)._replace(ends_call=False)
                 if not self._is_automatic:
                     self._hold_schedulers()
-                with shadowed(self, _turn=turn), self._counter.drafting():
+                with shadowed(self, _turn=turn), self._counter.counting_on_a_copy():
                     self._optimize(stock, arguments, turn)
         self._queue.compile()

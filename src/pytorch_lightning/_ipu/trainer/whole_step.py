@@ -182,7 +182,7 @@ class WholeStepUpdate:
         if not is_finite and self._latest[id(optimizer)][0] is before:
             before.restore(but=["lr"])
         elif not is_finite:
-            before.uncount()
+            before.decrement_steps()
         self._scale.note_update(bool(is_finite))
         return ()
 

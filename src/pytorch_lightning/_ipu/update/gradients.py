@@ -34,7 +34,7 @@ class Accumulation(NamedTuple):
     #: Each buffer's value after the step's one backward pass. Empty if it made several, or used a gradient before.
     sums: Dict[str, Value]
     #: Whether the step has done nothing else with the gradients.
-    is_all: bool
+    only_adds: bool
 
 
 def number_leaf() -> Value:
@@ -197,7 +197,7 @@ class Gradients:
             if value is not tracker.stored_value(buffer):
                 tracker.overwrite_weight(buffer, as_float32(tracker.graph, value))
         self._stored.update(self._current)
-        accumulation = Accumulation(self._sums or {}, is_all=not self._is_used)
+        accumulation = Accumulation(self._sums or {}, only_adds=not self._is_used)
         self.begin(self._share)
         return accumulation
 
@@ -209,7 +209,7 @@ class Gradients:
         totals = self._totals(step, parts)
         sums = {buffer_name(name): self._add_to_buffer(step, name, total) for name, total in totals.items()}
         self._stored.update(parts)
-        return Accumulation(sums, is_all=True)
+        return Accumulation(sums, only_adds=True)
 
     def add_again(self, step: Step) -> Accumulation:
         """Accounts for a step that repeats the plan of an earlier one, which only added to the gradients."""
@@ -217,7 +217,7 @@ class Gradients:
             leaves = [leaf for leaf in step.plan.leaves if leaf in self.keeps]
             names = [self.keeps[leaf] for leaf in leaves]
             sums = {buffer: step.plan.writes[buffer] for buffer in map(buffer_name, names)}
-            self._additions[step.plan] = leaves, names, Accumulation(sums, is_all=True)
+            self._additions[step.plan] = leaves, names, Accumulation(sums, only_adds=True)
         leaves, names, accumulation = self._additions[step.plan]
         step.known.update(zip(leaves, map(float, map(self._stored.__contains__, names))))
         self._stored.update(names)

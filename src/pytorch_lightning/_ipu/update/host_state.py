@@ -91,7 +91,7 @@ class HostState:
             elif key not in but:
                 namespace[key] = saved
 
-    def uncount(self) -> None:
+    def decrement_steps(self) -> None:
         """Takes one off each weight's ``step``. Use it for a skipped update that later ones have built on."""
         for states in self._states:
             for state in states.values():

@@ -53,7 +53,7 @@ class NativeUpdate:
         self._reached: FrozenSet[str] = frozenset()
         self._accumulates = False
         #: Whether the optimizer's settings have changed since the device last got them.
-        self.is_unsent = False
+        self.has_unsent_settings = False
 
     @property
     def optimizer(self) -> Optimizer:
@@ -119,7 +119,7 @@ class NativeUpdate:
     def follow_optimizer(self) -> None:
         """Notices whether the optimizer has been replaced, or its settings changed, since the last look."""
         if self._watch.has_changed(self.optimizer, self.groups):
-            self.is_unsent = True
+            self.has_unsent_settings = True
             self._recipe = None
 
     def follow_weights(self, has_gradients: bool = False) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..base.modes import plain_torch
 from ..base.patching import replaced
-from ..tape.graph import Form, Value
+from ..tape.graph import TensorMetadata, Value
 from ..tape.recorder import Recorder
 from ..tape.stand_ins import StandIn
 from .followers import Followers, has_followers
@@ -201,7 +201,7 @@ class OptimizerSteps:
     ) -> Value:
         """Makes each change since ``before`` depend on whether the gradients are finite, and returns that verdict."""
         tracker = self._recorder.tracker
-        is_finite = tracker.derive(are_finite, gradients, Form((), torch.bool, ()))
+        is_finite = tracker.derive(are_finite, gradients, TensorMetadata((), torch.bool, ()))
         for identity, (tensor, new) in self._current_values(optimizer).items():
             if identity in before:
                 _, old = before[identity]

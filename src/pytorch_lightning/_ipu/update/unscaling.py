@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..tape.autograd import unscaled
 from ..tape.derivatives import Derivative
-from ..tape.graph import NUMBER, Call, Form, Graph, Node, Operand, Value, ancestors
+from ..tape.graph import NUMBER, Call, Graph, Node, Operand, TensorMetadata, Value, ancestors
 
 
 def fits(limit: float, earlier: Any, *tensors: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def in_float32(gradient: Tensor, scale: Any, verdict: Any) -> Tensor:
     return (gradient.float() / (verdict * scale)).contiguous()
 
 
-def _new_call(func: Callable, arguments: List[Any], form: Form) -> Value:
+def _new_call(func: Callable, arguments: List[Any], form: TensorMetadata) -> Value:
     """Returns the result of a new node that calls ``func``. The arguments that are no ``Value`` are constants."""
     operands = [each for each in arguments if isinstance(each, Value)]
     marked = [Operand(operands.index(each)) if isinstance(each, Value) else each for each in arguments]
@@ -43,7 +43,7 @@ def as_float32(graph: Graph, value: Value) -> Value:
 
 
 def _unscaled_value(gradient: Value, scale: Any, verdict: Any) -> Value:
-    form = Form.of(torch.empty(gradient.form.shape, device="meta"), 0, gradient.form.requires_grad)
+    form = TensorMetadata.of(torch.empty(gradient.form.shape, device="meta"), 0, gradient.form.requires_grad)
     return _new_call(in_float32, [gradient, scale, verdict], form)
 
 
