@@ -17,6 +17,11 @@ _OWN_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DECODER_TOKENS = ("decoder_input_ids", "decoder_attention_mask", "decoder_position_ids")
 #: These serve the cache, or pick the last position, which is not the last token's any more.
 _LEFT_OUT = ("cache_position", "logits_to_keep", "num_logits_to_keep", "past_key_values")
+#: The arguments that need a cache or the model's inner values, each with the value that switches it off.
+_NOT_TAKEN = {
+    "guidance_scale": 1, "inputs_embeds": None, "output_attentions": False, "output_hidden_states": False,
+    "past_key_values": None, "penalty_alpha": 0,
+}  # fmt: skip
 _MOST_ROWS: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()  # that each model or encoder has been given
 
 
@@ -32,8 +37,9 @@ def generate(model: Any, length: int, **arguments: Any) -> Any:
     length, recorder = whole_number("length", length, minimum=1), _running_recorder()
     if recorder is None or recorder.rounds is None:
         return model.generate(**arguments)
-    for name in ("output_attentions", "output_hidden_states", "inputs_embeds", "past_key_values"):
-        if arguments.get(name) is not None and arguments[name] is not False:
+    for name, neutral in _NOT_TAKEN.items():
+        given = arguments.get(name)
+        if given is not None and not (isinstance(given, (int, float)) and given == neutral):
             raise ValueError(f"`lightning_ipu.generate` does not take `{name}`. Call `model.generate` for that.")
     arguments = {name: recorder.read(each) if isinstance(each, Tensor) else each for name, each in arguments.items()}
     with recorder.rounds() as call:

@@ -426,9 +426,10 @@ def _is_for_device(name: str, tensor: Tensor) -> bool:
     if tensor.dtype in (torch.float, torch.half):
         return tensor.layout is torch.strided and tensor.numel() > 0
     if isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or tensor.is_complex()):
-        raise MisconfigurationException(
-            f"The weight `{name}` is {tensor.dtype}, which an IPU does not have. Call `.float()` on the model."
-        )
+        remedy = "Call `.float()` on the model"
+        if tensor.is_complex():
+            remedy = "Store `torch.view_as_real` of it, and call `torch.view_as_complex` in the step"
+        raise MisconfigurationException(f"The weight `{name}` is {tensor.dtype}, which an IPU does not have. {remedy}.")
     return False
 
 
