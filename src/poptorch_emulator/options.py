@@ -46,8 +46,11 @@ _UNLIMITED = 2**64 - 1
 _GROUPS = ("Distributed", "Jit", "Precision", "TensorLocations", "Training", "_Popart")
 
 
-def _ignore_progress(progress: int, total: int) -> None:
-    """Stands for the progress bar: the emulator has no long compilation to show."""
+class _ProgressBar:
+    """Shows nothing, since the emulator has no long compilation. As with PopTorch's, no two are equal."""
+
+    def __call__(self, progress: int, total: int) -> None:
+        pass
 
 
 class Options(OptionSet):
@@ -276,7 +279,7 @@ class Options(OptionSet):
         for group in (self, self._training, self._distributed, self._tensor_locations):
             group.update(merged)
         if self._show_compilation_progress_bar:
-            merged["compilation_progress_bar_fn"] = _ignore_progress
+            merged["compilation_progress_bar_fn"] = _ProgressBar()
         return merged
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ from torch import nn
 
 from tests_pytorch.helpers.ipu import Validated, adam, assert_same_weights, compiles, cpu_trainer, ipu_trainer, loader
 
-pytestmark = pytest.mark.emulator
+pytestmark = pytest.mark.ipu
 
 
 @pytest.fixture(autouse=True)

@@ -219,6 +219,7 @@ def fingerprint(options: Any) -> str:
     """Returns a text that is equal for options that compile to the same program."""
     probe = options.clone()
     probe.outputMode(import_poptorch().OutputMode.All)  # `toDict` insists on one
+    probe.showCompilationProgressBar(False)  # each copy has its own, whose text is its address
     return repr((probe.toDict(), probe.anchored_tensors))
 
 
