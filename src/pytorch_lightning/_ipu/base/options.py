@@ -219,8 +219,9 @@ def fingerprint(options: Any) -> str:
     """Returns a text that is equal for options that compile to the same program."""
     probe = options.clone()
     probe.outputMode(import_poptorch().OutputMode.All)  # `toDict` insists on one
-    probe.showCompilationProgressBar(False)  # each copy has its own, whose text is its address
-    return repr((probe.toDict(), probe.anchored_tensors))
+    settings = probe.toDict()
+    settings.pop("compilation_progress_bar_fn", None)  # each copy has its own, whose text is its address
+    return repr((settings, probe.anchored_tensors))
 
 
 def is_offline(given: GivenOptions) -> bool:
