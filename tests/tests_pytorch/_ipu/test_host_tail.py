@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 from tests_pytorch.helpers.ipu import (
     Regressor,
     adam,
-    assert_refused,
     assert_same_weights,
     compiles,
     cpu_trainer,
@@ -233,10 +232,12 @@ def test_float16_with_a_tail():
     fit_both(with_step(step), ipu={"precision": "16-mixed"}, atol=5e-3)
 
 
-def test_float64_in_a_pipeline_is_refused_and_not_narrowed(poptorch):
-    model = with_step(far_from_zero)()
-    model.net[2] = poptorch.BeginBlock(model.net[2], ipu_id=1)
-    assert_refused(model, r"test_host_tail.py.*has no float64.*several IPUs", devices=2, accumulate_grad_batches=4)
+def test_float64_after_a_pipeline_is_not_narrowed(poptorch):
+    expected, actual = with_step(far_from_zero)(), with_step(far_from_zero)()
+    actual.net[2] = poptorch.BeginBlock(actual.net[2], ipu_id=1)
+    cpu_trainer(accumulate_grad_batches=4).fit(expected, loader())
+    ipu_trainer(accumulate_grad_batches=4).fit(actual, loader())
+    assert_same_weights(actual, expected)
 
 
 def test_a_float64_table_that_the_device_indexes_keeps_its_digits():

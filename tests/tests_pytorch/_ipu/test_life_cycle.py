@@ -61,7 +61,7 @@ class Failing(Validated):
 
     def validation_step(self, batch, batch_idx):
         if self.ending == "failed compile":
-            self.log("x", nn.functional.dropout(torch.linalg.svdvals(self.net[0].weight)).sum())
+            self.log("x", nn.functional.dropout(torch.histc(self.net[0].weight * 2, 3)).sum())
 
 
 @pytest.mark.parametrize("ending", ["the end", "failed compile", ZeroDivisionError, KeyboardInterrupt])

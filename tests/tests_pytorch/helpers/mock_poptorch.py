@@ -29,7 +29,7 @@ class _Options:
         self.Distributed = SimpleNamespace(numProcesses=1, processId=0)
         self.Training = _TrainingOptions()
         self.TensorLocations, self._Popart = SimpleNamespace(exists=self.exists), _PopartOptions()
-        self.available_memory_proportion = {}
+        self.available_memory_proportion, self._execution_strategy = {}, SimpleNamespace(_block_map={})
         self.broadcast_buffers, self.settings = True, {}
 
     def replicationFactor(self, value):

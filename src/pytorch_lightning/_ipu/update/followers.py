@@ -101,7 +101,7 @@ class Followers:
         hidden = _weight_ids(followers)
         with _only_weights(optimizer, lambda weight: id(weight) not in hidden):
             yield
-        formulas = {id(member): self._learn(member) for member in others}
+        formulas = {id(member): self._learn(optimizer, member) for member in others}
         with plain_torch():
             unserved = [each for each in followers if not self._follow(each, leaders[each.team], formulas)]
         if unserved:
@@ -109,7 +109,7 @@ class Followers:
             with _only_weights(optimizer, lambda weight: id(weight) in shown), self._recorder.resumed():
                 type(optimizer).step(optimizer)
             for member in unserved:
-                self._learn(member)
+                self._learn(optimizer, member)
 
     def _members(self, optimizer: Any) -> List[_Member]:
         """Returns the weights that have a gradient, and no state on the host other than their count of steps."""
@@ -120,12 +120,12 @@ class Followers:
                 name = self._weights.names.get(id(weight))
                 gradient = None if name is None else self._gradients.get(name)
                 state = optimizer.state.get(weight, {})
-                held = [item for key, item in state.items() if key != "step" and item is not None]
+                held = _held_in(state)
                 if gradient is not None and all(map(tracker.is_weight, held)):
                     tensors = [weight, gradient, *held]
                     team = number, weight.dtype, len(held), *state, float(state.get("step", 0))
                     members.append(_Member(tensors, tuple(map(tracker.value, tensors)), state, team))
-        is_any_listed_twice = len({id(member.tensors[0]) for member in members}) < len(members)
+        is_any_listed_twice = len(_weight_ids(members)) < len(members)
         return [] if is_any_listed_twice else members
 
     def _follow(self, member: _Member, leader: _Member, formulas: Dict[int, Optional[_Formula]]) -> bool:
@@ -149,13 +149,13 @@ class Followers:
             member.state["step"] = leader.state["step"]
         return True
 
-    def _learn(self, member: _Member) -> Optional[_Formula]:
+    def _learn(self, optimizer: Any, member: _Member) -> Optional[_Formula]:
         """Notes and returns the formula of the update that the optimizer has just made for a member.
 
         There is none if the update has changed the gradient, replaced a tensor of the state, or used other tensors.
         """
         weight, gradient, *_ = member.tensors
-        held = [item for key, item in member.state.items() if key != "step" and item is not None]
+        held = _held_in(optimizer.state.get(weight, {}))  # the update may have begun the state
         results = tuple(map(self._tracker.value, (weight, gradient, *held)))
         # Both tuples hold the weight, the gradient, and then the state.
         if len(results) != len(member.values) or results[1] is not member.values[1]:
@@ -202,6 +202,11 @@ class Followers:
             lists = self._nodes.values()
             self._positions = {id(each): (id(equal), index) for equal in lists for index, each in enumerate(equal)}
         return self._positions[id(node)]
+
+
+def _held_in(state: Dict[str, Any]) -> List[Any]:
+    """Returns the entries of one weight's state, without its count of steps."""
+    return [item for key, item in state.items() if key != "step" and item is not None]
 
 
 def _weight_ids(members: List[_Member]) -> Set[int]:
