@@ -20,20 +20,21 @@ FOR_ALL = {"utilities", "plugins"}
 
 def imported(file):
     """The folders of ours, and the parts of Lightning, that a file names."""
-    found = {2: set(), 3: set()}
+    depth = len(file.relative_to(ROOT).parts)
+    found = {depth: set(), depth + 1: set()}
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level in found:
             found[node.level].update([node.module.split(".")[0]] if node.module else (each.name for each in node.names))
-    return found[2], found[3]
+    return found[depth], found[depth + 1]
 
 
 def test_these_are_all_the_folders():
-    assert {file.parent.name for file in ROOT.glob("*/*.py")} == set(FOLDERS)
+    assert {file.relative_to(ROOT).parts[0] for file in ROOT.glob("*/**/*.py")} == set(FOLDERS)
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_imports_go_one_way(folder):
-    for file in (ROOT / folder).glob("*.py"):
+    for file in (ROOT / folder).rglob("*.py"):
         ours, lightnings = imported(file)
         assert ours <= set(FOLDERS[: FOLDERS.index(folder)]), file
         assert folder == "trainer" or lightnings <= FOR_ALL, file
@@ -52,7 +53,7 @@ def private_names(file):
 
 
 def test_the_private_names_of_others_are_in_one_file_for_torch_and_one_for_lightning():
-    files = [file for file in ROOT.glob("*/*.py") if file.name not in ("private.py", "internals.py")]
+    files = [file for file in ROOT.rglob("*.py") if file.name not in ("private.py", "internals.py")]
     source = "".join(file.read_text() for file in files)
     ours = set(re.findall(r"(?:def |self\.)(_\w+)", source))
     assert {(file.name, name) for file in files for name in private_names(file) if name not in ours} == set()

@@ -11,13 +11,13 @@ from ..base.calls import SHARE_MEMORY_UNSEEN, Arguments, Keywords, find, functio
 from ..base.errors import Line, users_line
 from ..base.modes import plain_torch
 from ..base.private import is_cpu_autocast_enabled, owner_of, without_modes, without_subclasses
-from ..tape import functions
+from ..tape import rules
 from ..tape.graph import Kind, Value
 from ..tape.host_log import HostCall
 from ..tape.recorder import Recorder
 from ..tape.script import Preview
 from ..tape.stand_ins import StandIn
-from ..tape.tracker import DeviceWeights
+from ..tape.tracking.weights import DeviceWeights
 from .footprint import Footprint
 from .guards import Guards, form_of
 from .host_work import HostWork
@@ -127,7 +127,7 @@ class Recording:
     def device_call(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Iterator[None]:
         """Encloses a torch call that goes onto the tape, and forbids the replay unless that call can be repeated."""
         takes_function = any(callable(each) and not isinstance(each, type) for each in (*args, *kwargs.values()))
-        is_known = name in _REPEATABLE_RULES or name not in functions.RULES
+        is_known = name in _REPEATABLE_RULES or name not in rules.RULES
         if not (is_known and _is_torchs(func)) or takes_function or name.endswith("="):
             self.forbid(f"it calls `{name}` on a result of the device")
         self._device_calls += 1

@@ -10,7 +10,7 @@ from ..base.calls import Arguments, Keywords
 from ..base.modes import plain_torch
 from ..tape.recorder import Recorder
 from ..tape.script import Slots
-from ..tape.tracker import DeviceWeights
+from ..tape.tracking.weights import DeviceWeights
 from .knowledge import Unproven
 from .proof import can_prove
 from .recording import Recording, ReplayObstacle

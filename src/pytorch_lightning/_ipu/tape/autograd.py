@@ -1,11 +1,11 @@
-"""What a step asks of autograd. torch's engine never sees a stand-in's history, so this takes its place."""
+"""Does what a step asks of autograd, since torch's engine never sees a stand-in's history."""
 
 from collections import OrderedDict
 from typing import (
-    TYPE_CHECKING,
     Any,
     Callable,
     Collection,
+    ContextManager,
     Dict,
     Iterable,
     List,
@@ -13,7 +13,6 @@ from typing import (
     Optional,
     Protocol,
     Sequence,
-    Tuple,
 )
 
 import torch
@@ -22,40 +21,60 @@ from torch.utils.hooks import RemovableHandle
 
 from ..base.errors import refusal
 from ..base.modes import in_plain_torch
-from ..base.private import accumulation_hooks, gradient_hooks, may_have_hooks, no_dispatch, without_modes
+from ..base.private import accumulation_hooks, gradient_hooks, may_have_hooks, no_dispatch
 from . import derivatives
 from .graph import Call, Kind, Node, Value
-from .rehearsal import saved_by
-from .tracker import shares_memory
-
-if TYPE_CHECKING:
-    from .custom_functions import Context
-    from .recorder import Recorder
+from .shape_propagation import saved_by
+from .tail import Tails
+from .tracker import Tracker
+from .tracking.views import shares_memory
 
 
 class Pass(NamedTuple):
-    """One call of ``backward``."""
+    """Describes one backward pass that a step asks for."""
 
     seeds: Dict[Value, Optional[Value]]  #: each root and its gradient, or ``None`` for 1
-    inputs: Optional[List[Value]]
-    keeps_graph: bool
-    divisor: int = 1  #: of each gradient that is ``None``
+    inputs: Optional[List[Value]]  #: the only values that are to get a gradient, if the step names any
+    keeps_graph: bool  #: torch's ``create_graph``
+    divisor: int = 1  #: a gradient that is ``None`` is 1 divided by this
 
 
 class GradientHolder(Protocol):
     """Has the weights' ``.grad``, and decides when a backward pass runs."""
 
-    def backward(self, request: Pass) -> None: ...
+    def backward(self, request: Pass) -> None:
+        """Runs the pass, or notes it for later."""
 
     def before_read(self) -> None:
-        """The step is about to use a gradient."""
+        """Is told that the step is about to use the gradient of a tensor that is no weight."""
 
     def gradient_of(self, weight: Tensor) -> Optional[Tensor]: ...
 
     def set_gradient(self, weight: Tensor, gradient: Optional[Tensor]) -> None: ...
 
 
+class CustomBackward(Protocol):
+    """The context of one call of a ``torch.autograd.Function``, whose ``backward`` is the user's Python."""
+
+    def describe(self) -> str:
+        """Returns a clause that names the function, for messages."""
+
+    def derive(self, autograd: "Autograd", node: Call, given: Dict[int, Value], keeps_graph: bool) -> Dict[int, Value]:
+        """Returns the gradients of the node's operands from those of its results. Both are keyed by position."""
+
+
+class AutogradRecorder(Protocol):
+    """The part of the ``Recorder`` that ``Autograd`` uses."""
+
+    tracker: Tracker
+    tails: Tails
+    trains: bool
+
+    def resumed(self) -> ContextManager: ...
+
+
 def filled(like: Tensor, number: Any) -> Tensor:
+    """Returns a contiguous tensor of ``number``, with the shape and the type of ``like``."""
     return torch.zeros_like(like, memory_format=torch.contiguous_format) + number
 
 
@@ -68,17 +87,23 @@ def scaled(gradient: Tensor, scale: Any) -> Tensor:
 
 
 class Autograd:
-    """Call its methods with the recorder paused."""
+    """Adds backward passes to the graph, and calls the user's hooks and custom functions on the way.
 
-    def __init__(self, recorder: "Recorder") -> None:
+    Each ``Recorder`` makes one. Call its methods with the recorder paused.
+    """
+
+    def __init__(self, recorder: AutogradRecorder) -> None:
         self._recorder, self._tracker = recorder, recorder.tracker
         self.reset()
 
     def reset(self) -> None:
-        """Lets go of the stand-ins, since whatever is still held would be fetched from the device."""
-        self.keeper: GradientHolder = _ForThisStep(self, self._recorder)
-        self.functions: Dict[Node, Context] = {}
-        self._dead_ends: Dict[Node, str] = {}
+        """Forgets the step's hooks, functions and gradients.
+
+        Any stand-in that they still held would be fetched from the device.
+        """
+        self.keeper: GradientHolder = _EvaluationGradients(self, self._tracker)
+        self.functions: Dict[Node, CustomBackward] = {}  #: the step's calls of custom functions
+        self._dead_ends: Dict[Node, str] = {}  # each with the name of the torch function
         self._hooks: Dict[Value, OrderedDict[int, Callable]] = {}
 
     def count_python_on_the_way(self) -> int:
@@ -95,7 +120,10 @@ class Autograd:
         self._tracker.owners.setdefault(self._tracker.value(tensor), tensor)
 
     def dead_end(self, result: Tensor, name: str) -> Tensor:
-        """For what the host has computed from the device's values. It may be used, but no gradient passes it."""
+        """Returns a stand-in for a result that the host has computed from the device's values.
+
+        The step may use it, but a backward pass that reaches it is refused.
+        """
         tracker = self._tracker
         with no_dispatch():
             value = tracker.value(result.detach() if result.requires_grad else result)
@@ -105,9 +133,12 @@ class Autograd:
         return tracker.stand_in(value)
 
     def check_way_back(self, roots: Collection[Value]) -> None:
+        """Raises an error if the backward pass from ``roots`` meets a dead end, or needs an overwritten value."""
         if self._tracker.changed_unnoticed():
             self._check_overwritten(roots)
-        for node in derivatives.with_gradient(roots) if self._dead_ends else ():
+        if not self._dead_ends:
+            return
+        for node in derivatives.with_gradient(roots):
             if node in self._dead_ends:
                 raise refusal(
                     f"What `{self._dead_ends[node]}` does depends on the values of a tensor that the IPU computes, and"
@@ -120,7 +151,9 @@ class Autograd:
         """Names a hook or a custom function that the backward pass from ``roots`` would call."""
         owners = self._tracker.owners if may_have_hooks(self._tracker.owners.values()) else {}
         hooked = {value: owner for value, owner in owners.items() if _has_hooks(owner)}
-        for node in derivatives.with_gradient(list(roots)) if hooked or self._hooks or self.functions else ():
+        if not (hooked or self._hooks or self.functions):
+            return None
+        for node in derivatives.with_gradient(list(roots)):
             if node in self.functions:
                 return self.functions[node].describe()
             for value in node.results:
@@ -136,7 +169,7 @@ class Autograd:
         inputs: Sequence[Tensor],
         **how: bool,
     ) -> Any:
-        """Takes what torch hands to its engine."""
+        """Does the work of torch's engine for ``backward`` and ``autograd.grad``, with the arguments that it gets."""
         tracker = self._tracker
         seeds: Dict[Value, Optional[Value]] = {}
         for position, (root, gradient) in enumerate(zip(roots, gradients)):
@@ -157,15 +190,21 @@ class Autograd:
         return tuple(tracker.stand_in(found[value]) if value in found else None for value in targets)
 
     def _added(self, root: Value, first: Optional[Value], second: Optional[Value]) -> Value:
+        """Returns the sum of two gradients that are given for the same root."""
         return derivatives.add(self._tracker.graph, self._seed(root, first, None), self._seed(root, second, None))
 
     def _seed(self, root: Value, gradient: Optional[Value], scale: Optional[Value], divisor: int = 1) -> Value:
+        """Returns the gradient with which a pass begins at ``root``, multiplied by the loss scale."""
         graph = self._tracker.graph
         gradient = gradient or graph.call(filled, [root], False, 1 / divisor)
         return gradient if scale is None else graph.call(scaled, [gradient, scale], gradient.form.requires_grad)
 
     def run(self, request: Pass, scale: Optional[Value], take: Callable[[Tensor, Value], None]) -> None:
-        """``take`` gets each weight and its gradient. The pass is ``scale`` times as large on its way."""
+        """Adds a backward pass to the graph.
+
+        ``take`` gets each weight with its gradient, and other tensors get a ``.grad``. The gradients are ``scale``
+        times as large on their way, and are divided by it at the end.
+        """
         tracker, graph = self._tracker, self._tracker.graph
         for value, gradient in self._derive(request, scale).items():
             owner = tracker.owners[value]
@@ -180,33 +219,38 @@ class Autograd:
                     hook(owner)
 
     def run_for_finished(self, requests: List[Pass], scale: Optional[Value]) -> Dict[str, Value]:
-        """The weights' gradients in an earlier step, which had no Python on the way."""
-        graph, found = self._tracker.graph, {}  # type: ignore[var-annotated]
+        """Returns each weight's gradient from the passes of an earlier step, which had no Python on the way."""
+        graph = self._tracker.graph
+        found: Dict[str, Value] = {}
         for request in requests:
-            seeds = {
-                root: self._seed(root, gradient, scale, request.divisor) for root, gradient in request.seeds.items()
-            }
-            for value, each in derivatives.propagate(
-                graph, seeds, lambda value: value.node.kind is Kind.WEIGHT
-            ).items():
-                each = each if scale is None else graph.call(unscaled, [each, scale], False)
-                found[value.node.name] = derivatives.add(graph, found.get(value.node.name), each)
+            seeds = self._seeds(request, scale)
+            gradients = derivatives.propagate(graph, seeds, lambda value: value.node.kind is Kind.WEIGHT)
+            for weight, gradient in gradients.items():
+                if scale is not None:
+                    gradient = graph.call(unscaled, [gradient, scale], False)
+                found[weight.node.name] = derivatives.add(graph, found.get(weight.node.name), gradient)
         return found
 
+    def _seeds(self, request: Pass, scale: Optional[Value]) -> Dict[Value, Value]:
+        return {root: self._seed(root, gradient, scale, request.divisor) for root, gradient in request.seeds.items()}
+
     def _derive(self, request: Pass, scale: Optional[Value]) -> Dict[Value, Value]:
+        """Returns the gradient of each value that the pass is for."""
         tracker, owners = self._tracker, self._tracker.owners
-        seeds = {root: self._seed(root, gradient, scale, request.divisor) for root, gradient in request.seeds.items()}
+        seeds = self._seeds(request, scale)
         self.check_way_back(seeds)
         inputs = None if request.inputs is None else {*request.inputs}
 
         def is_target(value: Value) -> bool:
-            return value in owners and owners[value].requires_grad if inputs is None else value in inputs
+            if inputs is not None:
+                return value in inputs
+            return value in owners and owners[value].requires_grad
 
-        def adjust(value: Value, gradient: Value) -> Value:
+        def run_hooks(value: Value, gradient: Value) -> Value:
             own = gradient_hooks(owners[value]) if value in owners else []
             for hook in (*own, *self._hooks.get(value, {}).values()):
                 tensor = tracker.stand_in(gradient)
-                result = self.call(hook, request.keeps_graph, tensor)
+                result = self.run_users_python(hook, request.keeps_graph, tensor)
                 gradient = tracker.value(tensor if result is None else result)
             return gradient
 
@@ -216,7 +260,7 @@ class Autograd:
 
         is_for_update = self._recorder.trains and inputs is None and not request.keeps_graph
         cross = self._recorder.tails.cross if is_for_update else None
-        arguments = tracker.graph, seeds, is_target, request.keeps_graph, adjust, own_rule, cross
+        arguments = tracker.graph, seeds, is_target, request.keeps_graph, run_hooks, own_rule, cross
         has_tail = any(seed.node.cut is not None for seed in (*seeds, *seeds.values()))
         if has_tail or self.count_python_on_the_way() or may_have_hooks(owners.values()):
             return derivatives.propagate(*arguments)
@@ -226,12 +270,14 @@ class Autograd:
         return tracker.graph.once(key, derivatives.propagate, *arguments)
 
     def _check_overwritten(self, roots: Collection[Value]) -> None:
+        """Raises an error if the backward pass needs a value that has been changed through ``.data``."""
         graph, changed = self._tracker.graph, set(self._tracker.overwritten)
         for node in derivatives.with_gradient(roots):
             if not isinstance(node, Call) or changed.isdisjoint((*node.operands, *node.results)):
                 continue
             for index, operand in enumerate(node.operands):
-                changed.update(shares_memory(node, index) if operand in changed else ())
+                if operand in changed:
+                    changed.update(shares_memory(node, index))
             if not changed.isdisjoint(graph.once((saved_by, node), in_plain_torch(saved_by), node)):
                 raise refusal(
                     "The backward pass needs this call's operand or result, which has been changed through `.data`"
@@ -240,7 +286,8 @@ class Autograd:
                     node.line,
                 )
 
-    def call(self, function: Callable, keeps_graph: bool, *args: Any) -> Any:
+    def run_users_python(self, function: Callable, keeps_graph: bool, *args: Any) -> Any:
+        """Calls a hook or a custom ``backward``, and records its torch calls."""
         with self._recorder.resumed(), torch.set_grad_enabled(keeps_graph):
             return function(*args)
 
@@ -249,11 +296,11 @@ def _has_hooks(tensor: Tensor) -> bool:
     return bool(gradient_hooks(tensor) or accumulation_hooks(tensor))
 
 
-class _ForThisStep:
-    """In evaluation no update follows, and the weights' gradients end with the step."""
+class _EvaluationGradients:
+    """Holds the weights' gradients where no update follows, as in evaluation. They end with the step."""
 
-    def __init__(self, autograd: Autograd, recorder: "Recorder") -> None:
-        self._autograd, self._tracker = autograd, recorder.tracker
+    def __init__(self, autograd: Autograd, tracker: Tracker) -> None:
+        self._autograd, self._tracker = autograd, tracker
         self._gradients: Dict[int, Optional[Tensor]] = {}
 
     def backward(self, request: Pass) -> None:
@@ -272,22 +319,3 @@ class _ForThisStep:
 
     def set_gradient(self, weight: Tensor, gradient: Optional[Tensor]) -> None:
         self._gradients[id(weight)] = gradient
-
-
-class Engine:
-    """Stands where torch keeps its own, which serves all that has nothing to do with a step."""
-
-    def __init__(self, stock: Any, active: Callable[[], Optional["Recorder"]]) -> None:
-        self._stock, self._active = stock, active
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stock, name)
-
-    def run_backward(self, roots: Tuple[Any, ...], gradients: Any, *settings: Any, **named: Any) -> Any:
-        recorder = self._active()
-        with without_modes():
-            if recorder is not None and recorder.uses_device(roots):
-                _, keeps_graph, inputs, *rest = settings
-                how = {**dict(zip(("allow_unreachable", "accumulate_grad"), rest)), **named}
-                return recorder.autograd.run_engine(roots, gradients, keeps_graph, inputs, **how)
-        return self._stock.run_backward(roots, gradients, *settings, **named)

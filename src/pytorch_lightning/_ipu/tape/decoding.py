@@ -1,7 +1,7 @@
 """Takes an evaluation step off the tape once it turns out to decode, as ``generate()`` does.
 
 Each round of such a loop has new shapes and ends with a read, so no program could serve it. The host computes it in
-any case, and on the tape each of its calls would be rehearsed as well.
+any case, and on the tape each of its calls would need shape propagation as well.
 """
 
 from collections import Counter
@@ -30,14 +30,17 @@ _AT_ONCE = {
 
 
 class Decoding:
-    """Once one step of a stage has decoded, the others leave the tape at their first read of a weight's result."""
+    """Notices that a step decodes, and then makes its costly calls at once. Each ``Recorder`` makes one.
+
+    Once one step of a stage has decoded, the others leave the tape at their first read of a weight's result.
+    """
 
     def __init__(self, tracker: Tracker, precision: str) -> None:
         self._tracker, self._precision = tracker, precision
-        self.is_expected = False
+        self.is_expected = False  #: whether any step of the stage has decoded
         self.is_on = False  #: whether the running step has left the tape
         self._rounds: Dict[str, int] = Counter()  # how many have used each weight
-        self._shapes: Set[FrozenSet[Any]] = set()
+        self._shapes: Set[FrozenSet[Any]] = set()  # those of each round so far
 
     def begin_step(self) -> None:
         self.is_on = False
@@ -53,7 +56,8 @@ class Decoding:
                 " new shapes and ends with a read."
             )
         if self.is_expected and not self.is_on:
-            self.is_on, tracker = True, self._tracker
+            self.is_on = True
+            tracker = self._tracker
             tracker.log.forbid_replay("it decodes")
             tracker.inputs.begin(tracker.log, {})  # the log will miss writes, so nothing may be taken for unchanged
 
@@ -82,15 +86,18 @@ class Decoding:
         given = tensors_in((args, kwargs))
         operands = list(map(self._real, given))
         if self._precision != "32-true":
-            autocasts = name not in precision.IN_FLOAT16 or self._precision != "16-mixed"
+            autocasts = (
+                self._precision != "16-mixed" or name not in precision.IN_FLOAT16 or not precision.is_autocast_off()
+            )
             values = [Node(Kind.INPUT, [TensorMetadata.of(each)]).results[0] for each in operands]
-            casts = precision.casts_for(name, values, self._precision, autocasts or not precision.is_autocast_off())
+            casts = precision.casts_for(name, values, self._precision, autocasts)
             with plain_torch():
                 operands = [each.to(casts.get(index, each.dtype)) for index, each in enumerate(operands)]
         remaining = iter(operands)
         return self.on_host(func, *map_tensors((args, kwargs), lambda _: next(remaining)))
 
     def _real(self, tensor: Tensor) -> Tensor:
+        """Returns a host tensor with the tensor's values, without asking the device."""
         tracker = self._tracker
         if not tracker.is_on_device(tensor):
             return tensor

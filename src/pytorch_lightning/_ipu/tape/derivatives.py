@@ -12,7 +12,7 @@ OwnRule = Callable[[Call, Dict[int, Value]], Optional[Dict[int, Value]]]
 
 
 def as_leaf(tensor: Tensor) -> Tensor:
-    """Its result collects a gradient, as a weight does."""
+    """Marks the start of a history in the graph. Its result collects a gradient, as a weight does."""
     return tensor.detach()
 
 
@@ -21,22 +21,32 @@ def summed(first: Tensor, second: Tensor) -> Tensor:
 
 
 def is_leaf(node: Node) -> bool:
+    """Tells whether histories begin at this node."""
     return node.kind is Kind.WEIGHT or (isinstance(node, Call) and node.func is as_leaf)
 
 
 def gradient_form(value: Value, requires_grad: bool = False) -> TensorMetadata:
-    return TensorMetadata.of(torch.empty(value.form.shape, dtype=value.form.dtype, device="meta"), 0, requires_grad)
+    """Returns the form of the value's gradient, which is always contiguous."""
+    return TensorMetadata.contiguous(value.form.shape, value.form.dtype, requires_grad)
 
 
 class Derivative(Call):
-    """Its operands are those of the call ``of``, the gradients of the results ``given``, and one of those results."""
+    """A node that computes the gradients of some operands of the call ``of``.
+
+    Its own operands are those of that call, then the gradients of the results at the positions ``given``, and at last
+    the call's first result. It has a result for each operand at the positions ``wanted``.
+    """
 
     def __init__(self, of: Call, gradients: Dict[int, Value], wanted: Tuple[int, ...], keeps_graph: bool) -> None:
         forms = [gradient_form(of.operands[index], keeps_graph) for index in wanted]
         operands = [*of.operands, *gradients.values(), of.results[0]]
         super().__init__(of.func, None, operands, forms, of.place)
-        self.of, self.given, self.wanted, self.follows_gradient = of, tuple(gradients), wanted, True
-        self.name, self.line, self.origin = f"the gradient of {of.name}", of.line, of.origin
+        self.of = of
+        self.given = tuple(gradients)
+        self.wanted = wanted
+        self.follows_gradient = True
+        self.name = f"the gradient of {of.name}"
+        self.line, self.origin = of.line, of.origin
         self.casts, self.is_random, self.suits_host = of.casts, of.is_random, of.suits_host
 
     def in_float32(self) -> Call:
@@ -45,6 +55,7 @@ class Derivative(Call):
         return twin
 
     def run(self, operands: Sequence[Any]) -> List[Tensor]:
+        """Makes the call again, and has torch's autograd derive it."""
         is_derived_again, count = torch.is_grad_enabled(), len(self.of.operands)
         with torch.enable_grad():
             inputs = list(operands[:count])
@@ -67,7 +78,11 @@ class Derivative(Call):
 
 
 class SumOfReplicas(Call):
-    """Its last operand is the replica's share. The host takes the micro-batches in turn, and so has nothing to add."""
+    """A node that adds up each of its operands over the replicas.
+
+    Its last operand is the replica's share, by which the others are multiplied. The host takes the micro-batches in
+    turn, and so has nothing to add.
+    """
 
     def __init__(self, parts: List[Value], share: Value) -> None:
         super().__init__(torch.sum, None, [*parts, share], map(gradient_form, parts), parts[0].node.place)
@@ -77,14 +92,24 @@ class SumOfReplicas(Call):
 
 
 def add(graph: Graph, first: Optional[Value], second: Value) -> Value:
+    """Returns the sum of two gradients, of which the first may be missing."""
     if first is None:
         return second
     return graph.call(summed, [first, second], first.form.requires_grad or second.form.requires_grad)
 
 
 def with_gradient(values: Collection[Value]) -> List[Node]:
-    """The nodes that the gradient of ``values`` passes through."""
+    """Returns the nodes that the gradient of ``values`` passes through."""
     return ancestors(values, lambda value: not value.form.requires_grad)
+
+
+def _leading_to_targets(nodes: List[Node], is_target: Callable[[Value], bool]) -> Set[Value]:
+    """Returns the results of ``nodes`` that are targets, or whose gradient reaches one."""
+    leading: Set[Value] = set()
+    for node in nodes:
+        passes_on = not is_leaf(node) and not leading.isdisjoint(node.operands)
+        leading.update(value for value in node.results if value.form.requires_grad and (passes_on or is_target(value)))
+    return leading
 
 
 def propagate(
@@ -96,18 +121,16 @@ def propagate(
     own_rule: OwnRule = lambda node, gradients: None,
     cross: Optional[Callable[[Value, Value], Value]] = None,
 ) -> Dict[Value, Value]:
-    """The gradients of the targets. ``adjust`` gets each value's gradient once that is complete.
+    """Adds the backward pass from ``seeds`` to the graph, and returns the gradient of each target that it reaches.
 
-    ``cross`` gets a value of the trunk and all of its gradient that a tail gives, and returns an input in its place.
+    ``seeds`` has each root with its gradient. ``adjust`` gets each value with its complete gradient, and returns the
+    gradient to go on with. ``cross`` gets a value of the trunk and all of its gradient that a tail gives, and returns
+    an input in the place of that gradient.
     """
     nodes = with_gradient(seeds)
-    leads_to_target: Set[Value] = set()
-    for node in nodes:
-        passes_on = not is_leaf(node) and not leads_to_target.isdisjoint(node.operands)
-        leads_to_target.update(
-            value for value in node.results if value.form.requires_grad and (passes_on or is_target(value))
-        )
-    gradients, found = dict(seeds), {}
+    leads_to_target = _leading_to_targets(nodes, is_target)
+    gradients = dict(seeds)  # the sums so far
+    found: Dict[Value, Value] = {}
     from_tail: Dict[Value, Value] = {}
     for node in reversed(nodes):
         for value in node.results:

@@ -1,20 +1,18 @@
-"""``nn.TransformerEncoder`` in evaluation. torch then leaves out the padding, and returns zeros in its place."""
+"""Makes ``nn.TransformerEncoder`` give zeros for the padding, as torch's fast path does in evaluation."""
 
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
 
 from ..base.patching import shadowed
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from .recorder import Recorder
 
 _CUTS_TO_THE_LONGEST = torch.__version__.startswith("2.0.")
 
 
 def forward(
-    recorder: "Recorder",
+    recorder: Recorder,
     stock: Callable,
     encoder: Any,
     src: Tensor,
@@ -23,7 +21,10 @@ def forward(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """torch never takes that path under autocast, nor while its calls are intercepted."""
+    """Runs the encoder, and clears the padding if the CPU would have taken the fast path.
+
+    torch never takes that path under autocast, nor while its calls are intercepted.
+    """
     padding, norm = src_key_padding_mask, encoder.norm
     if padding is None or mask is not None or recorder.precision == "16-mixed" or not _leaves_out_padding(encoder, src):
         return stock(encoder, src, mask, padding, *args, **kwargs)
@@ -38,6 +39,7 @@ def forward(
 
 
 def _leaves_out_padding(encoder: Any, src: Tensor) -> bool:
+    """Tells whether the encoder and its input meet torch's conditions for the fast path."""
     layer = encoder.layers[0]
     if not isinstance(layer, nn.TransformerEncoderLayer) or layer.training or not encoder.enable_nested_tensor:
         return False

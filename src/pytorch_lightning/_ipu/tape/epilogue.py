@@ -1,4 +1,4 @@
-"""What hooks compute from the stand-ins of a step that waits for the device. The host does that later."""
+"""Defers what hooks compute from the stand-ins of a step that waits for the device. The host computes that later."""
 
 from typing import Any, Callable, List
 
@@ -55,6 +55,7 @@ class Epilogue:
         return value
 
     def stand_in(self, value: Value) -> StandIn:
+        """Returns a new stand-in for a value of the step."""
         made = stand_ins.make(Handle(self.step, value), False)
         self.step.hold(made)
         return made
@@ -81,16 +82,12 @@ class Epilogue:
                 return source
             if source is not None and not (type(source) is StandIn and source.handle.step is self.step):
                 return NotImplemented
-            made = self.stand_in(
-                self._node(
-                    func, (args, kwargs), operands, TensorMetadata.of(result, int(result.storage_offset()))
-                ).results[0]
-            )
-            if isinstance(source, StandIn):
-                source.handle.memory = made.handle.memory = source.handle.memory or Memory(
-                    self.step, source.handle.value
-                )
-                made.handle.base = source.handle.base = made.handle.memory.value
+            form = TensorMetadata.of(result, int(result.storage_offset()))
+            made = self.stand_in(self._node(func, (args, kwargs), operands, form).results[0])
+            if isinstance(source, StandIn):  # the result is a view
+                memory = source.handle.memory or Memory(self.step, source.handle.value)
+                source.handle.memory = made.handle.memory = memory
+                source.handle.base = made.handle.base = memory.value
             return made
 
     def _node(self, func: Callable, arguments: Any, operands: List[Tensor], form: TensorMetadata) -> Call:
@@ -99,6 +96,7 @@ class Epilogue:
         return Call(func, template, list(map(self._value, operands)), [form], Place())
 
     def _change(self, func: Callable, arguments: Any, operands: List[Any]) -> Tensor:
+        """Defers a call that changes its first operand in place, and returns that operand."""
         target = operands[0]
         node = self._node(func, arguments, operands, target.handle.value.form._replace(requires_grad=False))
         node.writes, node.picks = [0], []
@@ -109,7 +107,10 @@ class Epilogue:
 
 
 def _is_waiting(tensor: Tensor) -> bool:
-    """A view of a weight or of a real tensor does not count: its values may change before the device has run."""
+    """Tells whether the tensor is a stand-in of a step that has ended.
+
+    A view of a weight or of a real tensor does not count, since its values may change before the device has run.
+    """
     if type(tensor) is not StandIn:
         return False
     handle = tensor.handle
@@ -117,6 +118,7 @@ def _is_waiting(tensor: Tensor) -> bool:
 
 
 def _can_wait(name: str, args: Arguments, operands: List[Tensor]) -> bool:
+    """Tells whether the call would give the same result after the device has run."""
     if not all(_is_waiting(each) or (type(each) is Tensor and not each.requires_grad) for each in operands):
         return False
     if name in _CHANGE_THE_FIRST:
@@ -127,5 +129,6 @@ def _can_wait(name: str, args: Arguments, operands: List[Tensor]) -> bool:
 
 
 def _example(tensor: Tensor) -> Tensor:
+    """Returns zeros in the place of a stand-in, for shape propagation."""
     with torch.inference_mode(False):
         return zeros_of(tensor.handle.value.form) if type(tensor) is StandIn else tensor

@@ -1,7 +1,7 @@
-"""What steps compute from the weights: torch calls without side effects, each known by its function and operands.
+"""The graph of what steps compute from the weights. Its nodes are torch calls without side effects, and leaves.
 
-Equal calls of two steps are one node. So a step is matched call by call, and two steps that want the same values have
-the same graph.
+A call is known by its function and its operands, and equal calls of two steps are one node. So a step is matched call
+by call, and two steps that want the same values have the same graph.
 """
 
 import copy
@@ -21,7 +21,7 @@ _ORDER = count()
 
 
 class TensorMetadata(NamedTuple):
-    """All about a tensor but its values."""
+    """Holds all about a tensor but its contents. A variable of this type is called a *form*."""
 
     shape: Tuple[int, ...]
     dtype: torch.dtype
@@ -33,25 +33,37 @@ class TensorMetadata(NamedTuple):
     def of(cls, tensor: Tensor, offset: int = 0, requires_grad: bool = False) -> "TensorMetadata":
         return cls(tensor.shape, tensor.dtype, tensor.stride(), offset, requires_grad)
 
+    @classmethod
+    def contiguous(cls, shape: Sequence[int], dtype: torch.dtype, requires_grad: bool) -> "TensorMetadata":
+        return cls.of(torch.empty(shape, dtype=dtype, device="meta"), 0, requires_grad)
+
+    def matches_but_for_gradient(self, other: "TensorMetadata") -> bool:
+        """Tells whether both have the same shape, type, strides and offset."""
+        return self[:-1] == other[:-1]
+
     @property
     def size(self) -> int:
+        """Returns the number of elements."""
         return torch.Size(self.shape).numel()
 
     @property
     def span(self) -> int:
-        """The elements of memory from its first to its last."""
+        """Returns how many elements of memory lie from the tensor's first to its last, both included."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride)) if self.size else 0
 
     def dense(self) -> "TensorMetadata":
-        """Of a copy."""
+        """Returns the form that a ``clone`` of the tensor has."""
         twin = torch.empty_strided(self.shape, self.stride, device="meta").clone()
         return self._replace(stride=twin.stride(), offset=0)
 
 
+#: The form of a Python float.
 NUMBER = TensorMetadata((), torch.float, ())
 
 
 class Kind(Enum):
+    """Says what a node is. All kinds but ``CALL`` are leaves."""
+
     CALL = "call"
     WEIGHT = "weight"
     INPUT = "input"  #: a tensor from the host
@@ -59,7 +71,7 @@ class Kind(Enum):
 
 
 class Operand:
-    """Marks a place in a call's arguments or results."""
+    """Marks the place of a tensor or a number in a call's arguments, or in what the call returns."""
 
     __slots__ = ("index",)
 
@@ -68,14 +80,14 @@ class Operand:
 
 
 class Limits(NamedTuple):
-    """What torch accepts as an index."""
+    """Says which numbers torch accepts in a tensor of indices."""
 
     allowed: range
-    ignored: Optional[int] = None
+    ignored: Optional[int] = None  #: one more, such as the ``ignore_index`` of a loss
 
 
 class Cut(NamedTuple):
-    """The call at which a tail begins, and why the host has to compute it."""
+    """Names the call at which a tail begins, and says why the host has to compute it."""
 
     reason: str
     name: str
@@ -83,7 +95,7 @@ class Cut(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A ``poptorch.Block``, or the like."""
+    """A part of the model that the user has placed on an IPU, as with ``poptorch.Block``."""
 
     identity: Hashable
     ipu: Optional[int]
@@ -91,20 +103,24 @@ class Block(NamedTuple):
 
 
 class Place:
-    """The blocks that a step has begun so far."""
+    """The blocks that a step has begun so far.
+
+    Steps that begin the same blocks get the same ``Place`` object, so it can be part of a call's key.
+    """
 
     def __init__(self, blocks: Tuple[Block, ...] = ()) -> None:
         self.blocks = blocks
         self._followers: Dict[Hashable, Place] = {}
 
     def then(self, block: Block) -> "Place":
+        """Returns the place after ``block`` has begun."""
         if block.identity not in self._followers:
             self._followers[block.identity] = Place((*self.blocks, block))
         return self._followers[block.identity]
 
 
 class Value:
-    """One result of a node."""
+    """One result of a node. It has a form and no contents, since all steps share it."""
 
     __slots__ = ("form", "node", "template")
 
@@ -114,37 +130,52 @@ class Value:
 
 
 class Node:
-    """A call, or a leaf. Its results are the new tensors that the call returns, then those that it changed in place."""
+    """A leaf of the graph, or the common part of a ``Call``.
+
+    The results of a call are the new tensors that it returns, followed by the operands that it has changed in place.
+    Nodes are compared by identity.
+    """
 
     def __init__(
         self, kind: Kind, forms: Iterable[TensorMetadata], place: Optional[Place] = None, name: str = ""
     ) -> None:
-        self.kind, self.name, self.place, self.order = kind, name, place or Place(), next(_ORDER)
+        self.kind = kind
+        self.name = name  #: of the weight or of the function
+        self.place = place or Place()
+        self.order = next(_ORDER)  #: it is larger than that of each operand's node
         self.results = [Value(self, form) for form in forms]
         self.operands: List[Value] = []
-        self.line: Optional[Line] = None
+        self.line: Optional[Line] = None  #: the user's line that has made it
         #: For an input or a number: what it has been in all steps, if programs may hold that as a constant.
         self.constant: Any = None
-        self.follows_weights, self.follows_inputs = kind is Kind.WEIGHT, kind is Kind.INPUT
+        # Whether the node is, or is computed from, a weight, an input and a gradient.
+        self.follows_weights = kind is Kind.WEIGHT
+        self.follows_inputs = kind is Kind.INPUT
         self.follows_gradient = False
         self.decided_at: Optional[Line] = None  #: where the step has branched on a tensor just before it
         self.cut: Optional[Cut] = None  #: set if it belongs to a tail, which no program holds
 
 
 class Call(Node):
+    """A node that applies a torch function, or a function of ours, to its operands.
+
+    A new call returns one new tensor and writes to nothing. For a step's own torch call, ``new_calls.py`` and
+    ``shape_propagation.py`` find out what it really does, and complete the fields before the graph gets the node.
+    """
+
     def __init__(
         self, func: Callable, arguments: Any, operands: List[Value], forms: Iterable[TensorMetadata], place: Place
     ) -> None:
-        """``arguments`` are the positional and the named ones, with an ``Operand`` for each of ``operands``."""
+        """Takes the positional and the named ``arguments``, with an ``Operand`` in the place of each operand."""
         super().__init__(Kind.CALL, forms, place, function_name(func))
         self.func, self.arguments, self.operands = func, arguments, operands
-        self.casts: Dict[int, torch.dtype] = {}  #: of operands, before the call
+        self.casts: Dict[int, torch.dtype] = {}  #: the types that operands are cast to before the call
         self.writes: List[int] = []  #: the operands that it changes in place
         self.picks = list(range(len(self.results)))  #: where the new results are among the returned tensors
         #: What the step gets: an ``Operand`` counts through the results, and then through the operands.
         self.returns: Any = Operand(0)
         self.sources: Dict[int, int] = {}  #: for each result that is a view, the operand that it is a view of
-        self.limits: Dict[int, Limits] = {}  #: of the operands that are indices
+        self.limits: Dict[int, Limits] = {}  #: for each operand that holds indices, which are valid
         self.is_random = False
         self.needs_widening = False  #: set once the host has failed to run it as it is
         self.origin: Call = self  #: the call whose random numbers it draws
@@ -158,7 +189,7 @@ class Call(Node):
             self.cut = self.cut or operand.node.cut
 
     def bind(self, operands: Sequence[Any]) -> Tuple[Arguments, Keywords, List[Tensor]]:
-        """The call's arguments, and the copies among them that it is going to change."""
+        """Returns the call's arguments for these operands, and the copies among them that it is going to change."""
         operands = list(operands)
         for index, dtype in self.casts.items():
             operands[index] = operands[index].to(dtype)
@@ -168,11 +199,13 @@ class Call(Node):
         return args, kwargs, [operands[index] for index in self.writes]
 
     def in_float32(self) -> "Call":
+        """Returns a copy of the node that casts no operand."""
         twin = copy.copy(self)
         twin.casts = {}
         return twin
 
     def run(self, operands: Sequence[Any]) -> List[Tensor]:
+        """Makes the call on these tensors, and returns a tensor for each result. No operand is changed."""
         args, kwargs, changed = self.bind(operands)
         # Beneath a dispatch mode, PopTorch's own operators have no gradient.
         with no_dispatch() if self.is_poptorchs and isinstance(self.func, OpOverloadPacket) else nullcontext():
@@ -181,7 +214,10 @@ class Call(Node):
 
 
 def ancestors(values: Iterable[Value], is_known: Callable[[Value], bool] = lambda _: False) -> List[Node]:
-    """The nodes that it takes to compute ``values``, each after those of its operands."""
+    """Returns the nodes that it takes to compute ``values``, each after those of its operands.
+
+    The search stops at each value for which ``is_known`` holds.
+    """
     found: Dict[Node, None] = {}
     waiting = list(values)
     while waiting:
@@ -193,7 +229,7 @@ def ancestors(values: Iterable[Value], is_known: Callable[[Value], bool] = lambd
 
 
 class Graph:
-    """The nodes of one stage's steps."""
+    """Holds the nodes of one stage's steps under their keys. It may outlast a run, together with its programs."""
 
     def __init__(self) -> None:
         self.start = Place()
@@ -204,29 +240,34 @@ class Graph:
         self._limit = 20_000
 
     def once(self, key: Hashable, make: Callable, *args: Any) -> Any:
-        """A node of our own that is the same wherever a step asks for it."""
+        """Returns ``make(*args)``, which is computed only the first time that any step asks for this key."""
         if key not in self.nodes:
             self.nodes[key] = [make(*args)]
         return self.nodes[key][0]
 
     def call(self, func: Callable, operands: Sequence[Value], requires_grad: bool, *constants: Any) -> Value:
-        """For a function whose result is contiguous, and has the shape and the type of its first operand."""
+        """Returns the value of ``func(*operands, *constants)``, which is the same wherever a step asks for it.
+
+        The function's result must be contiguous, and have the shape and the type of the first operand.
+        """
 
         def make() -> Call:
             first = operands[0]
-            form = TensorMetadata.of(
-                torch.empty(first.form.shape, dtype=first.form.dtype, device="meta"), 0, requires_grad
-            )
+            form = TensorMetadata.contiguous(first.form.shape, first.form.dtype, requires_grad)
             arguments: Any = (*map(Operand, range(len(operands))), *constants), {}
             return Call(func, arguments, list(operands), [form], first.node.place)
 
         return self.once((func, *operands, requires_grad, constants), make).results[0]
 
     def is_overgrown(self) -> bool:
-        """A tensor that grows with every step leaves nodes that no other step matches."""
+        """Tells whether it is time to prune.
+
+        A tensor that grows with every step leaves nodes that no other step matches.
+        """
         return len(self.nodes) > self._limit
 
     def prune(self, used: Iterable[Node]) -> None:
+        """Forgets each key that has none of the ``used`` nodes."""
         kept = set(used)
         self.nodes = {
             key: nodes

@@ -1,4 +1,4 @@
-"""The torch calls that a step makes on the host, and the host tensors that it hands to the device."""
+"""Logs the torch calls that a step makes on the host, and the host tensors that it hands to the device."""
 
 from typing import (
     Any,
@@ -27,7 +27,7 @@ _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 
 
 class HostCall(NamedTuple):
-    """One call of a torch function, or of an operator that no function has led to."""
+    """One call that the host has made, of a torch function or of an operator that no function has led to."""
 
     func: Callable
     args: Arguments
@@ -40,7 +40,7 @@ class HostCall(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """A host tensor becomes an operand of the graph."""
+    """Notes that a host tensor has become an input of the graph."""
 
     tensor: Tensor
     value: Value
@@ -52,7 +52,7 @@ LogEntry = Union[HostCall, Handover]
 
 
 class Witness(Protocol):
-    """Is recording a part of the step in order to replay it."""
+    """Watches a part of the step in order to replay it later. The tape tells it what that part does."""
 
     def forbid(self, reason: str) -> None:
         """Is told that the step has done something that a replay would not do again."""
@@ -60,14 +60,17 @@ class Witness(Protocol):
     def device_call(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> ContextManager:
         """Returns the context for a call that goes onto the tape."""
 
-    def note_host_call(self, call: HostCall, is_operator: bool) -> None: ...
+    def note_host_call(self, call: HostCall, is_operator: bool) -> None:
+        """Is told of each new entry for a call on the host."""
 
-    def note_handover(self, tensor: Tensor) -> None: ...
+    def note_handover(self, tensor: Tensor) -> None:
+        """Is told that a host tensor becomes an input."""
 
     def note_question(self, name: str, args: Arguments) -> None:
         """Is told that the step asks for a tensor's shape or the like."""
 
-    def note_weight(self, weight: Tensor) -> None: ...
+    def note_weight(self, weight: Tensor) -> None:
+        """Is told that the step uses this weight."""
 
 
 def outcome_of(result: Any) -> Any:
@@ -78,26 +81,32 @@ def outcome_of(result: Any) -> Any:
 
 
 class HostLog:
-    """The entries of one step, in order. It keeps their tensors alive, so that identities stay unique."""
+    """Holds the entries of one step, in order. The ``Tracker`` makes one for each step.
+
+    The log keeps the entries' tensors alive, so that their identities stay unique.
+    """
 
     def __init__(self, batch: Any) -> None:
         self.batch = trees.tensors_of(batch)
         self.entries: List[LogEntry] = []
         self.witness: Optional[Witness] = None
-        self.draws = False
+        self.draws = False  #: whether any call has drawn random numbers
         self.is_in_call = False  #: while it is set, operators count as parts of the call that is under way
         self._writes: Dict[int, int] = {}  # how often each storage has been written to
+        # What the operators of the call that is under way have done so far.
         self._written: List[Tensor] = []
         self._generators: List[torch.Generator] = []
         self._needs_widening = False
+        # The storages that follow from the batch or from random numbers, as of the first `_followed` entries.
         self._varying: Optional[Set[int]] = None
         self._followed = 0
 
     def forbid_replay(self, reason: str) -> None:
+        """Tells the witness, if there is one, why the part that it watches must not be replayed."""
         if self.witness is not None:
             self.witness.forbid(reason)
 
-    def call(self, func: Callable, args: Arguments, kwargs: Keywords) -> Tuple[Any, HostCall]:
+    def run_call(self, func: Callable, args: Arguments, kwargs: Keywords) -> Tuple[Any, HostCall]:
         """Makes the call, and returns its result and its entry."""
         self.is_in_call = True
         try:
@@ -155,7 +164,7 @@ class HostLog:
         return self._writes.get(storage_id(tensor), 0) if self._writes else 0
 
     def varies(self, tensor: Tensor) -> bool:
-        """Tells whether it follows from the batch or from random numbers."""
+        """Tells whether the tensor follows from the batch or from random numbers."""
         if self._varying is None:
             self._varying = set(map(storage_id, self.batch))
         for call in self.entries[self._followed :]:
@@ -166,6 +175,7 @@ class HostLog:
 
 
 def storages_read(call: HostCall) -> Set[int]:
+    """Returns the storages of the call's arguments."""
     return set(map(storage_id, tensors_in((call.args, call.kwargs))))
 
 

@@ -36,30 +36,37 @@ def constant_for(value: Value, tensor: Tensor) -> Optional[Tensor]:
 
 
 class _FirstChoice(NamedTuple):
-    """The offloaded value that an operand has been in the first step, if any."""
+    """Remembers which offloaded value an operand has been in the first step, if any."""
 
     value: Optional[Value]
 
 
 class Inputs:
-    """Has the inputs of the running step. Each is a copy of its tensor as that was when it was handed over."""
+    """Holds the inputs of the running step. The ``Tracker`` makes it.
+
+    Each input is a copy of its tensor as that was when it was handed over.
+    """
 
     def __init__(self, matcher: Matcher, results: Container[int]) -> None:
-        """``results`` has the identities of the tensors that the device has computed in earlier steps."""
-        self._matcher, self._results, self.staging = matcher, results, Staging()
+        """Takes ``results``, which has the identities of the tensors that the device has computed in earlier steps."""
+        self._matcher = matcher
+        self._results = results
+        self.staging = Staging()  #: it makes the copies
         self.step: Step
         self.begin(HostLog(None), {})
 
     def begin(self, log: HostLog, halved: Dict[int, Tensor]) -> None:
-        """``halved`` has the batch's tensors in float16, by their identity."""
+        """Forgets all inputs. ``halved`` has the batch's tensors in float16, by the identity of the originals."""
         self.log, self._halved = log, halved
         self._taken: Dict[Tuple[int, str], Tuple[Tensor, Value]] = {}
         self._offloaded: Dict[int, Tuple[Tensor, Any, Offloaded]] = {}
 
     def has_taken(self, tensor: Tensor) -> bool:
+        """Tells whether the step has used this host tensor as an operand on the device."""
         return (id(tensor), OPERAND) in self._taken
 
     def from_memory_of(self, tensor: Tensor) -> List[Tuple[Tensor, Value]]:
+        """Returns each host tensor on the same storage that has become an input, with that input."""
         storage = storage_id(tensor)
         return [(each, value) for each, value in self._taken.values() if storage_id(each) == storage]
 
@@ -77,6 +84,10 @@ class Inputs:
         return self.take(tensor, purpose)
 
     def take(self, tensor: Tensor, purpose: str) -> Value:
+        """Returns an input with the tensor's present contents.
+
+        It is a new one unless the step has made an equal one.
+        """
         with no_dispatch():
             if tensor.layout is not torch.strided:
                 return self._new(self.logged(to_dense, tensor), purpose)
@@ -95,6 +106,7 @@ class Inputs:
         return result
 
     def _expanded(self, tensor: Tensor, purpose: str) -> Value:
+        """Returns the value of an expanded tensor. Only its distinct elements are sent, and the device expands them."""
         compact = tensor
         for dim, stride in enumerate(tensor.stride()):
             compact = compact if stride else self.logged(torch.ops.aten.slice.Tensor, compact, dim, 0, 1)
@@ -102,6 +114,10 @@ class Inputs:
         return self._matcher.derive(Tensor.expand, [value], TensorMetadata.of(tensor).dense(), tuple(tensor.shape))
 
     def _new(self, tensor: Tensor, purpose: str) -> Value:
+        """Returns the step's next input of this form, and gives it the tensor's contents.
+
+        A large tensor that follows neither from the batch nor from random numbers is a constant until it changes.
+        """
         key = purpose, tensor.shape, tensor.dtype, tensor.stride()
         node = self._matcher.find(key)
         if node is None:
@@ -115,7 +131,10 @@ class Inputs:
         return node.results[0]
 
     def give(self, value: Value, tensor: Tensor, purpose: str, copy: Optional[Tensor] = None) -> None:
-        """Makes ``tensor`` the step's input ``value``. A ``copy`` has its values, and nobody will change that."""
+        """Makes ``tensor`` the step's input ``value``.
+
+        A caller may bring a ``copy`` of the tensor that nobody will change.
+        """
         step = self.step
         if copy is None:
             plain = as_plain(tensor)
@@ -130,6 +149,7 @@ class Inputs:
     # Host tensors that the device can compute itself
 
     def offloaded(self, tensor: Tensor) -> Optional[Offloaded]:
+        """Returns the value of the graph that equals this host tensor, unless the tensor has changed since."""
         _, state, offloaded = self._offloaded.get(id(tensor), (None, None, None))
         return offloaded if offloaded is not None and state == self._state_of(tensor) else None
 
@@ -137,7 +157,7 @@ class Inputs:
         self._offloaded[id(tensor)] = tensor, self._state_of(tensor), offloaded
 
     def forget_offloaded(self, tensors: List[Any]) -> bool:
-        """Has the host send these after all, and tells whether that makes a difference."""
+        """Ends offloading for the stage if any of these tensors is offloaded, and tells whether one was."""
         is_any = any(id(tensor) in self._offloaded for tensor in tensors)
         if is_any:
             self._matcher.graph.offloads = False
@@ -148,10 +168,15 @@ class Inputs:
         return storage_id(tensor), self.log.count_writes(tensor)
 
     def _offloaded_as_before(self, tensor: Tensor) -> Optional[Value]:
-        """A branch on the host costs nothing, and one on the device a program. So the first branch ends offloading."""
+        """Returns the tensor's offloaded value, if the first step has used the same one here.
+
+        A branch on the host costs nothing, and one on the device a program. So the first branch ends offloading.
+        """
         matcher, offloaded = self._matcher, self.offloaded(tensor)
-        value, key = None if offloaded is None else offloaded.value, ("offloaded", tensor.shape, tensor.dtype)
-        if (matcher.find(key) or matcher.add(key, _FirstChoice(value))).value is value:
+        value = None if offloaded is None else offloaded.value
+        key = "offloaded", tensor.shape, tensor.dtype
+        first_choice = matcher.find(key) or matcher.add(key, _FirstChoice(value))
+        if first_choice.value is value:
             return value
         matcher.graph.offloads = False
         return None

@@ -18,6 +18,7 @@ def any_overlap(forms: Sequence[TensorMetadata]) -> bool:
 
 
 def zeros_of(form: TensorMetadata) -> Tensor:
+    """Returns zeros with the shape, the type, the strides and the offset of ``form``."""
     memory = torch.zeros(form.offset + form.span, dtype=form.dtype, device="cpu")
     return memory.as_strided(form.shape, form.stride, form.offset)
 

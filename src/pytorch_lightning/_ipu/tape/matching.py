@@ -7,7 +7,10 @@ from .graph import Call, Graph, Operand, TensorMetadata, Value
 
 
 class Matcher:
-    """The n-th call of a step with a certain key is the n-th node that the graph has under that key."""
+    """Finds the nodes of the running step.
+
+    The n-th call of a step with a certain key is the n-th node that the graph has under that key.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.place = graph, graph.start
@@ -15,6 +18,7 @@ class Matcher:
         self.counts: Dict[int, int] = {}
 
     def restart(self) -> None:
+        """Begins to match a new step."""
         self.place, self.counts = self.graph.start, {}
 
     def find(self, key: Hashable) -> Any:
@@ -28,13 +32,17 @@ class Matcher:
         return None
 
     def add(self, key: Hashable, node: Any) -> Any:
+        """Files what :meth:`find` has not found under ``key``, counts it as matched, and returns it."""
         nodes = self.graph.nodes.setdefault(key, [])
         nodes.append(node)
         self.counts[id(nodes)] = len(nodes)
         return node
 
     def take_occurrences(self, places: Dict[int, int]) -> bool:
-        """Counts some nodes as matched, if each is the next in its list. ``places`` has their lists by identity."""
+        """Counts some nodes as matched if each is the next in its list, and tells whether that was so.
+
+        ``places`` has the position of each node, by the identity of its list.
+        """
         counts = self.counts
         if any(counts.get(key, 0) != place for key, place in places.items()):
             return False
@@ -42,7 +50,10 @@ class Matcher:
         return True
 
     def derive(self, func: Callable, operands: List[Value], form: TensorMetadata, *constants: Any) -> Value:
-        """Records a call of our own, which needs no rehearsal since its result's form is given."""
+        """Records ``func(*operands, *constants)`` for a function of ours, and returns the value.
+
+        The result's form is given, so no shape propagation is needed.
+        """
         key = (func, self.place, *operands, form, constants)
         node = self.find(key)
         if node is None:

@@ -1,4 +1,4 @@
-"""Which Python numbers of a call may change from step to step without making it another call."""
+"""Decides which Python numbers of a torch call may change from step to step without making it another call."""
 
 from typing import Any, Optional, Tuple
 
@@ -31,6 +31,8 @@ _NAMES_OF_FIXED_FACTORS = {"scale", "scaling", "sqrt"}
 
 
 class Number:
+    """Marks a Python number that becomes an operand of its call, and is no part of the call's key."""
+
     __slots__ = ("number",)
 
     def __init__(self, number: Any) -> None:
@@ -38,6 +40,7 @@ class Number:
 
 
 def marked(name: str, args: Arguments, kwargs: Keywords) -> Tuple[Arguments, Keywords]:
+    """Returns the call's arguments with a ``Number`` around each number that may change from step to step."""
     is_elementwise = name in _ELEMENTWISE
     first = args[0] if args else None
     is_real = isinstance(first, Tensor) and first.is_floating_point()
@@ -50,7 +53,7 @@ def marked(name: str, args: Arguments, kwargs: Keywords) -> Tuple[Arguments, Key
         return Number(item) if type(item) is float and (is_elementwise or item not in (0, 1)) else item
 
     def mark_named(key: str, item: Any) -> Any:
-        """torch reads a factor that is given as a tensor, such as a learning rate."""
+        """Marks a keyword argument. torch reads a factor that is given as a tensor, such as a learning rate."""
         is_factor = key in ("alpha", "value") and type(item) is Tensor and not (item.dim() or item.requires_grad)
         return mark(item.item() if is_factor else item)
 
@@ -60,10 +63,11 @@ def marked(name: str, args: Arguments, kwargs: Keywords) -> Tuple[Arguments, Key
 
 
 def constant(name: str, number: Any, in_optimizer: bool) -> Optional[Any]:
-    """A factor or summand that is not written out in the calling code may well be a schedule.
+    """Returns the number if programs may hold it as a constant until it changes, or ``None`` if it is to be an input.
 
-    It is an input from the start, which saves a compile. Any other number is a constant until it changes. That
-    includes a layer's own factors, since an input is float32 and would widen the activations that it meets.
+    A factor or summand that is not written out in the calling code may well be a schedule. It is an input from the
+    start, which saves a compile. A layer's own factors are constants all the same, since an input is float32 and would
+    widen the activations that it meets.
     """
     if in_optimizer and type(number) is float and (name in _ARITHMETIC or name.startswith(("addc", "lerp"))):
         return None

@@ -36,7 +36,10 @@ _FAR_FROM_OVERFLOW = 2**12
 
 
 def has_fixed_shape(name: str, call: HostCall) -> bool:
-    """Tells whether it gives one tensor whose shape follows from those of its operands, and fails for no values."""
+    """Tells whether the call gives one tensor whose shape follows from its operands' shapes.
+
+    Such a call must also fail for no values.
+    """
     if name not in OFFLOADABLE or len(call.results) != 1 or "out" in call.kwargs or call.generators:
         return False
     if name == "__getitem__":
@@ -48,33 +51,42 @@ def has_fixed_shape(name: str, call: HostCall) -> bool:
 
 
 def _takes_all(item: Any) -> bool:
+    """Tells whether this part of an index leaves out no element."""
     return item is None or item is Ellipsis or (type(item) is slice and item.start is item.stop is item.step is None)
 
 
 class Offloader:
-    """Decides for each host call whether the device is to make it too."""
+    """Decides for each host call whether the device is to make it too. Each ``Recorder`` makes one."""
 
     def __init__(self, tracker: Tracker, record: Callable, precision: str) -> None:
-        """``record`` makes a torch call as if the step had."""
+        """Takes ``record``, which makes a torch call as if the step had."""
         self._tracker, self._inputs, self._record, self._precision = tracker, tracker.inputs, record, precision
 
     def consider(self, name: str, call: HostCall, first: Optional[Offloaded]) -> None:
-        """``first`` is what the first operand has been before the call, which may have changed it in place."""
+        """Records a call that the host has just made, if the device should compute its result too.
+
+        ``first`` is the offloaded value of the first operand before the call, which may have changed that operand in
+        place.
+        """
         if not (call.results and call.results[0].numel() > SMALL and has_fixed_shape(name, call)):
             return
         result, operands = call.results[0], tensors_in((call.args, call.kwargs))
         is_plain = all(type(each) is Tensor and each.layout is torch.strided for each in (result, *operands))
         if not is_plain or result.dtype not in _RESULT_TYPES or result.requires_grad or result.is_meta:
             return
-        if (first is None) if call.written else any(result is each for each in operands):
+        if call.written and first is None:  # the operand's former values are lost
+            return
+        if not call.written and any(result is each for each in operands):  # the call has done nothing
             return
         offloaded = {id(each): self._inputs.offloaded(each) for each in operands}
-        offloaded.update({id(result): first} if call.written else {})
+        if call.written:
+            offloaded[id(result)] = first
         with no_dispatch():
             cost = self._cost(name, result, operands, offloaded)
         if cost is not None:
             value = self._record_too(call, offloaded)
-            if value.form[:2] == (result.shape, result.dtype) and self._is_safe_to_halve(value, result):
+            is_alike = value.form.shape == result.shape and value.form.dtype == result.dtype
+            if is_alike and self._is_safe_to_halve(value, result):
                 self._inputs.note_offloaded(result, Offloaded(value, cost))
 
     def _cost(self, name: str, result: Tensor, operands: List[Tensor], offloaded: Dict[int, Any]) -> Optional[int]:
@@ -94,6 +106,8 @@ class Offloader:
         return cost if follows_batch and (cost < own or (cost == own and result.numel() >= _MUCH_WORK)) else None
 
     def _record_too(self, call: HostCall, offloaded: Dict[int, Any]) -> Value:
+        """Puts the call onto the tape, and returns the value of its result."""
+
         def stand_in(tensor: Tensor) -> Tensor:
             known = offloaded[id(tensor)]
             if known is None and not tensor.dim():  # torch treats it as a number
@@ -104,7 +118,10 @@ class Offloader:
         return self._tracker.value(self._record(call.func, *args, **kwargs))
 
     def _is_safe_to_halve(self, value: Value, result: Tensor) -> bool:
-        """The host checks its own casts to float16, so it keeps whatever has been large in the first step."""
+        """Tells whether the result has been far from float16's limit in the first step.
+
+        The host checks its own casts to float16, so it keeps whatever has been large.
+        """
         if result.dtype != torch.float or self._precision == "32-true":
             return True
         with no_dispatch():

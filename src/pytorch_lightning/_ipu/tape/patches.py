@@ -1,4 +1,7 @@
-"""What a step uses that is no torch function. Outside a step of this thread, each acts as it always does."""
+"""Patches what a step may use besides torch functions.
+
+Outside a step of this thread, each patch acts as the original.
+"""
 
 import threading
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -26,16 +29,21 @@ from ..base.private import (
     wrapped_layer,
 )
 from ..base.trust import transparent, trusted
-from . import checks, custom_functions, encoders, scripted, subclasses
-from .autograd import Engine
+from . import custom_functions, encoders, subclass_dispatch, subclasses, torchscript
+from .engine import Engine
 from .graph import Block
 from .recorder import Recorder, active
+from .rules import checks
 
 
 def _in_steps(
     replacement: Callable, kind: Callable = lambda function: function, otherwise: Callable = lambda function: function
 ) -> Callable:
-    """``replacement`` gets the recorder and the original before the arguments. ``otherwise`` wraps the original."""
+    """Returns a patch that calls ``replacement`` within a step, and the original elsewhere.
+
+    ``replacement`` gets the recorder and the original before the arguments. ``kind`` is a decorator such as
+    ``staticmethod``, and ``otherwise`` wraps the original.
+    """
 
     def wrap(original: Callable) -> Any:
         outside_steps = otherwise(original)
@@ -58,12 +66,16 @@ def _begin(recorder: Recorder, block: Block) -> None:
 
 @trusted
 def _start_block(recorder: Recorder, start: Callable, user_id: Any = None, ipu_id: Any = None) -> None:
-    """A block lasts until the next begins: the loss is marked after the last."""
+    """Notes the start of a ``poptorch.Block``.
+
+    A block lasts until the next begins, since the loss is marked after the last.
+    """
     _begin(recorder, Block((user_id, ipu_id), ipu_id, partial(start, user_id, ipu_id)))
 
 
 @trusted
 def _call_block_hook(recorder: Recorder, call: Callable, hook: Any, *_: Any) -> None:
+    """Notes the start of a block that ``poptorch.BeginBlock`` has put before a layer."""
     _begin(recorder, Block(hook, ipus_of_hook(hook)[0], partial(call, hook, None, ())))
 
 
@@ -73,12 +85,14 @@ def _call_block_function(recorder: Recorder, call: Callable, block: Any, *args: 
 
 
 def _for_loop(recorder: Recorder, original: Callable, count: int, body: Callable, inputs: List[Tensor]) -> List[Tensor]:
+    """Records ``poptorch.for_loop`` round by round."""
     for _ in range(count):
         inputs = tensors_in(body(*map(torch.clone, inputs)))
     return inputs
 
 
 def _call_on_cpu(recorder: Recorder, call: Callable, layer: Any, *inputs: Tensor) -> Any:
+    """Runs a layer in ``poptorch.CPU`` on the host, with the values of its inputs."""
     with plain_torch(), without_subclasses():
         inputs = map_tensors(inputs, recorder.read)
     with plain_torch():
@@ -86,13 +100,16 @@ def _call_on_cpu(recorder: Recorder, call: Callable, layer: Any, *inputs: Tensor
 
 
 def _checkpoint(recorder: Recorder, apply: Callable, function: Callable, preserves_state: bool, *args: Any) -> Any:
-    """The IPU has its own ways to recompute. In torch too, only the arguments lead a gradient in."""
+    """Records a checkpointed function as a plain one, since the IPU has its own ways to recompute.
+
+    As in torch, the function has a gradient only if one of its arguments has.
+    """
     with torch.set_grad_enabled(torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args))):
         return function(*args)
 
 
 def _apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """``Function.apply`` ends here, also if it was bound to a name before the run began."""
+    """Applies a custom function. ``Function.apply`` ends here, also if it was bound to a name before the run began."""
     recorder = active()
     with without_modes():
         if recorder is not None and recorder.uses_device(args):
@@ -101,12 +118,17 @@ def _apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _check_recurrent_input(recorder: Recorder, check: Callable, layer: Any, input: Tensor, *args: Any) -> None:
-    """torch takes an input of another type than the weights only under its own autocast."""
+    """Checks a recurrent layer's input, but not its type under the 16-bit modes.
+
+    torch takes an input of another type than the weights only under its own autocast.
+    """
     dtype = input.dtype if recorder.precision == "32-true" else layer.all_weights[0][0].dtype
     check(layer, torch.empty((), dtype=dtype).expand(input.shape), *args)
 
 
 def _calling_modules(stock: Callable) -> Callable:
+    """Returns a ``Module.__call__`` that lets the recorder replay a module's call."""
+
     @wraps(stock)
     @transparent
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -120,6 +142,7 @@ def _calling_modules(stock: Callable) -> Callable:
 
 @contextmanager
 def following_steps() -> Iterator[None]:
+    """Applies all patches for the length of the block, which is one run."""
     poptorch = import_poptorch()
     (hook,) = forward_pre_hooks(poptorch.BeginBlock(nn.Identity())).values()
     patches = [
@@ -131,11 +154,11 @@ def following_steps() -> Iterator[None]:
         (poptorch, "isRunningOnIpu", _in_steps(lambda *_: True)),
         (torch.utils.checkpoint.CheckpointFunction, "apply", _in_steps(_checkpoint, staticmethod)),
         (SingleLevelFunction, "apply", lambda _: classmethod(_apply_function)),
-        (torch.autograd.Variable, ENGINE, lambda stock: Engine(stock, active)),
-        (torch.ScriptFunction, "__call__", _in_steps(scripted.call)),
-        (torch.ScriptMethod, "__call__", _in_steps(scripted.call)),
-        (Tensor, "as_subclass", _in_steps(subclasses.as_subclass, otherwise=subclasses.with_real_values)),
-        (Tensor, MAKE_SUBCLASS, _in_steps(subclasses.make_instance, staticmethod, subclasses.with_real_values)),
+        (torch.autograd.Variable, ENGINE, Engine),
+        (torch.ScriptFunction, "__call__", _in_steps(torchscript.run_script)),
+        (torch.ScriptMethod, "__call__", _in_steps(torchscript.run_script)),
+        (Tensor, "as_subclass", _in_steps(subclass_dispatch.as_subclass, otherwise=subclasses.with_real_values)),
+        (Tensor, MAKE_SUBCLASS, _in_steps(subclass_dispatch.make_instance, staticmethod, subclasses.with_real_values)),
         (nn.Module, "__call__", _calling_modules),
         (nn.RNNBase, "check_input", _in_steps(_check_recurrent_input)),
         (torch.distributions.Distribution, "__init__", _in_steps(checks.make_distribution)),
@@ -160,6 +183,7 @@ class _Disabled(int):
 
 @contextmanager
 def _disabled(settings: Any) -> Iterator[None]:
+    """Switches ``torch.compile`` off, and restores the setting when the last step that relies on that has ended."""
     with _Disabled.lock:
         switch = settings.disable
         if not isinstance(switch, _Disabled):
@@ -176,6 +200,6 @@ def _disabled(settings: Any) -> Iterator[None]:
 
 
 def without_torch_compile() -> ContextManager:
-    """For the length of a step, a compiled layer is the plain one."""
+    """Returns a context for a step, in which a layer from ``torch.compile`` runs as the plain one."""
     settings = compiler_settings()
     return nullcontext() if settings is None else _disabled(settings)

@@ -1,4 +1,4 @@
-"""Which part of a step's graph the device computes. The host finishes the rest from its outputs."""
+"""Decides which part of a step's graph the device computes. The host finishes the rest from the device's outputs."""
 
 from typing import Collection, Dict, FrozenSet, Iterable, List, Optional, Set
 
@@ -12,24 +12,33 @@ SMALL = 1024
 
 
 class Plan:
-    """The device takes whatever the loss needs, uses a weight, or is large.
+    """Splits a step's graph between the device and the host. Steps that want the same values share one plan.
 
-    What remains is arithmetic on small results and on those of earlier steps. On the host it needs no compile when it
-    changes, keeps its 64 bits, and sees the steps in order. The host also computes the tails, however large they are.
+    The device takes whatever the loss needs, uses a weight, or is large. What remains is arithmetic on small results
+    and on those of earlier steps. On the host that needs no compile when it changes, keeps its 64 bits, and sees the
+    steps in order. The host also computes the tails, however large they are.
     """
 
     def __init__(
         self, loss: Optional[Value], writes: Dict[str, Value], wanted: Iterable[Value], carried: Collection[Value]
     ) -> None:
+        """Plans for a loss, the new values of weights, and the values that the host wants.
+
+        ``carried`` has the inputs that stem from results of the device.
+        """
         self.loss, self.writes, self.wanted = loss, writes, list(wanted)
-        roots = [*([] if loss is None else [loss]), *writes.values()]
+        losses = [] if loss is None else [loss]
+        roots = [*losses, *writes.values()]
         nodes = ancestors([*roots, *self.wanted])
         varying = _from_weights(nodes)
         on_device = set(ancestors([*roots, *(node.results[0] for node in _heavy(nodes, varying, carried))]))
         on_device.update(node for node in nodes if node.kind is Kind.WEIGHT)
         needed = [*self.wanted, *(operand for node in nodes if node not in on_device for operand in node.operands)]
+        #: The values that the device gives to the host.
         self.outputs = [value for value in dict.fromkeys(needed) if value.node in on_device and value.node in varying]
+        #: The nodes that the program holds.
         self.nodes = ancestors([*roots, *self.outputs])
+        #: The inputs and the numbers that the program takes, in order.
         self.leaves = dict.fromkeys(node.results[0] for node in self.nodes if node.kind in (Kind.INPUT, Kind.NUMBER))
         uses = [
             (each, node.casts.get(index))
@@ -39,19 +48,22 @@ class Plan:
         ]
         #: The inputs that float16 operators take.
         self.halved = {value for value, cast in uses if cast == torch.half and value in self.leaves}
-        #: All inputs that the device or the host needs for it.
+        #: All inputs that the device or the host needs for the step.
         self.inputs = {node.results[0] for node in nodes if node.kind is Kind.INPUT}
         whole = (each for node in nodes if isinstance(node, Call) for each in _not_halved(node))
-        #: Those that nothing takes in full precision.
+        #: The halved inputs that nothing takes in full precision.
         self.only_halved = self.halved.difference(whole, self.wanted, roots)
-        self.trained = reached_by_gradient([] if loss is None else [loss])
+        #: The names of the weights that the loss has a gradient for.
+        self.trained = reached_by_gradient(losses)
 
 
 def _not_halved(node: Call) -> List[Value]:
+    """Returns the operands that the call does not cast to float16."""
     return [operand for index, operand in enumerate(node.operands) if node.casts.get(index) != torch.half]
 
 
 def _from_weights(nodes: List[Node]) -> Set[Node]:
+    """Returns the nodes that follow from a weight, from dropout or from an operation of PopTorch's."""
     found: Set[Node] = set()
     for node in nodes:
         is_source = node.kind is Kind.WEIGHT or (isinstance(node, Call) and (node.is_poptorchs or node.is_random))
@@ -61,6 +73,7 @@ def _from_weights(nodes: List[Node]) -> Set[Node]:
 
 
 def _heavy(nodes: List[Node], varying: Set[Node], carried: Collection[Value]) -> List[Node]:
+    """Returns the calls that the device is to compute even if no loss and no write needs them."""
     heavy: List[Node] = []
     for_host = {value.node for value in carried}
     for node in nodes:
@@ -89,4 +102,5 @@ def _is_loss(name: str) -> bool:
 
 
 def reached_by_gradient(roots: List[Value]) -> FrozenSet[str]:
+    """Returns the names of the weights that get a gradient from ``roots``."""
     return frozenset(node.name for node in with_gradient(roots) if node.kind is Kind.WEIGHT)

@@ -1,4 +1,4 @@
-"""The types in which a call computes, under the 16-bit modes. The lists follow torch's autocast on a GPU."""
+"""Decides the types in which a call computes under the 16-bit modes. The lists follow torch's autocast on a GPU."""
 
 from typing import Dict, List
 
@@ -43,12 +43,13 @@ _PICKING_LOSSES = {"cross_entropy", "nll_loss"}
 
 
 def is_autocast_off() -> bool:
-    """Whether the step is inside ``torch.autocast(..., enabled=False)``, which asks for its operands' own types."""
+    """Tells whether the step is inside ``torch.autocast(..., enabled=False)``, where operands keep their types."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
 
 
 def _is_widened(name: str, precision: str) -> bool:
+    """Tells whether the function computes in float32, whatever its operands are."""
     is_loss = name in _LOSSES or (name.endswith("_loss") and name != "identity_loss")
     if name in _NEED_FLOAT32 or (name.startswith("linalg_") and name not in _LINALG_IN_FLOAT16):
         return precision != "32-true"
@@ -58,13 +59,16 @@ def _is_widened(name: str, precision: str) -> bool:
 
 
 def for_host(name: str, args: Arguments, kwargs: Keywords, precision: str) -> Keywords:
-    """The keywords of a call on the host's tensors. A sum over the batch is float32 there too."""
+    """Returns the keywords for a call on the host's tensors. Under "16-true" a sum is float32 there too."""
     is_sum = name in _SUMS and precision == "16-true" and args and args[0].dtype == torch.half
     return {"dtype": torch.float, **kwargs} if is_sum else kwargs
 
 
 def casts_for(name: str, operands: List[Value], precision: str, autocasts: bool) -> Dict[int, torch.dtype]:
-    """For each operand that has to be cast, the type."""
+    """Returns the type for each operand that has to be cast, by its position.
+
+    ``autocasts`` is false where the step has switched autocast off.
+    """
     floats = {
         index: value.form.dtype
         for index, value in enumerate(operands)

@@ -10,7 +10,7 @@ from .graph import Call, Kind, Node, Operand, TensorMetadata, Value
 
 
 class _Text(str):
-    """Stands in a call's arguments without quotes."""
+    """A string that is printed without quotes among a call's arguments."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -23,6 +23,7 @@ class GraphPrinter:
         self._numbers: Dict[Value, int] = {}
 
     def name(self, value: Value) -> str:
+        """Returns a weight's name, a constant number, or else a label such as ``%3``."""
         node = value.node
         if node.kind is Kind.WEIGHT:
             return node.name
@@ -31,6 +32,10 @@ class GraphPrinter:
         return f"%{self._numbers.setdefault(value, len(self._numbers))}"
 
     def lines(self, nodes: Iterable[Node]) -> List[str]:
+        """Returns a line for each node, and one for each line of the user's code.
+
+        Weights and constant numbers get none.
+        """
         lines: List[str] = []
         source: Optional[Line] = None
         for node in nodes:

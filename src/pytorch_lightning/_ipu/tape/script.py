@@ -14,10 +14,13 @@ from .graph import Operand, Value
 from .host_log import Handover, HostCall, LogEntry, outcome_of, storages_changed, storages_read
 from .widening import Widening
 
+#: The tensors and the other arguments of one run of a script, at the places that a ``SlotTable`` has given them.
 Slots = List[Any]
 
 
 class _ScriptedCall(NamedTuple):
+    """One instruction of a script."""
+
     run: Callable[[Slots], Any]
     results: List[int]  #: the slots that get the tensors of its result
     outcome: Any
@@ -27,19 +30,23 @@ class SlotTable:
     """Gives each tensor of a step, and each other argument of a call, a place in a list."""
 
     def __init__(self, arguments: Sequence[Tensor]) -> None:
+        """Gives the first slots to ``arguments``, which are the tensors that differ from run to run."""
         self.initial: Slots = [None] * len(arguments)  #: it holds the tensors from outside, and the constants
         self._count = len(arguments)
         self._places = {id(tensor): place for place, tensor in reversed(list(enumerate(arguments)))}
         self._first_places = dict(self._places)
 
     def new(self, content: Any = None) -> int:
+        """Returns a new slot, which holds ``content`` at the start of each run."""
         self.initial.append(content)
         return len(self.initial) - 1
 
     def of_operand(self, item: Any, as_at_first: bool = False) -> int:
-        """A tensor that no earlier call has made comes from outside, and is taken as it is at each run.
+        """Returns the slot from which a call takes this argument.
 
-        A call in place gives a tensor a new slot, which is empty until that call has run. ``as_at_first`` ignores it.
+        A tensor that no earlier call has made comes from outside, and is taken as it is at each run. A call in place
+        gives a tensor a new slot, which is empty until that call has run. ``as_at_first`` asks for the slot before
+        that.
         """
         if not isinstance(item, Tensor):
             return self.new(item)
@@ -48,15 +55,20 @@ class SlotTable:
         return self._first_places[id(item)] if as_at_first else self._places[id(item)]
 
     def of_result(self, tensor: Tensor) -> int:
+        """Returns a new slot for a call's result, from which later calls take that tensor."""
         self._places[id(tensor)] = self.new()
         return self._places[id(tensor)]
 
     def filled_with(self, arguments: Sequence[Any]) -> Slots:
+        """Returns the slots at the start of a run for these arguments."""
         return [*arguments, *self.initial[self._count :]]
 
 
 class Script:
-    """A list of host calls. Python's numbers stay as they were, and each outcome that was noted is checked."""
+    """A list of host calls that can run again on other tensors.
+
+    Python's numbers stay as they were, and each outcome that was noted is checked.
+    """
 
     def __init__(self, table: SlotTable) -> None:
         self._table = table
@@ -67,7 +79,7 @@ class Script:
         return bool(self._instructions)
 
     def append(self, call: HostCall) -> List[int]:
-        """Returns the slots of the call's results."""
+        """Adds a call from a step's log, and returns the slots of its results."""
         run = _runner(call, self._table)
         self.generators.update(call.generators)
         results = list(map(self._table.of_result, call.results))
@@ -100,7 +112,8 @@ class Script:
 
 
 def _runner(call: HostCall, table: SlotTable) -> Callable[[Slots], Any]:
-    func, args, kwargs = call[:3]
+    """Returns a function that makes the call with the tensors in the slots."""
+    func, args, kwargs = call.func, call.args, call.kwargs
     is_flat = not tensors_in([kwargs, [each for each in args if not isinstance(each, Tensor)]])
     if is_flat and len(args) > 1:
         pick = itemgetter(*map(table.of_operand, args))
@@ -135,7 +148,7 @@ class Preview:
         inputs: Collection[Value],
         tensors: Sequence[Tensor] = (),
     ) -> None:
-        """It makes the ``inputs``, and other versions of ``tensors``."""
+        """Takes those of a step's ``entries`` that lead to the ``inputs``, or to ``tensors``."""
         entries = _needed(entries, inputs, tensors)
         self._table = table = SlotTable(arguments)
         self._script = Script(table)
@@ -161,7 +174,10 @@ class Preview:
 
 
 def _needed(entries: Sequence[LogEntry], inputs: Collection[Value], tensors: Iterable[Tensor]) -> List[LogEntry]:
-    """Every draw is needed, since it moves the generator."""
+    """Returns the entries that the inputs and the tensors follow from.
+
+    Every draw is among them, since it moves the generator.
+    """
     storages = set(map(storage_id, tensors))
     needed: List[LogEntry] = []
     for entry in reversed(entries):

@@ -1,19 +1,16 @@
 """The tensors that a step holds in place of what the device has yet to compute."""
 
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, Tuple
+from typing import Any, Callable, List, NamedTuple, Optional, Protocol, Tuple
 
 import torch
 from torch import Tensor
 
-from ..base.calls import find, function_name
+from ..base.calls import Arguments, Keywords, find, function_name
 from ..base.modes import plain_torch
 from ..base.private import make_subclass, without_subclasses
 from .graph import Value
 
-if TYPE_CHECKING:
-    from .step import Step
-
-#: What these tell is the same for a stand-in and for its value.
+#: These attributes and methods give the same for a stand-in as for the real tensor, so they need no values.
 METADATA = {
     "__hash__", "__len__", "_backward_hooks", "_base", "_cdata", "_has_compatible_shallow_copy_type", "_is_view",
     "_version", "device", "dim", "dtype", "element_size", "get_device", "grad_fn", "has_names", "is_complex", "is_conj",
@@ -24,22 +21,47 @@ METADATA = {
 }  # fmt: skip
 
 
+class OwningStep(Protocol):
+    """The ``Step`` that a stand-in belongs to, and that gives it its values. That class documents each member."""
+
+    is_running: bool
+    on_host: List["Memory"]
+
+    def hold(self, stand_in: Tensor) -> None: ...
+
+    def read(self, value: Value) -> Any: ...
+
+    def fill(self, stand_in: "StandIn") -> None: ...
+
+    def write_back(self, memory: "Memory") -> None: ...
+
+    def call_outside_step(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any: ...
+
+
 class Memory:
-    """What a tensor and its views share. A write through any of them gives it a new value."""
+    """Stands for the storage that a tensor and its views share. A write through any of them gives it a new value.
+
+    The tracker makes a memory only for a tensor that is viewed or written to.
+    """
 
     __slots__ = ("blank", "host", "link", "parts", "root", "step", "value", "weight")
 
-    def __init__(self, step: "Step", value: Value, weight: Optional[str] = None) -> None:
-        self.step, self.value, self.weight = step, value, weight
+    def __init__(self, step: OwningStep, value: Value, weight: Optional[str] = None) -> None:
+        self.step = step
+        self.value = value  #: the present contents of the whole memory
+        self.weight = weight  #: the name of the weight whose memory it is
         self.host: Optional[Tensor] = None  #: the real memory that has to get the last value
         self.blank: Optional[Tensor] = None  #: keeps addresses free for it, once a step has asked for one
         self.root = 0  #: the identity of the real tensor whose history ``value`` has
-        self.link: Optional[Link] = None
+        self.link: Optional[Link] = None  #: set if it is a copy that stands for a view
         self.parts: Tuple[Value, ...] = ()  #: what has been written into it with a gradient
 
 
 class Alias:
-    """A tensor that shares a memory's values but not its history, together with the views of that tensor."""
+    """Stands for a tensor that shares a memory's contents but not its history, as a detached tensor does.
+
+    The views of that tensor have the same alias.
+    """
 
     __slots__ = ("has_own_version", "history", "seen")
 
@@ -50,9 +72,10 @@ class Alias:
 
 
 class Link(NamedTuple):
-    """Ties a copy to its source. In torch it is a view whose place changes from step to step.
+    """Ties a copy to its source, so that a write to either reaches the other.
 
-    Without ``positions`` it is all of the source, which has been assigned to its ``.data``.
+    In torch the copy is a view whose ``positions`` along ``dim`` change from step to step. Without ``positions`` it is
+    all of the source, which has been assigned to its ``.data``.
     """
 
     source: "Handle"
@@ -62,34 +85,41 @@ class Link(NamedTuple):
 
 
 class Handle:
-    """What one tensor of the step stands for."""
+    """Says what one tensor of a step stands for.
+
+    If the handle has a memory, a write may have outdated ``value``. ``Tracker.current`` brings it up to date.
+    """
 
     __slots__ = ("alias", "base", "memory", "step", "value")
 
     def __init__(
-        self, step: "Step", value: Value, memory: Optional[Memory] = None, alias: Optional[Alias] = None
+        self, step: OwningStep, value: Value, memory: Optional[Memory] = None, alias: Optional[Alias] = None
     ) -> None:
         self.step, self.value, self.memory, self.alias = step, value, memory, alias
         self.base = None if memory is None else memory.value  #: the memory's value when `value` was taken from it
 
 
 class StandIn(Tensor):
-    """Has a shape and a type. Once the device has run, it turns into a plain tensor with the values."""
+    """A tensor that has a shape and a type, and no contents yet.
+
+    Once the device has run, the same object turns into a plain tensor with the contents.
+    """
 
     handle: Handle
     own_class: type  #: only if it has been an instance of a user's subclass, and is going to be one again
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Only reached outside the step, which intercepts all calls itself."""
+        """Handles a torch call outside a step, such as a hook's. Within a step, the recorder sees all calls first."""
         if function_name(func) in METADATA:
             with without_subclasses():
                 return func(*args, **(kwargs or {}))
         stand_ins = find((args, kwargs), StandIn)
-        return stand_ins[0].handle.step.supplier.call_outside_step(func, args, kwargs or {})
+        return stand_ins[0].handle.step.call_outside_step(func, args, kwargs or {})
 
 
 def make(handle: Handle, requires_grad: bool) -> StandIn:
+    """Returns a new stand-in for the handle. The caller has to tell the step to hold it."""
     value = handle.value
     if value.template is None:
         with plain_torch(), torch.inference_mode(False):
@@ -100,7 +130,7 @@ def make(handle: Handle, requires_grad: bool) -> StandIn:
 
 
 def become(stand_in: StandIn, values: Optional[Tensor]) -> None:
-    """Without ``values``, it has its own."""
+    """Turns a stand-in into a real tensor with these ``values``. With ``None`` it keeps the memory that it has."""
     stand_in.__class__ = Tensor  # type: ignore[assignment]
     del stand_in.handle
     if stand_in.requires_grad and stand_in.is_leaf:

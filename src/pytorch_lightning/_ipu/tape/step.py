@@ -19,30 +19,31 @@ from .precision import IN_FLOAT16
 from .stand_ins import Memory, StandIn
 from .widening import Widening
 
+#: The operations of PopTorch's that only an IPU can compute.
 HAVE_NO_CPU_FORM = {"custom_operation", "ctc_beam_search_decoder", "fps", "nearest", "nearest_batch_list"}
 
 
 class Supplier(Protocol):
-    """Where a step's values come from."""
+    """Gives a step the values that the device computes. In a run, that is the ``StepQueue``."""
 
     def supply(self, step: "Step", wanted: Value) -> None:
         """Puts what the device can tell of ``wanted`` into ``step.known``. The host computes the rest."""
 
     def weight(self, step: "Step", name: str) -> Tensor:
-        """The weight as the step finds it."""
+        """Returns the weight's contents at the start of the step."""
 
     def call_outside_step(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
         """Makes a torch call on stand-ins that no recorder has seen, such as a hook's."""
 
     def note_result(self, tensor: Tensor) -> None:
-        """The user has kept this tensor, and a later step may use it."""
+        """Notes that the user has kept this result of the device, which a later step may use."""
 
     def view_of(self, name: str) -> Tensor:
-        """A tensor on the weight's own memory."""
+        """Returns a tensor on the weight's own memory."""
 
 
 class Effect(NamedTuple):
-    """A call that waits for the device. Its arguments hold a ``Value`` for each tensor."""
+    """A call of a Python function that waits for the device. Its arguments hold a ``Value`` for each tensor."""
 
     function: Callable
     arguments: Any
@@ -69,31 +70,35 @@ class Step:
     """
 
     def __init__(self, supplier: Supplier, batch: Any, previous: Optional["Step"]) -> None:
-        """``previous`` is the step before, if that is still waiting for the device."""
-        self.supplier, self.batch, self.previous = supplier, batch, previous
-        self.is_running, self.draws = True, False
+        """Makes a running step. ``previous`` is the step before, if that is still waiting for the device."""
+        self.supplier = supplier
+        self.batch = batch
+        self.previous = previous
+        self.is_running = True  #: whether its Python has yet to end
+        self.draws = False  #: whether it has drawn random numbers on the host
         self.context: Any = None  #: what Lightning's logging has to know of the batch
-        self.ends_update = False
+        self.ends_update = False  #: whether the optimizer steps after it
         self.later_batches = 0  #: how many of the loader's next batches could share its call
         self.is_remainder = False  #: whether it holds the few samples that are left of a loader
         self.edits_weights = False  #: whether one of its effects changes a weight
         self.loss: Optional[Tensor] = None  #: while it runs, what PopART is to derive
-        self.known: Dict[Value, Any] = {}
+        self.known: Dict[Value, Any] = {}  #: the tensor or the number of each value that the host has
         self.promised: Dict[Value, Callable[[], Any]] = {}  #: inputs that an earlier step or an effect will give
         self.carried: Set[Value] = set()  #: the inputs that stem from results of the device
         self.crossings: Dict[Value, Value] = {}  #: the promised inputs that its own tail gives, with their sources
         self.halved: Dict[Value, Tensor] = {}  #: inputs that the host has cast already
-        self.reads: Dict[Value, None] = {}
+        self.reads: Dict[Value, None] = {}  #: the results that its Python has read, in order
         self.effects: List[Effect] = []
         self.logs: List[Any] = []  #: each a ``Log``, or a mark of the Trainer's between them
         self.shown_logs = 0  #: how many of them Lightning has been given
-        self.stand_ins: List[Any] = []  #: weak references
+        self.stand_ins: List[Any] = []  #: a weak reference to each of its stand-ins
         self.on_host: List[Memory] = []  #: real tensors that it has written to
         self.on_read: Optional[Callable[[], None]] = None  #: is told when one of its values is asked for
-        self.plan: Plan
+        self.plan: Plan  #: it is set when the step's Python has ended
         self._effects_run = 0
 
     def lacks_outputs(self) -> bool:
+        """Tells whether the device has yet to give any output of the step's plan."""
         return not all(map(self.known.__contains__, self.plan.outputs))
 
     def add_effect(self, effect: Effect) -> None:
@@ -102,22 +107,29 @@ class Step:
             effect.announce(self, effect)
 
     def add_crossing(self, crossing: Value, source: Value) -> None:
+        """Promises the input ``crossing`` the contents of ``source``, which is a value of the step's tail."""
         self.crossings[crossing], self.promised[crossing] = source, lambda: self.read(source)
 
     def release(self) -> None:
-        """Lets go of the batch and of all values, once it has been delivered and its logs have been shown."""
+        """Lets go of the batch and of all values, once the step has been delivered and its logs have been shown."""
         self.known, self.halved, self.promised, self.batch, self.context = {}, {}, {}, None, None
 
     def hold(self, stand_in: Tensor) -> None:
+        """Notes a stand-in that is to get its values when the step is delivered, if it is still alive then."""
         self.stand_ins.append(weakref.ref(stand_in))
 
+    def call_outside_step(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
+        """Makes a torch call on the step's stand-ins that no recorder has seen, such as a hook's."""
+        return self.supplier.call_outside_step(func, args, kwargs)
+
     def kept(self) -> List[StandIn]:
-        """Its stand-ins that somebody still refers to."""
+        """Returns the step's stand-ins that somebody still refers to."""
         alive = (reference() for reference in self.stand_ins)
         return [each for each in alive if type(each) is StandIn and each.handle.step is self]
 
     @in_plain_torch
     def read(self, value: Value) -> Any:
+        """Returns the contents of a value. If they are not known, the supplier is asked, and may call the device."""
         if self.on_read is not None:
             self.on_read()
         if value in self.promised:
@@ -130,6 +142,7 @@ class Step:
         return self.known[value]
 
     def leaf(self, value: Value) -> Any:
+        """Returns the contents of a value that is known, promised or a weight."""
         if value not in self.known:
             if value.node.kind is Kind.WEIGHT:
                 return self.supplier.weight(self, value.node.name)
@@ -138,7 +151,7 @@ class Step:
         return self.known[value]
 
     def compute(self, wanted: Value) -> Any:
-        """On the host, from what is known."""
+        """Computes a value on the host from the known ones, and returns its contents."""
         known = self.known
         for node in ancestors([wanted], known.__contains__):
             if not isinstance(node, Call):
@@ -152,24 +165,28 @@ class Step:
         return known[wanted]
 
     def drop_intermediates(self) -> None:
+        """Forgets the results of calls that the plan neither gives nor wants."""
         needed = {*self.plan.outputs, *self.plan.wanted}
         self.known = {value: each for value, each in self.known.items() if value in needed or not value.node.operands}
 
     def awaits_others(self) -> bool:
-        """Whether the device needs a result of an earlier step for it."""
+        """Tells whether the device needs a result of an earlier step before it can compute this one."""
         if self.crossings:
             return not all(leaf in self.known or leaf in self.crossings for leaf in self.plan.leaves)
         return not self.known.keys() >= self.plan.leaves.keys()
 
     def effect_results(self) -> Set[Value]:
+        """Returns the inputs that the step's effects give."""
         return {value for effect in self.effects for value in effect.results}
 
     def in_full_precision(self, value: Value) -> Tensor:
+        """Reads a value, and returns float32 in the place of float16."""
         tensor = self.read(value)
         return tensor.float() if tensor.dtype == torch.half else tensor
 
     @in_plain_torch
     def run_effects(self) -> None:
+        """Runs the effects that have not run yet, beginning with those of the earliest step that still waits."""
         waiting: List[Step] = [self]
         while waiting[-1].previous is not None:
             waiting.append(waiting[-1].previous)
@@ -200,7 +217,10 @@ class Step:
         return shared
 
     def fill(self, stand_in: StandIn) -> None:
-        """Turns one of its stand-ins into the real thing, and with it all that share its memory."""
+        """Turns one of the step's stand-ins into a real tensor.
+
+        Stand-ins that share a temporary memory with it become views of the same tensor.
+        """
         memory = stand_in.handle.memory
         with outside_autograd():
             if memory is None:
@@ -215,6 +235,7 @@ class Step:
                 self._make_view(stand_in, self._real_memory(memory))
 
     def _make_view(self, stand_in: StandIn, owner: Tensor) -> None:
+        """Turns a stand-in into a view of ``owner``, which is the real tensor of its memory."""
         memory, form = stand_in.handle.memory, stand_in.handle.value.form
         view = owner.as_strided(form.shape, form.stride, form.offset)
         if _is_at(stand_in, view):  # it has been a real tensor all along
@@ -228,10 +249,11 @@ class Step:
         if memory.weight is not None:
             return self.supplier.view_of(memory.weight)
         assert memory.host is not None
-        memory.step._write_back(memory)
+        memory.step.write_back(memory)
         return memory.host
 
-    def _write_back(self, memory: Memory) -> None:
+    def write_back(self, memory: Memory) -> None:
+        """Copies the memory's last value into the real tensor that awaits it, unless that has been done."""
         if memory in self.on_host and memory.host is not None:
             values = self.read(memory.value)
             with torch.inference_mode(memory.host.is_inference()), torch.no_grad():
@@ -239,13 +261,13 @@ class Step:
             self.on_host.remove(memory)
 
     def deliver(self) -> None:
-        """Once the device's outputs are known."""
+        """Runs the effects, and gives real tensors and stand-ins their values. The device's outputs must be known."""
         if not (self.effects or self.on_host or self.stand_ins):
             self.previous = None
             return
         self.run_effects()
         for memory in list(self.on_host):
-            self._write_back(memory)
+            self.write_back(memory)
         for stand_in in self.kept():
             if type(stand_in) is StandIn:
                 self.fill(stand_in)
@@ -253,7 +275,7 @@ class Step:
 
 
 def is_temporary(memory: Memory) -> bool:
-    """Tells whether it exists only in the graph, and is neither a weight's nor a real tensor's."""
+    """Tells whether the memory exists only in the graph, and is neither a weight's nor a real tensor's."""
     return memory.weight is None and memory.host is None
 
 
@@ -270,11 +292,13 @@ def resolved(stand_in: StandIn) -> Tensor:
 
 
 def _is_at(stand_in: Tensor, view: Tensor) -> bool:
+    """Tells whether both tensors begin at the same address."""
     with without_subclasses():
         return stand_in.data_ptr() == view.data_ptr()
 
 
 def run_on_host(node: Call, operands: List[Any]) -> List[Tensor]:
+    """Computes a node's results on the CPU. Where torch's float16 is missing, slow or inexact, float32 is used."""
     with outside_autograd():
         return _run_on_host(node, operands)
 

@@ -5,7 +5,7 @@ input that is the same node in every step, so that one program serves whatever t
 """
 
 import re
-from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, List, Optional, Set
+from typing import Any, Callable, Dict, Hashable, List, Optional, Set
 
 import torch
 
@@ -14,9 +14,7 @@ from ..base.calls import map_tensors, tensors_in
 from ..base.errors import quoted, users_line
 from ..base.storages import storage_id
 from .graph import Call, Cut, Kind, Node, Operand, TensorMetadata, Value
-
-if TYPE_CHECKING:
-    from .tracker import Tracker
+from .tracker import Tracker
 
 _WIDE_TYPES = (torch.double, torch.cfloat, torch.cdouble)
 #: These round a float64 operand at once, as the host does when it sends one.
@@ -29,7 +27,10 @@ _STEPS_TO_FORGET = 16
 
 
 class _ShapeHistory:
-    """One function's calls on one result of the trunk, with the shapes that it has had."""
+    """Holds one function's calls on one result of the trunk, with the shapes that they have had.
+
+    That pair is a *site*.
+    """
 
     def __init__(self) -> None:
         self.shapes: Set[Hashable] = set()
@@ -39,22 +40,29 @@ class _ShapeHistory:
 
 
 class Tails:
-    """Looks at each call once, when it becomes a node. So a step that is like an earlier one pays nothing."""
+    """Finds the calls at which tails begin. Each ``Recorder`` makes one.
 
-    def __init__(self, tracker: "Tracker") -> None:
+    It looks at each call once, when the call becomes a node. So a step that is like an earlier one pays nothing.
+    """
+
+    def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._sites: Dict[Hashable, _ShapeHistory] = {}
-        self._cuts: Dict[Hashable, Cut] = {}
+        self._cuts: Dict[Hashable, Cut] = {}  # by the user's line
         self._steps = self._forgotten_at = 0
         self._has_told = False
         self.follows_shapes = True  #: whether shapes that keep changing may begin a tail in the running step
+        #: Tells whether the device has a form of a call. The queue sets it, since lowering comes after the tape.
         self.can_lower: Callable[[Call], bool] = lambda node: True
 
     def begin_step(self) -> None:
         self._steps += 1
 
     def begin_pass(self) -> None:
-        """A shape that changes once in a long epoch is worth a program of its own."""
+        """Forgets old shapes at the start of a pass over a loader.
+
+        A shape that changes once in a long epoch is worth a program of its own.
+        """
         if self._steps - self._forgotten_at >= _STEPS_TO_FORGET:
             self._forgotten_at = self._steps
             self._sites = {key: site for key, site in self._sites.items() if site.cut is not None}
@@ -69,7 +77,10 @@ class Tails:
         return self._cut_for_shapes(node)
 
     def _cut_for_shapes(self, node: Call) -> Optional[Cut]:
-        """A layer whose input changes its shape is no such call: all of the model would follow it to the host."""
+        """Returns a cut if the call joins a result of the trunk with shapes that keep changing.
+
+        A layer whose input changes its shape is no such call: all of the model would follow it to the host.
+        """
         trunk = [value for value in node.operands if value.node.follows_weights]
         shapes = [value.form.shape for value in node.operands if not value.node.follows_weights]
         shapes += [value.form.shape for value in node.results if node.name in _SELECTING]
@@ -77,7 +88,7 @@ class Tails:
             return None
         places = ((value.node.order, value.node.results.index(value)) for value in trunk)
         site = self._sites.setdefault((node.func, *places), _ShapeHistory())
-        site.cut = site.cut or self._cuts.get(_place(node))
+        site.cut = site.cut or self._cuts.get(_line_key(node))
         if site.cut is None:
             if tuple(shapes) not in site.shapes:
                 site.shapes.add(tuple(shapes))
@@ -91,18 +102,24 @@ class Tails:
         return site.cut
 
     def _cut_line(self, call: Call) -> None:
-        """A line in a loop over images has a site for each. If they were cut one by one, each would take a compile."""
-        place, cut = _place(call), Cut("its shapes change from batch to batch", call.name, call.line)
+        """Begins a tail at all sites on the call's line.
+
+        A line in a loop over images has a site for each image. If they were cut one by one, each would take a compile.
+        """
+        place, cut = _line_key(call), Cut("its shapes change from batch to batch", call.name, call.line)
         self._cuts[place] = cut
         for site in self._sites.values():
-            if site.calls and _place(site.calls[0]) == place:
+            if site.calls and _line_key(site.calls[0]) == place:
                 for earlier in site.calls:
                     earlier.is_superseded = True
                 site.cut, site.calls = cut, []
         self.tell(cut)
 
     def take_over(self, func: Callable, arguments: Any, result: Any) -> Any:
-        """Begins a tail at a call that looks at values. The host has made it already, and got ``result``."""
+        """Begins a tail at a call that looks at values, and returns its result with stand-ins.
+
+        The host has made the call already, and got ``result``.
+        """
         tracker, returned = self._tracker, tensors_in(result)
         operands = list(map(tracker.value, tensors_in(arguments)))
         positions = iter(range(len(operands)))
@@ -115,6 +132,7 @@ class Tails:
         return map_tensors(result, lambda each: made.get(id(each), each))
 
     def tell(self, cut: Cut) -> None:
+        """Tells the user of the stage's first tail."""
         if not self._has_told:
             self._has_told = True
             rank_zero_info(
@@ -141,13 +159,19 @@ def are_apart(first: Any, second: Any) -> bool:
     return set(map(storage_id, tensors_in(first))).isdisjoint(map(storage_id, tensors_in(second)))
 
 
-def _place(node: Call) -> Hashable:
-    """The number of operands tells ``x[mask]`` from the ``x[0]`` on the same line."""
+def _line_key(node: Call) -> Hashable:
+    """Returns what the calls of one function on one line share.
+
+    The number of operands tells ``x[mask]`` from the ``x[0]`` on the same line.
+    """
     return node.func, node.line, len(node.operands)
 
 
 def _wide_type(node: Call) -> Optional[torch.dtype]:
-    """Beside a tensor with dimensions, torch takes one without for a number, and computes in the other's type."""
+    """Returns the type in which the call computes if an IPU lacks that type, and ``None`` otherwise.
+
+    Beside a tensor with dimensions, torch takes one without for a number, and computes in the other's type.
+    """
     has_dimensions = any(value.form.shape and value.form.dtype.is_floating_point for value in node.operands)
     operands = [value for value in node.operands if value.form.shape or not has_dimensions]
     values = node.results if node.name in _ROUNDING else [*node.results, *operands]

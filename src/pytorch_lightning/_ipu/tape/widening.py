@@ -1,4 +1,7 @@
-"""float16 on the host, where torch 2.0 lacks most operators for it and later versions are slow."""
+"""Computes float16 operators on the host in float32, which is called *widening*.
+
+torch 2.0 lacks most operators for float16 on the CPU, and later versions are slow.
+"""
 
 from functools import lru_cache
 from typing import Any, Dict, Tuple
@@ -15,17 +18,18 @@ _INEXACT = {"linalg_vector_norm", "mean", "norm"}
 
 
 @lru_cache(maxsize=None)
-def _is_slow(op: Any) -> bool:
+def _is_always_widened(op: Any) -> bool:
     return schema_of(op).name[len("aten::") :] in _SLOW | _INEXACT
 
 
 def run_operator(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Runs an ATen operator, widened if it has to be, and returns its result."""
     return run_and_tell(op, args, kwargs)[0]
 
 
 def run_and_tell(op: Any, args: Arguments, kwargs: Keywords) -> Tuple[Any, bool]:
     """Returns the operator's result, and whether it had to be widened."""
-    if _is_slow(op) and _has_half(args, kwargs):
+    if _is_always_widened(op) and _has_half(args, kwargs):
         return _widened(op, args, kwargs), True
     try:
         return op(*args, **kwargs), False
@@ -39,7 +43,10 @@ def run_and_tell(op: Any, args: Arguments, kwargs: Keywords) -> Tuple[Any, bool]
 
 
 def _with_wrapped_numbers(op: Any, args: Arguments) -> Arguments:
-    """torch hands a dispatch mode the number that it has made a tensor of, and not every operator takes that back."""
+    """Returns the arguments with a tensor for each number where the operator declares a tensor.
+
+    torch hands a dispatch mode the number that it has made a tensor of, and not every operator takes that back.
+    """
     tensors = tensors_in(args)
 
     def wrapped(number: Any) -> Tensor:
@@ -57,6 +64,7 @@ def _has_half(args: Arguments, kwargs: Keywords) -> bool:
 
 
 def _widened(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Runs the operator in float32, and gives its results and its writes float16 again."""
     wide: Dict[int, Tensor] = {
         id(each): each.float() for each in tensors_in((args, kwargs)) if each.dtype == torch.half
     }
@@ -75,5 +83,7 @@ def _widened(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 class Widening(DispatchMode):
+    """A dispatch mode that widens each operator that needs it."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return run_operator(op, args, kwargs or {})

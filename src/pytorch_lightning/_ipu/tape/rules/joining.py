@@ -1,20 +1,20 @@
-"""``torch.stack`` and ``torch.cat`` of long lists, such as the losses that a module has kept of all earlier steps."""
+"""The rule for ``stack`` and ``cat`` of long lists, such as the losses that a module has kept of all earlier steps."""
 
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, List
+from typing import Any, List
 
 import torch
 from torch import Tensor
 
-from ..base.calls import Arguments, Keywords
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from ...base.calls import Arguments, Keywords
+from ..protocol import RecorderProtocol
+from .registry import rule
 
 _SHORT_LIST = 8
 
 
-def _join(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Tensor:
+@rule("cat concat concatenate stack")
+def _join(recorder: RecorderProtocol, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Tensor:
     """Joins each run of real tensors on the host first, so that the graph gets one input for it and not thousands."""
     if not args or len(args[0]) <= _SHORT_LIST:
         return recorder.record(func, name, args, kwargs)
@@ -27,6 +27,3 @@ def _join(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: K
             tracker.results[id(piece)] = piece
         pieces.append(piece)
     return pieces[0] if len(pieces) == 1 else recorder.record(torch.cat, "cat", (pieces, *settings), kwargs)
-
-
-RULES = dict.fromkeys(["cat", "concat", "concatenate", "stack"], _join)

@@ -1,6 +1,6 @@
-"""TorchScript in a step. The recorder sees its operators from beneath torch's autograd, which runs as usual."""
+"""Runs TorchScript in a step. The recorder sees its operators from beneath torch's autograd, which runs as usual."""
 
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -9,15 +9,14 @@ from ..base.calls import find, substitute, tensors_in
 from ..base.modes import plain_torch
 from ..base.private import are_subclasses_enabled, base_of, forget_optimizations, without_subclasses
 from .derivatives import is_leaf
+from .recorder import Recorder
 from .stand_ins import StandIn, make
-from .subclasses import has_handler, is_users, without_shells
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from .subclass_dispatch import without_wrappers
+from .subclasses import has_handler, is_users
 
 
 class _History(torch.autograd.Function):
-    """To torch a stand-in is a leaf, which nothing may change in place. This makes it a result."""
+    """Makes a stand-in a result in torch's eyes. Otherwise it is a leaf there, which nothing may change in place."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, origin: Tensor) -> Tensor:
@@ -25,18 +24,23 @@ class _History(torch.autograd.Function):
         return tensor
 
 
-def call(recorder: "Recorder", stock: Callable, script: Any, *args: Any, **kwargs: Any) -> Any:
-    """Given a tensor subclass, TorchScript would hand us the whole call, without the weights inside."""
+def run_script(recorder: Recorder, stock: Callable, script: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls a TorchScript function or method, such that its operators are recorded one by one.
+
+    Subclasses are switched off for that. Given one, TorchScript would hand us the whole call, without the weights
+    inside.
+    """
     tracker, results = recorder.tracker, []
     kinds = tuple(dict.fromkeys(filter(is_users, map(type, tensors_in((args, kwargs))))))
     if kinds and are_subclasses_enabled() and has_handler(kinds[0]):
         return kinds[0].__torch_function__(script, kinds, args, kwargs)  # type: ignore[attr-defined]
-    args, kwargs = without_shells(recorder, (args, kwargs))
+    args, kwargs = without_wrappers(recorder, (args, kwargs))
     with without_subclasses():
         with plain_torch():
-            for each in find((args, kwargs), StandIn) if torch.is_grad_enabled() else ():
-                if each.requires_grad and each.is_leaf and not is_leaf(tracker.value(each).node):
-                    results.append(_History.apply(each.requires_grad_(False), torch.zeros((), requires_grad=True)))
+            if torch.is_grad_enabled():
+                for each in find((args, kwargs), StandIn):
+                    if each.requires_grad and each.is_leaf and not is_leaf(tracker.value(each).node):
+                        results.append(_History.apply(each.requires_grad_(False), torch.zeros((), requires_grad=True)))
         try:
             with torch.jit.optimized_execution(False):  # or it would fuse operators and derive them out of our sight
                 forget_optimizations[type(script)](script)

@@ -1,25 +1,28 @@
 """Checks of a step's values. A program cannot stop halfway, so they fail once the device has run."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, Tuple
+from typing import Any, Callable, Tuple
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..base.calls import Arguments, Keywords
-from ..base.errors import quoted, refusal, users_line
-from ..base.private import no_dispatch, validates_arguments
-from ..base.tensors import is_same
-from ..base.trust import trusted
-from .step import Effect
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from ...base.calls import Arguments, Keywords
+from ...base.errors import quoted, refusal, users_line
+from ...base.private import no_dispatch, validates_arguments
+from ...base.tensors import is_same
+from ...base.trust import trusted
+from ..protocol import RecorderProtocol
+from ..step import Effect
+from .registry import rule
 
 
 @trusted
-def _require(recorder: "Recorder", holds: Tensor, kind: type, message: str) -> None:
+def _require(recorder: RecorderProtocol, holds: Tensor, kind: type, message: str) -> None:
+    """Raises an error of this ``kind`` unless ``holds`` is true.
+
+    For a tensor on the device, that happens after the step.
+    """
     with recorder.paused():
         if not recorder.tracker.is_on_device(holds):
             if not holds:
@@ -36,8 +39,11 @@ def _raise_unless(kind: type, message: str, holds: Any) -> Tuple[()]:
     return ()
 
 
-def require_no_write(recorder: "Recorder", tensor: Tensor, copy: Tensor) -> None:
-    """The step gets ``copy`` as an array. On the CPU, a write to that would change ``tensor``."""
+def require_no_write(recorder: RecorderProtocol, tensor: Tensor, copy: Tensor) -> None:
+    """Has the step fail later if ``tensor`` is part of a weight, and ``copy`` has been changed by then.
+
+    The step gets ``copy`` as an array. On the CPU, a write to that array would change ``tensor``.
+    """
     memory = recorder.tracker.handle(tensor).memory if recorder.tracker.is_on_device(tensor) else None
     if memory is not None and memory.weight is not None:
         with no_dispatch():
@@ -54,7 +60,9 @@ def require_no_write(recorder: "Recorder", tensor: Tensor, copy: Tensor) -> None
         recorder.tracker.step.effects.append(Effect(check, ((), {}), []))
 
 
-def _factoring(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+@rule("cholesky inverse linalg_cholesky linalg_inv linalg_solve")
+def _factoring(recorder: RecorderProtocol, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """Records a call that fails for a singular matrix on the CPU, and checks later that its result is finite."""
     result = recorder.record(func, name, args, kwargs)
     with recorder.functions:
         is_finite = result.detach().isfinite().all()
@@ -66,11 +74,11 @@ def _factoring(recorder: "Recorder", func: Any, name: str, args: Arguments, kwar
     return result
 
 
-RULES = dict.fromkeys(["cholesky", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve"], _factoring)
+def make_distribution(recorder: RecorderProtocol, make: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Takes the place of ``Distribution.__init__``, and checks the parameters after the step.
 
-
-def make_distribution(recorder: "Recorder", make: Callable, self: Any, *args: Any, **kwargs: Any) -> None:
-    """torch's check of the parameters would read them in every step."""
+    torch's own check would read them in every step.
+    """
     given = {**dict(zip(("batch_shape", "event_shape", "validate_args"), args)), **kwargs}
     is_wanted = validates_arguments(self) if given.get("validate_args") is None else given["validate_args"]
     make(self, **{**given, "validate_args": False})

@@ -1,17 +1,18 @@
-"""``data_ptr`` in a step. Code compares addresses to tell which tensors share memory, and that takes no values."""
+"""The rule for ``data_ptr``. Code compares addresses to tell which tensors share memory, and that takes no values."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ..base.calls import Arguments, Keywords
-from ..base.modes import plain_torch
+from ...base.calls import Arguments, Keywords
+from ...base.modes import plain_torch
+from ..protocol import RecorderProtocol
+from .registry import rule
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
 
-
-def data_ptr(recorder: "Recorder", func: Any, name: str, args: Arguments, kwargs: Keywords) -> int:
+@rule("data_ptr")
+def _data_ptr(recorder: RecorderProtocol, func: Any, name: str, args: Arguments, kwargs: Keywords) -> int:
+    """Returns an address that relates to those of the step's other tensors as it would on the CPU."""
     tracker, (tensor,) = recorder.tracker, args
     if tracker.is_weight(tensor):
         return recorder.on_weight(func, args, kwargs)

@@ -1,26 +1,41 @@
-"""Square brackets, such that what an index holds is an input of the device and only its form is part of the graph."""
+"""Rules for square brackets. What an index holds is an input of the device, and only its form is part of the graph."""
 
-from typing import TYPE_CHECKING, Any, Callable, List, Set, Tuple
+from typing import Any, Callable, List, NamedTuple, Set, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.calls import Arguments, Keywords
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from ...base.calls import Arguments, Keywords
+from ..protocol import RecorderProtocol
+from .registry import rule
 
 _GET, _SET = Tensor.__getitem__, Tensor.__setitem__
 _ALL = slice(None)
+
+
+class _Selection(NamedTuple):
+    """An integer or a slice in an index."""
+
+    position: int  #: in the index
+    dim: int
+    selected: range
+
+
+class _IndexSite:
+    """Remembers what the integers and slices of one index have selected. The graph keeps it like a node."""
+
+    def __init__(self, first: List[range]) -> None:
+        self.first = first  #: what each has selected in the first step
+        self.moving: Set[int] = set()  #: which of them have selected something else since
 
 
 def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
-def _items(recorder: "Recorder", index: Any, dims: int) -> List[Any]:
-    """Integers, slices of integers, ``None`` and tensors, for all dimensions."""
+def _items(recorder: RecorderProtocol, index: Any, dims: int) -> List[Any]:
+    """Returns the index as a list of integers, slices of integers, ``None`` and tensors that covers all dimensions."""
     is_nested = type(index) is list and len(index) < 32 and any(map(_makes_a_tuple, index))
     items = [_item(recorder, item) for item in (index if isinstance(index, tuple) or is_nested else (index,))]
     named = sum(item.dim() if _is_mask(item) else item is not None and item is not Ellipsis for item in items)
@@ -31,10 +46,12 @@ def _items(recorder: "Recorder", index: Any, dims: int) -> List[Any]:
 
 
 def _makes_a_tuple(item: Any) -> bool:
+    """Tells whether torch takes a short list with this item for a tuple of indices."""
     return item is None or item is Ellipsis or isinstance(item, (list, tuple, slice, Tensor))
 
 
-def _item(recorder: "Recorder", item: Any) -> Any:
+def _item(recorder: RecorderProtocol, item: Any) -> Any:
+    """Returns one part of an index as an integer, a slice of integers, ``None``, an ellipsis or a tensor."""
     if item is None or item is Ellipsis or type(item) is int or isinstance(item, Tensor):
         return item
     if type(item) is slice:
@@ -46,11 +63,11 @@ def _item(recorder: "Recorder", item: Any) -> Any:
     return made if made.numel() or made.dtype == torch.bool else made.long()
 
 
-def _basic_view(recorder: "Recorder", tensor: Tensor, items: List[Any]) -> Tuple[Tensor, List[Any]]:
+def _basic_view(recorder: RecorderProtocol, tensor: Tensor, items: List[Any]) -> Tuple[Tensor, List[Any]]:
     """Applies all but the index tensors. Returns the view, and the index that remains for it."""
     basic: List[Any] = []
     rest: List[Any] = []
-    places: List[Tuple[int, int, range]] = []  # a position in `basic`, its dimension, and what it selects
+    places: List[_Selection] = []
     dim = 0
     for item in items:
         if isinstance(item, Tensor) and not item.dim() and not _is_mask(item):
@@ -59,44 +76,50 @@ def _basic_view(recorder: "Recorder", tensor: Tensor, items: List[Any]) -> Tuple
         elif type(item) is int:
             if not -tensor.shape[dim] <= item < tensor.shape[dim]:
                 raise IndexError(f"index {item} is out of bounds for dimension {dim} with size {tensor.shape[dim]}")
-            places.append((len(basic), dim, range(tensor.shape[dim])[item:][:1]))
+            places.append(_Selection(len(basic), dim, range(tensor.shape[dim])[item:][:1]))
         elif type(item) is slice and item != _ALL:
-            places.append((len(basic), dim, range(tensor.shape[dim])[item]))
-        covered = item.dim() if _is_mask(item) else item is not None
-        basic += [_ALL] * covered if isinstance(item, Tensor) else [item]
-        rest += [] if type(item) is int else [item] if isinstance(item, Tensor) else [_ALL]
+            places.append(_Selection(len(basic), dim, range(tensor.shape[dim])[item]))
+        covered = item.dim() if _is_mask(item) else int(item is not None)
+        if isinstance(item, Tensor):
+            basic += [_ALL] * covered
+            rest.append(item)
+        else:
+            basic.append(item)
+            if type(item) is not int:  # an integer removes its dimension
+                rest.append(_ALL)
         dim += covered
-    for position, dim, selected in _moving(recorder, tensor, places) if places else ():
-        tensor = recorder.tracker.selection(tensor, dim, torch.tensor(selected))
-        basic[position] = 0 if type(basic[position]) is int else _ALL
+    if places:
+        for position, dim, selected in _moving(recorder, tensor, places):
+            tensor = recorder.tracker.selection(tensor, dim, torch.tensor(selected))
+            basic[position] = 0 if type(basic[position]) is int else _ALL
     return recorder.record(_GET, "__getitem__", (tensor, tuple(basic)), {}), rest
 
 
-def _moving(recorder: "Recorder", tensor: Tensor, places: List[Tuple[int, int, range]]) -> List[Tuple[int, int, range]]:
-    """Those that have been elsewhere in an earlier step."""
+def _moving(recorder: RecorderProtocol, tensor: Tensor, places: List[_Selection]) -> List[_Selection]:
+    """Returns the selections that have differed between steps. They become inputs, so that one program serves all."""
     tracker = recorder.tracker
     key = "index", tracker.value(tensor), tuple((dim, len(selected), selected.step) for _, dim, selected in places)
-    site = tracker.find(key) or tracker.add(key, _Site([selected for _, _, selected in places]))
-    site.moving.update(count for count, place in enumerate(places) if place[2] != site.first[count])
+    site = tracker.find(key) or tracker.add(key, _IndexSite([place.selected for place in places]))
+    site.moving.update(count for count, place in enumerate(places) if place.selected != site.first[count])
     return [places[count] for count in sorted(site.moving)]
 
 
-class _Site:
-    def __init__(self, first: List[range]) -> None:
-        self.first = first
-        self.moving: Set[int] = set()
+def _without_masks(recorder: RecorderProtocol, items: List[Any]) -> Tuple[Any, ...]:
+    """Returns the index with the positions that each mask selects in the mask's place. That reads the masks."""
+    index: List[Any] = []
+    for item in items:
+        if _is_mask(item) and item.dim():
+            index += recorder.read(item).nonzero(as_tuple=True)
+        else:
+            index.append(item)
+    return tuple(index)
 
 
-def _without_masks(recorder: "Recorder", items: List[Any]) -> Tuple[Any, ...]:
-    return tuple(
-        part
-        for item in items
-        for part in (recorder.read(item).nonzero(as_tuple=True) if _is_mask(item) and item.dim() else (item,))
-    )
+def _scalar_masks(recorder: RecorderProtocol, tensor: Tensor, items: List[Any]) -> Tuple[Tensor, List[Any]]:
+    """Gives each mask without dimensions a dimension, in the tensor and in the index, and returns both.
 
-
-def _scalar_masks(recorder: "Recorder", tensor: Tensor, items: List[Any]) -> Tuple[Tensor, List[Any]]:
-    """``x[True]`` adds a dimension of one, and ``x[False]`` of none."""
+    In torch, ``x[True]`` adds a dimension of size one, and ``x[False]`` one of size zero.
+    """
     for position, item in enumerate(items):
         if _is_mask(item) and not item.dim():
             dim = sum(each.dim() if _is_mask(each) else 1 for each in items[:position])
@@ -105,7 +128,8 @@ def _scalar_masks(recorder: "Recorder", tensor: Tensor, items: List[Any]) -> Tup
     return tensor, items
 
 
-def get_item(recorder: "Recorder", func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Tensor:
+@rule("__getitem__")
+def _get_item(recorder: RecorderProtocol, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Tensor:
     tensor, index = args
     items = _items(recorder, index, tensor.dim())
     if not recorder.tracker.is_on_device(tensor):  # only an index is
@@ -118,7 +142,8 @@ def get_item(recorder: "Recorder", func: Callable, name: str, args: Arguments, k
     return recorder.record(_GET, name, (view, _without_masks(recorder, rest)), {}, suits_host=has_mask)
 
 
-def set_item(recorder: "Recorder", func: Callable, name: str, args: Arguments, kwargs: Keywords) -> None:
+@rule("__setitem__")
+def _set_item(recorder: RecorderProtocol, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> None:
     tensor, index, value = args
     items = _items(recorder, index, tensor.dim())
     if not recorder.tracker.is_on_device(tensor):
