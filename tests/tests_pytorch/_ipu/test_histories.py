@@ -98,7 +98,7 @@ def gradients_on_tape(model, step_function):
     with recorder.recording():
         loss = recorder.template(step_function(model))
     graph = recorder.tracker.graph
-    seeds = {loss: graph.call(autograd.filled, [loss], False, 1)}
+    seeds = {loss: graph.apply(autograd.filled, [loss], False, 1)}
     found = {}
     for value, gradient in derivatives.propagate(graph, seeds, recorder.tracker.owners.__contains__).items():
         name = tape.names.get(id(recorder.tracker.owners[value]))

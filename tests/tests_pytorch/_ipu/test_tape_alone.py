@@ -19,7 +19,7 @@ def test_values_and_gradients_are_torchs():
     tape = HostTape(layer)
     step, loss = tape.record(with_writes, layer, inputs)
     graph = tape.recorder.tracker.graph
-    seed = graph.call(autograd.filled, [loss], False, 1)
+    seed = graph.apply(autograd.filled, [loss], False, 1)
     found = derivatives.propagate(graph, {loss: seed}, lambda value: value.node.kind is Kind.WEIGHT)
 
     expected = with_writes(layer, inputs)

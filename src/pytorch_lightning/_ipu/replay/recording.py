@@ -71,8 +71,8 @@ class Recording:
         self._used_weights: Dict[int, Tensor] = {}
         self._seen: Set[int] = set(signature.found)  # the host tensors whose origin is known
         self._questioned: Set[int] = set()  # the tensors whose form the Python has looked at
-        self._device_calls = 0
-        self._device_call_depth = 0
+        self._tape_calls = 0
+        self._tape_call_depth = 0
 
         # The state before the call, from which its changes are told afterwards.
         tracker, step = self._tracker, self._tracker.step
@@ -124,28 +124,28 @@ class Recording:
         self._leave()
 
     @contextmanager
-    def device_call(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Iterator[None]:
+    def tape_call(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Iterator[None]:
         """Encloses a torch call that goes onto the tape, and forbids the replay unless that call can be repeated."""
         takes_function = any(callable(each) and not isinstance(each, type) for each in (*args, *kwargs.values()))
         is_known = name in _REPEATABLE_RULES or name not in rules.RULES
         if not (is_known and _is_torchs(func)) or takes_function or name.endswith("="):
             self.forbid(f"it calls `{name}` on a result of the device")
-        self._device_calls += 1
-        self._device_call_depth += 1
+        self._tape_calls += 1
+        self._tape_call_depth += 1
         try:
             yield
         except BaseException:
             self.forbid(f"`{name}` raises an exception")
             raise
         finally:
-            self._device_call_depth -= 1
+            self._tape_call_depth -= 1
 
     def note_host_call(self, call: HostCall, is_operator: bool) -> None:
         """Forbids the replay unless this torch call on host tensors can be repeated."""
         name = function_name(call.func)
         with without_modes():
             is_plain = _is_data((call.args, tuple(call.kwargs.values()), call.results)) and _is_torchs(call.func)
-        is_hidden = is_operator and not self._device_call_depth and name not in _HIDDEN_FROM_MODES
+        is_hidden = is_operator and not self._tape_call_depth and name not in _HIDDEN_FROM_MODES
         inference_mode, cpu_autocast, *_ = self._switches
         if not is_plain or is_hidden or name in _UNREPEATABLE_ON_HOST or name.endswith("="):
             self.forbid(f"it calls `{name}` on the host")
@@ -163,7 +163,7 @@ class Recording:
         is_known = id(tensor) in self._seen or id(tensor) in self.footprint.objects
         if type(tensor) not in (Tensor, nn.Parameter):
             self.forbid("it uses a view of a weight that was taken outside the step")
-        elif not is_known and not self._device_call_depth:
+        elif not is_known and not self._tape_call_depth:
             self.give_up_proof("it uses a tensor of unknown origin")
 
     def note_question(self, name: str, args: Arguments) -> None:
@@ -216,7 +216,7 @@ class Recording:
     @property
     def is_worthwhile(self) -> bool:
         """Tells whether a replay would be quicker than the call's Python."""
-        return self._is_step or self._device_calls >= _LEAST_CALLS
+        return self._is_step or self._tape_calls >= _LEAST_CALLS
 
     def _build(self, result: Any) -> Region:
         tracker = self._tracker

@@ -272,7 +272,7 @@ class StepQueue:
 
     def call_outside_step(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
         epilogue = self.epilogue()
-        result = NotImplemented if epilogue is None else epilogue.call(func, args, kwargs)
+        result = NotImplemented if epilogue is None else epilogue.defer(func, args, kwargs)
         if result is NotImplemented:
             args, kwargs = substitute((args, kwargs), StandIn, resolved)
             return func(*args, **kwargs)

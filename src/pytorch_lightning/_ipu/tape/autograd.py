@@ -101,7 +101,7 @@ class Autograd:
 
         Any stand-in that they still held would be fetched from the device.
         """
-        self.keeper: GradientHolder = _EvaluationGradients(self, self._tracker)
+        self.gradient_holder: GradientHolder = _EvaluationGradients(self, self._tracker)
         self.functions: Dict[Node, CustomBackward] = {}  #: the step's calls of custom functions
         self._dead_ends: Dict[Node, str] = {}  # each with the name of the torch function
         self._hooks: Dict[Value, OrderedDict[int, Callable]] = {}
@@ -183,7 +183,7 @@ class Autograd:
         if how["accumulate_grad"]:
             for tensor in inputs:
                 self.retain_gradient(tensor)
-            return self.keeper.backward(Pass(seeds, targets or None, keeps_graph))
+            return self.gradient_holder.backward(Pass(seeds, targets or None, keeps_graph))
         found = self._derive(Pass(seeds, targets, keeps_graph), None)
         if not (how["allow_unreachable"] or found.keys() >= {*targets}):
             raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph.")
@@ -196,8 +196,8 @@ class Autograd:
     def _seed(self, root: Value, gradient: Optional[Value], scale: Optional[Value], divisor: int = 1) -> Value:
         """Returns the gradient with which a pass begins at ``root``, multiplied by the loss scale."""
         graph = self._tracker.graph
-        gradient = gradient or graph.call(filled, [root], False, 1 / divisor)
-        return gradient if scale is None else graph.call(scaled, [gradient, scale], gradient.form.requires_grad)
+        gradient = gradient or graph.apply(filled, [root], False, 1 / divisor)
+        return gradient if scale is None else graph.apply(scaled, [gradient, scale], gradient.form.requires_grad)
 
     def run(self, request: Pass, scale: Optional[Value], take: Callable[[Tensor, Value], None]) -> None:
         """Adds a backward pass to the graph.
@@ -208,7 +208,7 @@ class Autograd:
         tracker, graph = self._tracker, self._tracker.graph
         for value, gradient in self._derive(request, scale).items():
             owner = tracker.owners[value]
-            gradient = gradient if scale is None else graph.call(unscaled, [gradient, scale], request.keeps_graph)
+            gradient = gradient if scale is None else graph.apply(unscaled, [gradient, scale], request.keeps_graph)
             if tracker.is_weight(owner):
                 take(owner, gradient)
             else:
@@ -227,7 +227,7 @@ class Autograd:
             gradients = derivatives.propagate(graph, seeds, lambda value: value.node.kind is Kind.WEIGHT)
             for weight, gradient in gradients.items():
                 if scale is not None:
-                    gradient = graph.call(unscaled, [gradient, scale], False)
+                    gradient = graph.apply(unscaled, [gradient, scale], False)
                 found[weight.node.name] = derivatives.add(graph, found.get(weight.node.name), gradient)
         return found
 

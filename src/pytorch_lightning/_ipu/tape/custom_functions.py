@@ -115,7 +115,7 @@ class Context(FunctionCtx):
                 value, operand = tracker.value(gradient), node.operands[index]
                 has, needs = value.form, gradient_form(operand)
                 is_fit = (has.shape, has.dtype, has.stride) == (needs.shape, needs.dtype, needs.stride)
-                found[index] = value if is_fit else tracker.graph.call(fitted, [operand, value], keeps_graph)
+                found[index] = value if is_fit else tracker.graph.apply(fitted, [operand, value], keeps_graph)
         return found
 
 

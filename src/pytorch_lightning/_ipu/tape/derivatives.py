@@ -95,7 +95,7 @@ def add(graph: Graph, first: Optional[Value], second: Value) -> Value:
     """Returns the sum of two gradients, of which the first may be missing."""
     if first is None:
         return second
-    return graph.call(summed, [first, second], first.form.requires_grad or second.form.requires_grad)
+    return graph.apply(summed, [first, second], first.form.requires_grad or second.form.requires_grad)
 
 
 def with_gradient(values: Collection[Value]) -> List[Node]:

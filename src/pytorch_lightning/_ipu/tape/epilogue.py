@@ -61,7 +61,7 @@ class Epilogue:
         return made
 
     @in_plain_torch
-    def call(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
+    def defer(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
         """Returns a stand-in for the result, or ``NotImplemented`` if the call needs the values now."""
         name, operands = function_name(func), tensors_in((args, kwargs))
         with without_subclasses():

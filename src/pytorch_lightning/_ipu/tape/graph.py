@@ -245,7 +245,7 @@ class Graph:
             self.nodes[key] = [make(*args)]
         return self.nodes[key][0]
 
-    def call(self, func: Callable, operands: Sequence[Value], requires_grad: bool, *constants: Any) -> Value:
+    def apply(self, func: Callable, operands: Sequence[Value], requires_grad: bool, *constants: Any) -> Value:
         """Returns the value of ``func(*operands, *constants)``, which is the same wherever a step asks for it.
 
         The function's result must be contiguous, and have the shape and the type of the first operand.

@@ -57,7 +57,7 @@ class Witness(Protocol):
     def forbid(self, reason: str) -> None:
         """Is told that the step has done something that a replay would not do again."""
 
-    def device_call(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> ContextManager:
+    def tape_call(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> ContextManager:
         """Returns the context for a call that goes onto the tape."""
 
     def note_host_call(self, call: HostCall, is_operator: bool) -> None:

@@ -75,7 +75,7 @@ class _FunctionMode(TorchFunctionMode):
                 return func(*args, **kwargs)
             is_on_device = is_poptorchs or recorder.uses_device(args) or recorder.uses_device(kwargs.values())
             if is_on_device:
-                with _UNWITNESSED if log.witness is None else log.witness.device_call(func, name, args, kwargs):
+                with _UNWITNESSED if log.witness is None else log.witness.tape_call(func, name, args, kwargs):
                     return recorder.on_device(func, name, args, kwargs)
         return recorder.on_host(func, name, args, kwargs)
 

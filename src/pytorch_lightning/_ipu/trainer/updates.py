@@ -199,7 +199,7 @@ class Updates:
     def during(self, step: Step) -> Iterator[None]:
         """Takes the calls that concern the update, while the step is being recorded."""
         tracker, plugin, optimizers = self._recorder.tracker, self._trainer.precision_plugin, self._trainer.optimizers
-        self._recorder.autograd.keeper = self
+        self._recorder.autograd.gradient_holder = self
         # A tail needs the whole step, which in manual optimization can take over only at an update's first batch.
         self._recorder.tails.follows_shapes = self._may_switch and (self._is_automatic or not self._popart.earlier)
         tracker.take_over_update = lambda reason: self.switch(obstacle_here(reason))

@@ -101,7 +101,7 @@ def _zero_grad_wrapper(parameters_of: Callable[[Any], Any]) -> Callable:
             parameters = list(parameters_of(owner))
             active = recorder.active()
             holder = next(filter(None, map(_holder_of, parameters)), None)
-            if holder is None or (active is not None and active.autograd.keeper is not holder):
+            if holder is None or (active is not None and active.autograd.gradient_holder is not holder):
                 return stock(owner, set_to_none)
             holder.clear([each for each in parameters if holder.holds(each)], set_to_none)
             for each in parameters:

@@ -142,7 +142,7 @@ class Gradients:
             return total
         step.known[keep] = float(name in self._stored)
         operands = [total, self._tracker.stored_value(self._buffer(name)), keep]
-        return self._tracker.graph.call(accumulated, operands, total.form.requires_grad)
+        return self._tracker.graph.apply(accumulated, operands, total.form.requires_grad)
 
     def _sum_parts(self) -> None:
         """Sums the waiting parts over the replicas, and adds them to the running step's gradients."""
@@ -185,7 +185,7 @@ class Gradients:
     def set_zero(self, name: str) -> None:
         """Gives a weight a gradient of zeros, within a step."""
         buffer = self._tracker.stored_value(self._buffer(name))
-        self._current[name] = self._tracker.stand_in(self._tracker.graph.call(filled, [buffer], False, 0))
+        self._current[name] = self._tracker.stand_in(self._tracker.graph.apply(filled, [buffer], False, 0))
 
     def finish(self) -> Accumulation:
         """Writes the running step's gradients to their buffers, and returns what the step has added."""

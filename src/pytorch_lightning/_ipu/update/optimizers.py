@@ -208,7 +208,7 @@ class OptimizerSteps:
             else:
                 old = tracker.stored_value(tensor)
             if new is not old:
-                tracker.overwrite_weight(tensor, tracker.graph.call(unless_overflow, [new, old, is_finite], False))
+                tracker.overwrite_weight(tensor, tracker.graph.apply(unless_overflow, [new, old, is_finite], False))
         return is_finite
 
 

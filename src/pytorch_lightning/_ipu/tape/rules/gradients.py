@@ -26,7 +26,7 @@ def _gradient(recorder: RecorderProtocol, func: Any, name: str, args: Arguments,
         if kwargs.get("is_grads_batched"):
             raise refusal("`is_grads_batched=True` has no form on an IPU. Call `autograd.grad` once for each.")
         return recorder.step_into(func, args, kwargs)
-    holder = recorder.autograd.keeper
+    holder = recorder.autograd.gradient_holder
     if recorder.tracker.is_weight(args[0]):
         return holder.gradient_of(*args) if name == "grad" else holder.set_gradient(*args)
     holder.before_read()
