@@ -1,5 +1,7 @@
 """What it costs to ask for a value before its call, as the emulator counts it, and what the user is told of that."""
 
+import copy
+
 import pytest
 import torch
 import torchmetrics
@@ -108,10 +110,21 @@ def test_one_line_names_the_hook_that_has_the_weights_copied_for_each_update(lin
     assert f"{__file__}:" in line
 
 
-def test_one_line_names_the_step_whose_read_cannot_be_foreseen(lines):
-    fit_both(with_step(lambda self, batch, _: self.loss(batch) / (1 + self.loss(batch).item())), lambda: loader(64))
+def test_one_line_names_the_step_that_has_the_weights_copied_for_each_update(lines):
+    def step(self, batch, batch_idx):
+        return self.loss(batch) * len(copy.deepcopy(self.net))
+
+    fit_both(with_step(step), lambda: loader(64))
     (line,) = lines("are copied")
     assert f"`training_step` needs them at {__file__}:" in line
+
+
+def test_a_value_that_steers_each_update_stops_costing_copies(lines):
+    step = with_step(lambda self, batch, _: self.loss(batch) / (1 + self.loss(batch).item()))
+    with poptorch_emulator.record() as traffic:
+        fit_both(step, lambda: loader(160))
+    assert traffic.pulls <= 8
+    assert lines("are copied") == []
 
 
 def test_no_line_blames_a_step_for_the_copies_of_a_validation(lines):

@@ -317,3 +317,44 @@ def test_the_third_path_is_told_with_the_branch_that_decides_it():
     assert "torch.where" in message
     assert "if torch.tensor(batch_idx % 3) != layer:" in message
     assert "Pad" not in message
+
+
+@pytest.mark.parametrize("step", [far_from_zero, spectral, missing_labels])
+def test_what_follows_the_backward_pass_of_a_tail_is_the_cpus(step):
+    class Model(with_step(step)):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("norm", self.net[0].weight.grad.norm(), on_step=False, on_epoch=True)
+
+    cpu, ipu = fit_both(Model, batches)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+def known_classes(self, batch, batch_idx):
+    known = batch[1][:, 0] > -0.5
+    return F.cross_entropy(self(batch[0])[known], batch[1].argmax(1)[known])
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+@pytest.mark.parametrize("step", [spectral, known_classes])
+def test_a_tail_trains_in_float16(step, precision):
+    fit_both(with_step(step), batches, ipu={"precision": precision}, atol=1e-2)
+
+
+def by_class(self, batch, batch_idx):
+    output, labels = self(batch[0]), (batch[1][:, 0] * 2).round()
+    return self.loss(batch) + sum(output[labels == each].mean(0).square().sum() for each in labels.unique()) / 10
+
+
+def by_column(self, batch, batch_idx):
+    output, loss = self.net[0](batch[0]), self.loss(batch)
+    for column in range(3):
+        known = batch[0][:, column] > 1
+        if known.any():
+            loss = loss + output[known, column].square().mean()
+    return loss
+
+
+@pytest.mark.parametrize("step", [by_class, by_column])
+def test_a_loop_over_masks_shares_its_programs(step):
+    _, ipu = fit_both(with_step(step), lambda: loader(320, 8))
+    assert len(compiles(ipu)) <= 4

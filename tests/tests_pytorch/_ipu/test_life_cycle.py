@@ -5,12 +5,12 @@ import os
 import pickle
 import signal
 from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 import torch
 from pytorch_lightning.strategies import IPUStrategy
 from pytorch_lightning.trainer.states import RunningStage
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -51,26 +51,26 @@ SHADOWED = {"log", "log_dict", "zero_grad", "optimizer_zero_grad", "state_dict",
 
 
 class Failing(Validated):
-    def __init__(self, ending):
+    def __init__(self, ending, monkeypatch=None):
         super().__init__(adam)
-        self.ending, self.norm = ending, nn.BatchNorm1d(2)
+        self.ending, self.monkeypatch, self.norm = ending, monkeypatch, nn.BatchNorm1d(2)
 
     def on_train_batch_start(self, batch, batch_idx):
         if self.global_step == 2 and isinstance(self.ending, type):
             raise self.ending
 
-    def validation_step(self, batch, batch_idx):
+    def on_validation_start(self):
         if self.ending == "failed compile":
-            self.log("x", nn.functional.dropout(torch.histc(self.net[0].weight * 2, 3)).sum())
+            self.monkeypatch.setattr("poptorch.PoplarExecutor.compile", Mock(side_effect=ZeroDivisionError))
 
 
 @pytest.mark.parametrize("ending", ["the end", "failed compile", ZeroDivisionError, KeyboardInterrupt])
-def test_every_way_out_leaves_things_as_they_were(ending):
-    model, expected = Failing(ending), Failing("the end")
+def test_every_way_out_leaves_things_as_they_were(ending, monkeypatch):
+    model, expected = Failing(ending, monkeypatch), Failing("the end")
     flags = {"accumulate_grad_batches": 2, "limit_train_batches": 4 if isinstance(ending, str) else 8}
     trainer = ipu_trainer(strategy=IPUStrategy(autoreport=True), **flags)
     before, on_interrupt = footprint(trainer, model), signal.getsignal(signal.SIGINT)
-    with suppress(ZeroDivisionError, MisconfigurationException, SystemExit):
+    with suppress(ZeroDivisionError, SystemExit):
         trainer.fit(model, loader(), loader())
     signal.signal(signal.SIGINT, on_interrupt)  # Lightning ignores a second Ctrl-C
 

@@ -57,9 +57,7 @@ def _forget_other_draws(step: Step) -> None:
     """What a read has found may come from the host or from another program, and so from other masks of dropout."""
     has_read = not step.known.keys().isdisjoint(step.plan.outputs)
     if has_read and any(getattr(node, "is_random", False) for node in step.plan.nodes):
-        step.known = {
-            value: each for value, each in step.known.items() if not (value.node.operands or value in step.crossings)
-        }
+        step.forget([value for value in step.known if value.node.operands or value in step.crossings])
 
 
 def _lacking(step: Step) -> List[Value]:

@@ -260,7 +260,7 @@ class Autograd:
 
         is_for_update = self._recorder.trains and inputs is None and not request.keeps_graph
         cross = self._recorder.tails.cross if is_for_update else None
-        arguments = tracker.graph, seeds, is_target, request.keeps_graph, run_hooks, own_rule, cross
+        arguments = tracker.graph, seeds, is_target, request.keeps_graph, run_hooks, own_rule, cross, _is_view_of_result
         has_tail = any(seed.node.cut is not None for seed in (*seeds, *seeds.values()))
         if has_tail or self.count_python_on_the_way() or may_have_hooks(owners.values()):
             return derivatives.propagate(*arguments)
@@ -290,6 +290,13 @@ class Autograd:
         """Calls a hook or a custom ``backward``, and records its torch calls."""
         with self._recorder.resumed(), torch.set_grad_enabled(keeps_graph):
             return function(*args)
+
+
+def _is_view_of_result(node: Node) -> bool:
+    """Tells whether the node's only result is a view of another call's result."""
+    if not (isinstance(node, Call) and node.operands and len(node.results) == 1):
+        return False
+    return bool(shares_memory(node, 0)) and not derivatives.is_leaf(node.operands[0].node)
 
 
 def _has_hooks(tensor: Tensor) -> bool:

@@ -120,12 +120,13 @@ def propagate(
     adjust: Callable[[Value, Value], Value] = lambda value, gradient: gradient,
     own_rule: OwnRule = lambda node, gradients: None,
     cross: Optional[Callable[[Value, Value], Value]] = None,
+    is_view: Callable[[Node], bool] = lambda node: False,
 ) -> Dict[Value, Value]:
     """Adds the backward pass from ``seeds`` to the graph, and returns the gradient of each target that it reaches.
 
     ``seeds`` has each root with its gradient. ``adjust`` gets each value with its complete gradient, and returns the
     gradient to go on with. ``cross`` gets a value of the trunk and all of its gradient that a tail gives, and returns
-    an input in the place of that gradient.
+    an input in the place of that gradient. A tail's gradient passes the nodes that are ``is_view`` before it crosses.
     """
     nodes = with_gradient(seeds)
     leads_to_target = _leading_to_targets(nodes, is_target)
@@ -134,7 +135,12 @@ def propagate(
     from_tail: Dict[Value, Value] = {}
     for node in reversed(nodes):
         for value in node.results:
-            if cross is not None and value in from_tail:
+            if cross is None or value not in from_tail:
+                continue
+            if is_view(node) and value not in gradients and not is_target(value):
+                # The host takes it on to the viewed tensor, which has one crossing whichever views a step takes.
+                gradients[value] = from_tail.pop(value)
+            else:
                 gradients[value] = add(graph, gradients.get(value), cross(value, from_tail.pop(value)))
         given = {
             index: adjust(value, gradients.pop(value))

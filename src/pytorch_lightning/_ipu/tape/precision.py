@@ -33,7 +33,7 @@ _UPDATES = {"add_", "addcdiv_", "addcmul_", "div_", "mul_", "sub_"}
 #: torch has no float16 form of these, nor of most of `linalg`, where it would be far too coarse.
 _NEED_FLOAT32 = {
     "cholesky", "cholesky_inverse", "cholesky_solve", "det", "inverse", "logdet", "matrix_exp", "qr", "slogdet",
-    "triangular_solve",
+    "triangular_solve", "complex", "polar", "stft", "view_as_complex",
 }  # fmt: skip
 _LINALG_IN_FLOAT16 = {"linalg_cross", "linalg_diagonal", "linalg_vecdot", "linalg_vector_norm", *IN_FLOAT16}
 #: Under "16-true", the sum over one image is beyond float16 already.
@@ -51,7 +51,11 @@ def is_autocast_off() -> bool:
 def _is_widened(name: str, precision: str) -> bool:
     """Tells whether the function computes in float32, whatever its operands are."""
     is_loss = name in _LOSSES or (name.endswith("_loss") and name != "identity_loss")
-    if name in _NEED_FLOAT32 or (name.startswith("linalg_") and name not in _LINALG_IN_FLOAT16):
+    if (
+        name in _NEED_FLOAT32
+        or name.startswith("fft_")
+        or (name.startswith("linalg_") and name not in _LINALG_IN_FLOAT16)
+    ):
         return precision != "32-true"
     if precision == "16-true":
         return name in _SUMS or (is_loss and name not in _PICKING_LOSSES)

@@ -167,7 +167,12 @@ class Step:
     def drop_intermediates(self) -> None:
         """Forgets the results of calls that the plan neither gives nor wants."""
         needed = {*self.plan.outputs, *self.plan.wanted}
-        self.known = {value: each for value, each in self.known.items() if value in needed or not value.node.operands}
+        self.forget([value for value in self.known if value.node.operands and value not in needed])
+
+    def forget(self, values: List[Value]) -> None:
+        """Removes values from ``known``. That stays the same dictionary, since a slot of a call may share it."""
+        for value in values:
+            del self.known[value]
 
     def awaits_others(self) -> bool:
         """Tells whether the device needs a result of an earlier step before it can compute this one."""

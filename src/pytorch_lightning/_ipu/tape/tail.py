@@ -6,6 +6,7 @@ input that is the same node in every step, so that one program serves whatever t
 
 import re
 from typing import Any, Callable, Dict, Hashable, List, Optional, Set
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -34,7 +35,7 @@ class _ShapeHistory:
 
     def __init__(self) -> None:
         self.shapes: Set[Hashable] = set()
-        self.steps: Set[int] = set()  #: those that have brought a new shape
+        self.steps: Set[int] = set()  #: those that have brought a new shape, or new calls that follow from several
         self.calls: List[Call] = []
         self.cut: Optional[Cut] = None
 
@@ -49,6 +50,7 @@ class Tails:
         self._tracker = tracker
         self._sites: Dict[Hashable, _ShapeHistory] = {}
         self._cuts: Dict[Hashable, Cut] = {}  # by the user's line
+        self._site_before: WeakKeyDictionary[Node, _ShapeHistory] = WeakKeyDictionary()  # the nearest, for each call
         self._steps = self._forgotten_at = 0
         self._has_told = False
         self.follows_shapes = True  #: whether shapes that keep changing may begin a tail in the running step
@@ -66,6 +68,7 @@ class Tails:
         if self._steps - self._forgotten_at >= _STEPS_TO_FORGET:
             self._forgotten_at = self._steps
             self._sites = {key: site for key, site in self._sites.items() if site.cut is not None}
+            self._site_before.clear()
 
     def cut_at(self, node: Call) -> Optional[Cut]:
         """Returns why a tail begins at this new call, if one does."""
@@ -74,7 +77,20 @@ class Tails:
             return Cut(f"an IPU has no {str(dtype).replace('torch.', '')}", node.name, node.line)
         if _MAY_LACK_A_FORM.search(node.name) and not self.can_lower(node):
             return Cut("an IPU has no form of it", node.name, node.line)
+        self._note_follower(node)
         return self._cut_for_shapes(node)
+
+    def _note_follower(self, node: Call) -> None:
+        """Counts a new call against the site that it follows from. A few shapes, taken in a loop, make many graphs."""
+        sites = [self._site_before[value.node] for value in node.operands if value.node in self._site_before]
+        site = max(sites, key=lambda each: len(each.shapes), default=None)
+        if site is None:
+            return
+        self._site_before[node] = site
+        if len(site.shapes) > 1 and site.calls:
+            site.steps.add(self._steps)
+            if len(site.steps) >= _STEPS_WITH_NEW_SHAPES and self.follows_shapes:
+                self._cut_line(site.calls[0])
 
     def _cut_for_shapes(self, node: Call) -> Optional[Cut]:
         """Returns a cut if the call joins a result of the trunk with shapes that keep changing.
@@ -97,6 +113,8 @@ class Tails:
             enough = 2 if self._tracker.step.reads else _STEPS_WITH_NEW_SHAPES
             if len(site.steps) < enough or not self.follows_shapes:
                 site.calls.append(node)
+                if len(site.shapes) > 1 or node not in self._site_before:
+                    self._site_before[node] = site
                 return None
             self._cut_line(site.calls[0])
         return site.cut

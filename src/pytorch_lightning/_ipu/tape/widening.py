@@ -69,6 +69,7 @@ def _widened(op: Any, args: Arguments, kwargs: Keywords) -> Any:
         id(each): each.float() for each in tensors_in((args, kwargs)) if each.dtype == torch.half
     }
     wide_args, wide_kwargs = map_tensors((args, kwargs), lambda tensor: wide.get(id(tensor), tensor))
+    wide_args = tuple(torch.float if each is torch.half else each for each in wide_args)
     if kwargs.get("dtype") == torch.half:
         wide_kwargs["dtype"] = torch.float
     result = op(*wide_args, **wide_kwargs)

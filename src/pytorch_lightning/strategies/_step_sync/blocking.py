@@ -50,7 +50,7 @@ class SyncBlocker:
 class _NoSync:
     """A method that only one instance of its class has."""
 
-    def __init__(self, module: Module, method: Callable[[], ContextManager[None]]) -> None:
+    def __init__(self, module: Module, method: Callable[[], ContextManager]) -> None:
         self._module, self._method = module, method
 
     def __get__(self, instance: Optional[Module], owner: Any = None) -> Any:

@@ -88,6 +88,8 @@ def _basic_view(recorder: RecorderProtocol, tensor: Tensor, items: List[Any]) ->
             if type(item) is not int:  # an integer removes its dimension
                 rest.append(_ALL)
         dim += covered
+    if not places and None not in basic and any(isinstance(item, Tensor) for item in rest):
+        return tensor, rest  # so all masks on one tensor have the same operand, whichever path a step takes
     if places:
         for position, dim, selected in _moving(recorder, tensor, places):
             tensor = recorder.tracker.selection(tensor, dim, torch.tensor(selected))
