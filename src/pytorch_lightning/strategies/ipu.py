@@ -15,8 +15,8 @@ from .._ipu.base.errors import refusal
 from .._ipu.base.imports import import_poptorch
 from .._ipu.base.interrupts import finish
 from .._ipu.base.processes import Processes
-from .._ipu.device.cache import Compilation
 from .._ipu.device.retention import Retention
+from .._ipu.device.settings import Compilation
 from .._ipu.tape import recorder
 from .._ipu.trainer import checkpoints, internals, replicas
 from .._ipu.trainer.closure import loss_in

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 from itertools import zip_longest
-from typing import Any, Dict, FrozenSet, List, NamedTuple, Optional, Protocol, Sequence, Set, Tuple
+from typing import Any, Dict, FrozenSet, List, NamedTuple, Optional, Sequence, Set, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -19,41 +19,40 @@ from ..tape.plan import Plan
 from ..tape.subclasses import as_plain
 from ..update.native import mark_loss
 from .number_table import NumberTable
+from .slot import Slot
 
 _BEYOND_FLOAT16 = 1e9
 
 
-class Slot(Protocol):
-    """One micro-batch of a call."""
-
-    plan: Plan
-    known: Dict[Value, Any]
-    halved: Dict[Value, Tensor]
-
-    def leaf(self, value: Value) -> Any: ...
-
-
 class Variant(NamedTuple):
-    """One way through the step. Steps that differ only in what they want back share one."""
+    """One path through the step, as a program holds it. Steps that differ only in what they want back share one."""
 
-    loss: Optional[Value]
-    writes: Dict[str, Value]
-    trained: FrozenSet[str]
+    loss: Optional[Value]  #: what PopART derives
+    writes: Dict[str, Value]  #: the new value of each weight that the step itself changes
+    trained: FrozenSet[str]  #: the weights that the loss has a gradient for
     outputs: Tuple[Value, ...]
     examples: Dict[Value, Any]  #: inputs and numbers for the slots that have none of their own
 
-    def is_like(self, plan: Any) -> bool:
-        return self.loss is plan.loss and self.writes == plan.writes
+    def is_like(self, other: Union[Plan, "Variant"]) -> bool:
+        """Tells whether both have the same loss and the same writes, whatever outputs they give."""
+        return self.loss is other.loss and self.writes == other.writes
 
     def serves(self, plan: Plan) -> bool:
+        """Tells whether it does all that a step with this plan needs."""
         return self.is_like(plan) and {*plan.outputs} <= {*self.outputs}
 
     def roots(self) -> List[Value]:
-        return [*([] if self.loss is None else [self.loss]), *self.outputs, *self.writes.values()]
+        """Returns the values from which all that it computes can be reached."""
+        losses = [] if self.loss is None else [self.loss]
+        return [*losses, *self.outputs, *self.writes.values()]
 
 
 def variants_for(slots: Sequence[Slot], earlier: Sequence[Variant]) -> List[Variant]:
-    """They also give what ``earlier`` ones of the same way gave, so that occasional wishes cost one compile."""
+    """Returns a variant for each path that these slots take.
+
+    Each also has the outputs of an ``earlier`` variant of its path, so that a value which is wanted only now and then
+    costs one compile.
+    """
     variants: List[Variant] = []
     for slot in slots:
         plan = slot.plan
@@ -73,21 +72,54 @@ def variants_for(slots: Sequence[Slot], earlier: Sequence[Variant]) -> List[Vari
 
 
 def _own(example: Any) -> Any:
-    """An input may lie in memory that is lent for one call."""
+    """Returns a copy of an input, since that may lie in memory that is lent for one call."""
     return example.clone() if isinstance(example, Tensor) else example
 
 
+class _Input(NamedTuple):
+    """A tensor or a number that the host gives to one variant."""
+
+    variant: int
+    value: Value
+    term: Term
+
+
+class _IndexCheck(NamedTuple):
+    """An input that a node takes as indices, so that the host has to check its range."""
+
+    position: int  #: among the program's inputs
+    node: Node
+    limits: Limits
+    users: Set[int]  #: the variants that have the node
+
+
 class Code:
-    """Each micro-batch goes through all variants, and a mask picks its own. A spare slot has none."""
+    """The lowered variants of one program, and the order of that program's inputs and outputs.
+
+    Each micro-batch goes through all variants, and a mask picks its own. A spare slot, which only fills up a call,
+    picks none. The inputs are the tensors, then a table of the integers if there are any, and last a table of the
+    floats and the masks. Each has the rows of all micro-batches.
+    """
 
     def __init__(
         self, variants: List[Variant], trained: Sequence[str], is_masked: bool, masks_norms: bool, is_whole_step: bool
     ) -> None:
-        """The variants of a whole step share their inputs, and all that they compute alike."""
-        self.variants, self._is_masked, self.masks_norms = variants, is_masked, masks_norms or len(variants) > 1
-        self.is_whole_step, weights = is_whole_step, lower.WeightTerms(trained)
+        """Lowers the variants. Those of a whole step share their inputs, and all that they compute alike.
+
+        Args:
+            variants: The paths that the program holds.
+            trained: The weights that PopART's optimizer updates.
+            is_masked: Whether each micro-batch brings a mask, so that it can be left out.
+            masks_norms: Whether batch norm has to obey the mask, which PopART's fused operator cannot.
+            is_whole_step: Whether the variants make the update themselves.
+        """
+        self.variants, self._is_masked, self.is_whole_step = variants, is_masked, is_whole_step
+        self.masks_norms = masks_norms or len(variants) > 1
         #: For each variant that shares the program with others, whether a micro-batch is its own.
-        self._gates = [Term("input", [], (), torch.bool) for _ in variants if is_masked and len(variants) > 1]
+        self._gates: List[Term] = []
+        weights = lower.WeightTerms(trained)
+        if is_masked and len(variants) > 1:
+            self._gates = [Term("input", [], (), torch.bool) for _ in variants]
         if is_whole_step:
             self.lowered = lower.lower_together(variants)
         else:
@@ -96,45 +128,55 @@ class Code:
                 lower.lower(each, each.trained & {*trained}, weights, fuses, gate)
                 for each, gate in zip_longest(variants, self._gates)
             ]
+        self.has_fused_norms = any(each.statistics for each in self.lowered)
         nodes = ancestors(root for variant in variants for root in variant.roots())
         self.nodes = set(nodes)
-        self.weight_names = {node.name for node in nodes if node.kind is Kind.WEIGHT}.union(
-            *(each.writes for each in variants)
-        )
+        read = {node.name for node in nodes if node.kind is Kind.WEIGHT}
+        self.weight_names = read.union(*(each.writes for each in variants))
         self.trained: Set[str] = set().union(*(each.trained for each in variants))
-        self._held = [node for node in nodes if node.constant is not None]
-        separate = self.lowered[:1] if is_whole_step else self.lowered
-        fed = [(count, value, term) for count, each in enumerate(separate) for value, term in each.inputs.items()]
-        self._examples = [each.examples for each in variants]
-        if is_whole_step:
-            self._examples = [{value: example for each in self._examples for value, example in each.items()}]
-        self._tensors = [each for each in fed if each[1].node.kind is Kind.INPUT]
-        numbers = [each for each in fed if each[1].node.kind is Kind.NUMBER]
-        self._floats, self._integers = (
-            NumberTable([each for each in numbers if (each[2].dtype == torch.float) == is_float], self._examples)
-            for is_float in (True, False)
-        )
+        self._constants = [node for node in nodes if node.constant is not None]
+        self._arrange_inputs()
+        self._index_checks = self._find_index_checks(nodes)
         self._outputs = list(dict.fromkeys(term for each in self.lowered for term in each.outputs))
         positions = {term: position for position, term in enumerate(self._outputs)}
-        self._positions = [[positions[term] for term in each.outputs] for each in self.lowered]
-        own_nodes = [{*ancestors(each.roots())} for each in variants] if len(variants) > 1 else [self.nodes]
-        self._indices = [
-            (position, node, limits, {count for count, each in enumerate(own_nodes) if node in each})
-            for node in nodes
-            for index, limits in getattr(node, "limits", {}).items()
-            for position, (variant, value, _) in enumerate(self._tensors)
-            if value is node.operands[index] and (is_whole_step or node in own_nodes[variant])
-        ]
+        self._positions = [[positions[term] for term in each.outputs] for each in self.lowered]  # for each variant
         self._served: Dict[Plan, Optional[int]] = {}
         native = [term for each in self.lowered if each.loss is not None for term in each.terms()]
+        # A native update in float16 has one more output, which overflows on purpose.
         self._tries_overflow = any(term.dtype == torch.half for term in native)
-        self.saturates: Optional[bool] = None  #: what has come of that overflow, once the program has run
+        self.saturates: Optional[bool] = None  #: whether that overflow has stayed finite, once the program has run
 
-    def changed_constant(self) -> Any:
-        """A leaf that is compiled in, and has changed since."""
-        return next((node for node in self._held if node.constant is None), None)
+    def _arrange_inputs(self) -> None:
+        """Sorts what the host gives into tensors, floats and integers."""
+        separate, self._examples = self.lowered, [each.examples for each in self.variants]
+        if self.is_whole_step:
+            separate = self.lowered[:1]
+            self._examples = [{value: example for each in self._examples for value, example in each.items()}]
+        fed = [_Input(count, value, term) for count, each in enumerate(separate) for value, term in each.inputs.items()]
+        self._tensors = [each for each in fed if each.value.node.kind is Kind.INPUT]
+        numbers = [each for each in fed if each.value.node.kind is Kind.NUMBER]
+        self._floats = NumberTable([each for each in numbers if each.term.dtype == torch.float], self._examples)
+        self._integers = NumberTable([each for each in numbers if each.term.dtype != torch.float], self._examples)
+
+    def _find_index_checks(self, nodes: List[Node]) -> List[_IndexCheck]:
+        own_nodes = [self.nodes]
+        if len(self.variants) > 1:
+            own_nodes = [set(ancestors(each.roots())) for each in self.variants]
+        checks = []
+        for node in nodes:
+            for operand, limits in getattr(node, "limits", {}).items():
+                users = {variant for variant, own in enumerate(own_nodes) if node in own}
+                for position, (variant, value, _) in enumerate(self._tensors):
+                    if value is node.operands[operand] and (self.is_whole_step or variant in users):
+                        checks.append(_IndexCheck(position, node, limits, users))
+        return checks
+
+    def changed_constant(self) -> Optional[Node]:
+        """Returns a leaf that is compiled in and has changed since, or ``None``."""
+        return next((node for node in self._constants if node.constant is None), None)
 
     def variant_of(self, plan: Plan) -> Optional[int]:
+        """Returns the position of the variant that serves this plan, or ``None``."""
         if plan not in self._served:
             if len(self._served) > 1000:
                 self._served.clear()
@@ -142,7 +184,10 @@ class Code:
         return self._served[plan]
 
     def inputs(self, slots: Sequence[Optional[Slot]], commits: bool = True) -> List[Tensor]:
-        """Unless it ``commits``, a whole step's call changes no weight."""
+        """Returns the inputs of a call with these slots, of which a spare one is ``None``.
+
+        Without ``commits`` all masks are off, so that a whole step changes no weight.
+        """
         own = [None if slot is None else self.variant_of(slot.plan) for slot in slots]
 
         def column(variant: int, value: Value, is_half: bool = False) -> List[Any]:
@@ -159,7 +204,7 @@ class Code:
         inputs = [
             _input(column(count, value, term.dtype == torch.half), term.dtype) for count, value, term in self._tensors
         ]
-        for position, node, limits, users in self._indices:
+        for position, node, limits, users in self._index_checks:
             indices = inputs[position]
             if len(users) < len(self.variants):  # the same input may mean something else to the others
                 indices = indices.reshape(len(slots), -1)[[count in users for count in own]].flatten()
@@ -167,9 +212,11 @@ class Code:
                 _check_indices(indices, node, limits)
         if self._integers.terms:
             inputs.append(within_32_bits(torch.tensor(self._integers.rows(slots, own))))
-        floats, masked = self._floats.rows(slots, own), range(len(self.variants) if self._is_masked else 0)
-        for row, count in zip(floats, own):
-            row += [float(commits and count == variant) for variant in masked]
+        floats = self._floats.rows(slots, own)
+        if self._is_masked:
+            variants = range(len(self.variants))
+            for row, count in zip(floats, own):
+                row += [float(commits and count == variant) for variant in variants]
         if floats[0] or not inputs:  # PopTorch builds no program without an input
             inputs.append(torch.tensor([row or [0.0] for row in floats], dtype=torch.float))
         return inputs
@@ -177,12 +224,14 @@ class Code:
     def trace(
         self, schedule: Schedule, weights: Dict[str, Tensor], inputs: Sequence[Tensor], loss_factor: float
     ) -> Tuple[Tensor, ...]:
-        tensors = {term: tensor for (_, _, term), tensor in zip(self._tensors, inputs)}
+        """Makes the torch calls of one micro-batch, and returns the program's outputs. PopTorch traces this."""
+        tensors = {each.term: tensor for each, tensor in zip(self._tensors, inputs)}
+        # For each number, which input is its table, and which column it has there.
         numbers = {term: (len(self._tensors), count) for count, term in enumerate(self._integers.terms)}
         numbers.update({term: (-1, count) for count, term in enumerate(self._floats.terms)})
 
-        def number(vector: int, position: int) -> Tensor:
-            return inputs[vector].narrow(1, position, 1).reshape(())
+        def number(table: int, position: int) -> Tensor:
+            return inputs[table].narrow(1, position, 1).reshape(())
 
         def feed(term: Term) -> Tensor:
             if term in self._gates:
@@ -238,7 +287,11 @@ class Code:
 
 
 def _input(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
-    """The ends of a wider type, as masks use them, become those of float16. Any other overflow is an error."""
+    """Joins the micro-batches of one input, in the type that the program takes.
+
+    The largest and smallest values of a wider type, as masks use them, become those of float16. Any other overflow is
+    an error.
+    """
     try:
         return as_plain(joined(parts, dtype))
     except ValueError:
@@ -248,19 +301,23 @@ def _input(parts: List[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 def _rows_of(output: Tensor, form: TensorMetadata, count: int) -> Sequence[Tensor]:
-    """PopTorch returns a constant only once, and its tensors have an attribute that does not pickle."""
+    """Returns a copy of each micro-batch's part of an output.
+
+    PopTorch returns a constant only once, and its own tensors have an attribute that does not pickle.
+    """
     if output.numel() == form.size:
         return [torch.empty(form.shape, dtype=form.dtype).copy_(output.view(form.shape))] * count
     return torch.empty((count, *form.shape), dtype=form.dtype).copy_(output.view(count, *form.shape)).unbind()
 
 
 def _check_indices(indices: Tensor, node: Node, limits: Limits) -> None:
-    """An IPU would take another element without a word."""
+    """Refuses an index that is out of range, for which an IPU would silently take another element."""
     (allowed, ignored), (low, high) = limits, extremes(indices)
     if allowed.start <= low and high < allowed.stop:
         return
-    wrong = indices[((indices < allowed.start) | (indices >= allowed.stop))].tolist()
-    for index in (each for each in wrong if each != ignored):
+    outside = indices[((indices < allowed.start) | (indices >= allowed.stop))].tolist()
+    index = next((each for each in outside if each != ignored), None)
+    if index is not None:
         raise IndexError(
             f"`{node.name}` gets the index {index}, but takes {allowed.start} to {allowed.stop - 1}. Check the labels"
             f" or the ids against the size of the layer.{quoted(node.line)}"

@@ -11,14 +11,17 @@ from ..base.errors import quoted
 from ..tape.derivatives import SumOfReplicas
 from ..tape.graph import Call, Kind, Value, ancestors
 from ..tape.step import HAVE_NO_CPU_FORM, run_on_host
-from .code import Slot
+from .slot import Slot
 
 _TOLERANCE = {torch.float: 0.02, torch.half: 0.2}
 _NEGLIGIBLE = 0.01
 
 
 def on_host(slot: Slot, weights: Dict[str, Tensor]) -> Dict[Value, Tensor]:
-    """The outputs that the device is about to give. None if it draws random numbers."""
+    """Computes the float outputs that the device is about to give for this slot.
+
+    The result is empty if the host cannot do the same, as when the step draws random numbers.
+    """
     outputs = [value for value in slot.plan.outputs if value.form.dtype in _TOLERANCE and value not in slot.known]
     nodes = ancestors(outputs)
     if any(getattr(node, "is_random", False) or isinstance(node, SumOfReplicas) for node in nodes):
@@ -40,6 +43,7 @@ def on_host(slot: Slot, weights: Dict[str, Tensor]) -> Dict[Value, Tensor]:
 
 
 def compare(expected: Dict[Value, Tensor], slot: Slot, step_name: str) -> None:
+    """Warns if one of the slot's outputs is further from what the host has computed than rounding explains."""
     has_half = any(
         value.form.dtype in (torch.half, torch.bfloat16) for node in slot.plan.nodes for value in node.results
     )

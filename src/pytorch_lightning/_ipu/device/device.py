@@ -26,14 +26,17 @@ _WAITS = "POPTORCH_WAIT_FOR_IPU"
 
 
 def _have_own_ipus(*programs: Program) -> bool:
-    """Only the user can tell that IPUs are spare: an executor whose attach has failed cannot try again."""
+    """Tells whether the options give each of these programs another ``ipu_id``, so that all can stay attached.
+
+    Only the user can tell that IPUs are spare: an executor whose attach has failed cannot try again.
+    """
     options = [program.executor.options for program in programs]
     return len({each.ipu_id for each in options if each.exists("ipu_id")}) == len(programs)
 
 
 @contextmanager
 def _waiting_for_ipus() -> Iterator[None]:
-    """Another job may have taken them since we let go."""
+    """Makes an attach wait for free IPUs, since another job may have taken them since we let go."""
     is_unset = _WAITS not in os.environ
     try:
         os.environ.setdefault(_WAITS, "1")
@@ -44,7 +47,13 @@ def _waiting_for_ipus() -> Iterator[None]:
 
 
 class Device:
-    """Call ``compile``, ``run`` and ``retire`` with signals held: PopTorch's own Python cannot be repeated."""
+    """Compiles, runs and destroys the programs of one run, and knows which of them has the newest values.
+
+    All stages share one. It attaches the program that is called, and first moves the weights and the optimizer's state
+    there by way of the host.
+
+    Call ``compile``, ``run`` and ``retire`` with signals held: PopTorch's own Python cannot be repeated.
+    """
 
     def __init__(self, weights: Weights, random: RandomStream, is_shared: bool) -> None:
         """``is_shared`` tells whether other processes take part in each update."""
@@ -55,27 +64,28 @@ class Device:
         self._is_resting_behind = False  # whether the weights have changed since its last call
         self._training: Optional[Program] = None  # has newer optimizer state than the host optimizer, if any has
         self._state_watch: Optional[StateWatch] = None
-        self._undampened: List[int] = []
-        self._calls_before_training = 0
+        self._undampened: List[int] = []  # SGD's groups that await their first update, which has no dampening
+        self._calls_before_training = 0  # `training_calls` when that program took over the state
         self._variables: Optional[Dict[str, Tensor]] = None  # of the optimizer as a whole, such as its loss scale
-        self._final_extra_state: Optional[Dict[str, Any]] = None
+        self._final_extra_state: Optional[Dict[str, Any]] = None  # kept from when the run ended
         self._journal: Optional[Journal] = None
-        self._tentative: Optional[Tuple[Journal, Entry]] = None
-        self.training_calls = 0
+        self._tentative: Optional[Tuple[Journal, Entry]] = None  # the update that awaits `confirm`
+        self.training_calls = 0  #: how many calls have trained, without a tentative one
         self.has_lost_state = False  #: whether optimizer state has stayed on a device that could not be read
         self.draws_on_host = False  #: whether training takes noise from the host's generator
 
     @property
     def keeps_inputs(self) -> bool:
-        """Whether the inputs of the next call may be needed again later, to take an update back."""
+        """Tells whether the inputs of the next call may be needed again later, to take an update back."""
         return self._journal is not None
 
     @property
     def can_take_back(self) -> bool:
+        """Tells whether an update can be tentative. That takes one process, and a seed for each call."""
         return self._random.is_repeatable and not self._is_shared
 
     def compile(self, program: Program, inputs: List[Tensor]) -> None:
-        """Needs the IPUs vacated."""
+        """Compiles a program, and retires it if that fails. Call :meth:`vacate` first."""
         self._programs.append(program)
         try:
             program.compile(inputs)
@@ -93,7 +103,11 @@ class Device:
         is_tentative: bool = False,
         commits: bool = True,
     ) -> Any:
-        """A tentative update counts only once it is confirmed. Whatever comes before that takes it back."""
+        """Calls a program, and returns its outputs.
+
+        A tentative update counts only once it is confirmed. Any call or fetch before that takes it back. Without
+        ``commits``, the inputs must be those of a whole step that changes no weight.
+        """
         executor, twin = program.executor, program.twin
         self._take_back()
         if program is not self._attached:
@@ -118,12 +132,14 @@ class Device:
             self._tentative = journal, entry
             return executor(*inputs)
 
+        # One statement, so that no exception can come between the call and its count.
         outputs, self.training_calls = executor(*inputs), self.training_calls + program.trains
 
         self._after_call(program, journal, entry)
         return outputs
 
     def _switch_to(self, program: Program) -> None:
+        """Attaches this program with the newest weights. The former stays attached only if it has IPUs of its own."""
         former = self._attached
         if former is None or self._is_shared or not _have_own_ipus(former, program):
             former = None
@@ -153,7 +169,7 @@ class Device:
         return self._tentative is not None
 
     def confirm(self, update: NativeUpdate) -> bool:
-        """Tells whether the tentative update is still the one to make."""
+        """Lets the tentative update count if its settings, state and seed still hold, and tells whether they do."""
         if self._tentative is None or self._state_watch is None:
             return False
         journal, entry = self._tentative
@@ -173,11 +189,14 @@ class Device:
         return True
 
     def _take_back(self) -> None:
+        """Undoes the tentative update, if there is one."""
         if self._tentative is not None:
-            self._tentative[0].replay()
+            journal, _ = self._tentative
+            journal.replay()
             self._tentative = None
 
     def _expect_changes(self, program: Program) -> None:
+        """Notes before a call what it will change, so that any use of those values fetches them first."""
         self._weights.watch()
         if program.trains:
             if program.twin is None:
@@ -193,6 +212,7 @@ class Device:
         program.executor.copyWeightsToHost()
 
     def vacate(self) -> None:
+        """Fetches the weights, and detaches all programs."""
         self._weights.pull()
         self._attached = self._resting = self._journal = None
         for program in self._programs:
@@ -201,13 +221,17 @@ class Device:
 
     @uninterrupted
     def take_back_overflow(self) -> bool:
-        """After the first call of a fit, when the host still has all from before. Tells whether there was one."""
+        """Undoes the first call of a fit if it has made a weight infinite or NaN, and tells whether it has.
+
+        Only then does the host still have all weights and state from before the call.
+        """
         is_ruined = not self._is_shared and self._weights.take_back_if_ruined()
         if is_ruined:
             self._abandon_training()
         return is_ruined
 
     def retire(self, program: Program) -> None:
+        """Destroys a program, once the host has the weights and the optimizer state that it has trained."""
         self._weights.pull()
         if program is self._training:
             self._end_training()
@@ -232,6 +256,7 @@ class Device:
         self._programs = [each for each in self._programs if each not in programs]
 
     def _rescue(self) -> None:
+        """Brings the weights, the optimizer's state and the extra state to the host, as far as each can be read."""
         finish([self._weights.pull, self._end_training, self._keep_extra_state])
 
     def close(self) -> None:
@@ -245,6 +270,7 @@ class Device:
     # The optimizer
 
     def _update_optimizer(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
+        """Gives the program the state and the hyperparameters that it lacks for the next update."""
         is_rescaled = twin.loss_scaling != update.recipe.loss_scaling
         if program is not self._training or is_rescaled or self._state_watch is None or self._state_watch.was_edited():
             self._hand_over_training(program, twin, update)
@@ -264,6 +290,7 @@ class Device:
         return StateTranslator(twin.host, twin.recipe.kind, program.tensors, twin.loss_scaling)
 
     def _hand_over_training(self, program: Program, twin: Twin, update: NativeUpdate) -> None:
+        """Makes this the program with the newest optimizer state, which it gets by way of the host optimizer."""
         self._journal = None
         self._end_training()
         if twin.host is None:  # an earlier run has compiled the program
@@ -285,6 +312,7 @@ class Device:
         self._state_watch.install()
 
     def _fetch_optimizer_state(self, program: Program, twin: Twin, steps_before: Dict[Tensor, float]) -> State:
+        """Returns the device's optimizer state in torch's form, which is empty if the program has made no update."""
         self._take_back()
         updates = (self.training_calls - self._calls_before_training) * program.geometry.device_iterations
         if not updates:
@@ -307,13 +335,14 @@ class Device:
         self._abandon_training()
 
     def _abandon_training(self) -> None:
+        """Forgets the optimizer state on the device, without fetching it."""
         if self._state_watch is not None:
             self._state_watch.release()
         self._training = self._state_watch = self._tentative = self._journal = None
 
     @property
     def extra_state(self) -> Dict[str, Any]:
-        """What a resumed run needs and torch's optimizer state has no place for. Read that state first."""
+        """Returns what a resumed run needs and torch's optimizer state has no place for. Read that state first."""
         if self._final_extra_state is not None:
             return self._final_extra_state
         if self._variables is None:
@@ -326,6 +355,7 @@ class Device:
 
     @uninterrupted
     def note_host_optimizer_loaded(self, extra_state: Dict[str, Any]) -> None:
+        """Makes the next call start from the host optimizer's state, and from a checkpoint's extra state."""
         self._end_training()
         if "host_random_state" in extra_state:
             torch.set_rng_state(extra_state["host_random_state"])

@@ -1,4 +1,4 @@
-"""While PopTorch traces, it makes torch's factories give IPU tensors in all threads, such as a loader's."""
+"""Shields other threads, such as a loader's, while PopTorch makes torch's factories give IPU tensors."""
 
 import threading
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,10 @@ _REPLACED = [
 
 @contextmanager
 def sparing_other_threads() -> Iterator[None]:
-    """PopTorch wraps what it finds, so the device that it adds arrives here, and is taken away again."""
+    """Keeps torch's factories on the host for other threads. Enter it before PopTorch begins to trace.
+
+    PopTorch wraps the factories that it finds, so the ``device`` that it adds arrives here, and is taken away again.
+    """
     compiling = threading.get_ident()
 
     def wrap(factory: Callable) -> Callable:

@@ -1,4 +1,4 @@
-"""Under PopRun, PopART makes every device program wait for all instances, whatever the options say."""
+"""Lets one instance use its IPUs alone under PopRun, where PopART would wait for all, whatever the options say."""
 
 import inspect
 import os
@@ -13,13 +13,17 @@ def is_under_poprun() -> bool:
 
 @lru_cache(maxsize=None)
 def started_popdist() -> Any:
-    """Neither PopRun nor PopTorch starts its backend. The first call waits for all instances."""
+    """Returns ``popdist`` with its backend started, which neither PopRun nor PopTorch does.
+
+    The first call waits for all instances.
+    """
     popdist = import_module("popdist")
     popdist.init()
     return popdist
 
 
 def _alone(function: Callable, *args: Any) -> Any:
+    """Calls ``function`` so that its device programs wait for no other instance."""
     popdist, results = started_popdist(), []
     popdist.execute_on_instances({popdist.getInstanceIndex()}, lambda: results.append(function(*args)))
     return results[0]

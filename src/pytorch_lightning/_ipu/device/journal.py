@@ -13,6 +13,8 @@ _INPUTS_PER_COPY, _LEAST_BYTES, _MOST_CALLS = 16, 2**28, 1000
 
 
 class Entry(NamedTuple):
+    """All that is needed to make one call again."""
+
     inputs: List[Tensor]
     settings: List[Dict[str, Any]]  #: of the optimizer's groups
     seed: Optional[int]
@@ -23,10 +25,14 @@ def _bytes(tensors: Any) -> int:
 
 
 class Journal:
-    """For one training program, while it stays attached and the host edits nothing."""
+    """A copy of a training program's weights and optimizer state, and the calls that it has had since.
+
+    The ``Device`` begins one at a tentative update. It is valid while the program stays attached and the host edits
+    nothing.
+    """
 
     def __init__(self, program: Program, mirrors: Dict[str, Tensor]) -> None:
-        """The mirrors must be current."""
+        """Copies the state that a replay starts from. The mirrors must be current."""
         assert program.twin is not None
         self.program, self._optimizer = program, program.twin.optimizer
         self._mirrors = [(mirrors[name], mirrors[name].clone()) for name in program.changed_weights]
@@ -41,18 +47,19 @@ class Journal:
         ]
 
     def entry(self, inputs: List[Tensor], seed: Optional[int]) -> Entry:
+        """Returns the entry for a call that is about to be made. Equal settings share one list."""
         settings = self._settings()
         earlier = self._entries[-1].settings if self._entries else None
         return Entry(inputs, earlier if earlier is not None and earlier == settings else settings, seed)
 
     def add(self, entry: Entry) -> bool:
-        """Tells whether the journal is still worth keeping."""
+        """Adds a call that counts, and tells whether the journal is still worth keeping."""
         self._entries.append(entry)
         self._room -= _bytes(entry.inputs)
         return self._room > 0 and len(self._entries) < _MOST_CALLS
 
     def replay(self) -> None:
-        """Leaves the device as the last entry did, and can be repeated."""
+        """Restores the copy and makes all calls again, which leaves the device as the last did. It can be repeated."""
         executor, latest = self.program.executor, self._settings()
         with torch.no_grad():
             for mirror, saved in self._mirrors:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import Any, Iterator, List, NamedTuple, Optional, Set, Tuple, Union
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple, Union
 
 from ..base import placement
 from ..base.imports import import_poptorch, largest_ipu_group
@@ -31,10 +31,11 @@ class Execution(NamedTuple):
 
     kind: Optional[str] = None  #: PopTorch's execution strategy, unless that of the options stays
     recomputes: bool = False  #: a pipeline does so without being asked
-    offloads_state: bool = False
-    rounds_ipus: bool = False
+    offloads_state: bool = False  #: whether the optimizer's state is kept off the chip
+    rounds_ipus: bool = False  #: whether to reserve the next power of two
 
     def apply(self, options: Any) -> Any:
+        """Changes ``options`` in place, and returns them."""
         poptorch = import_poptorch()
         if self.kind is not None:  # an IPU may have several stages, so its number cannot be the stage's
             options.setExecutionStrategy(getattr(poptorch, self.kind)(poptorch.AutoStage.AutoIncrement))
@@ -51,19 +52,23 @@ _PIPELINED, _SHARDED = "PipelinedExecution", "ShardedExecution"
 
 
 class Layout(NamedTuple):
+    """The stages of one program, and the options with which they run."""
+
     schedule: Schedule
     execution: Execution = Execution()
     remarks: Tuple[str, ...] = ()  #: what the user is told of it
 
 
 class _Candidate(NamedTuple):
+    """A layout that the planner has tried."""
+
     layout: Layout
     peak: int  #: the bound of its fullest IPU
     layers: List[Layer]
 
 
 class Planner:
-    """Finds the layout of one program."""
+    """Finds the layout of one program: the user's blocks, or else one IPU, or else a placement of our own."""
 
     def __init__(
         self, code: Code, recipe: Optional[Recipe], options: Any, geometry: Geometry, may_add_iterations: bool
@@ -73,23 +78,26 @@ class Planner:
         self._around_chunks: Set[Term] = set()  # the checkpoints of the losses that have been serialized
 
     def layout(self, ipus: Union[int, str], needs_hardware: bool) -> Layout:
-        """``ipus`` is the strategy's ``ipus_per_replica``."""
+        """Returns the layout. ``ipus`` is the strategy's ``ipus_per_replica``."""
         blocks = [block.ipu for place in {node.place for node in self._code.nodes} for block in place.blocks]
         if blocks:
             return self._as_declared(blocks)
         if ipus == 1 or not placement.is_known_and_resident([], self._options):
-            return self._alone()
+            return self._on_one_ipu()
         if isinstance(ipus, int):
             return self._as_placed([ipus], math.inf)
-        if self._options.exists("ipu_id") or self._peak(self._alone()) <= memory.CHIP:  # an id fixes the device's size
-            return self._alone()
+        if (
+            self._options.exists("ipu_id") or self._peak(self._on_one_ipu()) <= memory.CHIP
+        ):  # an id fixes the device's size
+            return self._on_one_ipu()
         available = (largest_ipu_group() if needs_hardware else MOST_IPUS) // self._geometry.replicas
         return self._as_placed([1 << power for power in range(1, available.bit_length())], memory.CHIP)
 
-    def _alone(self) -> Layout:
+    def _on_one_ipu(self) -> Layout:
         return Layout(by_blocks(self._code.lowered, is_pipelined=False, may_add_stages=False))
 
     def _peak(self, layout: Layout) -> int:
+        """Returns the lower bound of the bytes on the layout's fullest IPU."""
         options = layout.execution.apply(self._options.clone())
         found = memory.bound(layout.schedule, self._code, self._recipe, options)
         return max(sum(sizes.values()) for sizes in found.values())
@@ -113,6 +121,11 @@ class Planner:
     # The blocks that the user has declared
 
     def _as_declared(self, blocks: placement.Blocks) -> Layout:
+        """Returns the layout that the user's blocks describe: a pipeline if possible, or else sharded execution.
+
+        A weight that two IPUs use gets a further stage on its own IPU. If that pipeline is too long, a copy of the
+        weight is passed on.
+        """
         lowered, is_pipelined = self._code.lowered, placement.is_pipelined(self._options)
         if self._code.is_whole_step:
             return self._whole_step_as_declared(blocks)
@@ -135,11 +148,12 @@ class Planner:
         return Layout(following, Execution(_SHARDED, recomputes), (_sharded_since(self._obstacle(passing)),))
 
     def _whole_step_as_declared(self, blocks: placement.Blocks) -> Layout:
-        """The blocks place the weights. The backward pass and the optimizer have none, and follow those."""
+        """Places the weights by the user's blocks. The backward pass and the optimizer follow the weights."""
         lowered = self._code.lowered
         if not any(blocks):
             return Layout(by_blocks(lowered, is_pipelined=False, may_add_stages=False))
-        terms, homes = terms_of(lowered), {}  # type: ignore[var-annotated]
+        terms = terms_of(lowered)
+        homes: Dict[str, Any] = {}  # each block tells its IPU, or `WholeStepCache` would have refused it
         for term in terms:
             begun = term.place.blocks if term.place is not None else ()
             for weight in (each for each in term.operands if each.op == "weight"):
@@ -151,8 +165,14 @@ class Planner:
     # Our own placement
 
     def _as_placed(self, counts: List[int], most_bytes: float) -> Layout:
-        """A pipeline comes first, since it keeps all of its IPUs busy. If all need too many bytes, it is one IPU."""
-        for variant in self._code.lowered if counts else ():
+        """Returns our own placement on one of these numbers of IPUs.
+
+        A pipeline comes first, since it keeps all of its IPUs busy. If the best placement still has more than
+        ``most_bytes`` on an IPU, the model stays on one.
+        """
+        if not counts:
+            return self._on_one_ipu()
+        for variant in self._code.lowered:
             self._around_chunks |= serialize_losses(variant, _MOST_FOR_LOGITS * memory.CHIP, _FOR_A_CHUNK * memory.CHIP)
         may_pipeline = placement.is_pipelined(self._options)
         pipeline = self._best(counts, True) if may_pipeline and not self._code.is_whole_step else None
@@ -164,7 +184,7 @@ class Planner:
             if pipeline is None or obstacle is not None or is_better:
                 chosen = sharded
         if chosen is None or chosen.peak > most_bytes:
-            return self._alone()
+            return self._on_one_ipu()
         layout = chosen.layout
         remarks = [_table(layout, chosen.layers)]
         if self._around_chunks:
@@ -175,7 +195,7 @@ class Planner:
         return layout._replace(remarks=tuple(remarks))
 
     def _best(self, counts: List[int], is_pipelined: bool) -> Optional[_Candidate]:
-        """Returns the first that leaves the margin, or else the first that no later one clearly beats."""
+        """Returns the first candidate that leaves the margin, or else the first that no later one clearly beats."""
         best = None
         for candidate in self._candidates(counts, is_pipelined):
             if _is_roomy(candidate):
@@ -185,12 +205,16 @@ class Planner:
         return best
 
     def _candidates(self, counts: List[int], is_pipelined: bool) -> Iterator[_Candidate]:
+        """Yields a layout for each number of IPUs, first with the optimizer's state on the chip and then off it."""
         code, trains = self._code, self._recipe is not None
         terms = terms_of(code.lowered)
         may_offload = trains and "onChip" not in optimizer_location(self._options)
+        offloading = (False, True) if may_offload else (False,)
         for ipus in counts:
             partition = Partition(terms, self._around_chunks, self._recipe, code.is_whole_step, at_least=ipus)
-            for offloads in (False, True)[: 1 + may_offload] if partition.layers else ():
+            if not partition.layers:
+                return
+            for offloads in offloading:
                 kind = _PIPELINED if is_pipelined else _SHARDED
                 execution = Execution(kind, trains and not is_pipelined, offloads, rounds_ipus=True)
                 shares = memory.shares_on_chip(execution.apply(self._options.clone()), code.is_whole_step)
@@ -207,8 +231,12 @@ def _is_roomy(candidate: _Candidate) -> bool:
 
 
 def _buffer_of_two_stages(schedule: Schedule) -> Optional[str]:
-    """In a pipeline, the next micro-batch would use it before this one has changed it."""
-    stages, first_uses = schedule.stages, {}  # type: ignore[var-annotated]
+    """Returns a buffer that one stage uses and a later stage changes, with another IPU in between.
+
+    In a pipeline, the next micro-batch would use that buffer before this one has changed it.
+    """
+    stages = schedule.stages
+    first_uses: Dict[str, int] = {}
     for number, weight in schedule.uses():
         first_uses.setdefault(weight.args[0], number)
     for number, stage in enumerate(stages):
@@ -223,12 +251,13 @@ def _sharded_since(reason: Optional[str]) -> str:
 
 
 def _table(layout: Layout, layers: List[Layer]) -> str:
+    """Returns the remark that lists the modules on each IPU."""
     homes, members = layout.schedule.homes(), defaultdict(list)
     for layer in layers:
         members[homes[layer[0]]].append(name_of(layer))
     stages = [0, *layout.schedule.ipus]
     order = f", in stages on IPUs {', '.join(map(str, stages))}" if layout.execution.kind == _PIPELINED else ""
-    state = ", with the optimizer's state off the chip" * layout.execution.offloads_state
+    state = ", with the optimizer's state off the chip" if layout.execution.offloads_state else ""
     rows = [f"\n  {ipu:>3}  {', '.join(_abridged(names))}" for ipu, names in sorted(members.items())]
     return f"the model is placed as follows{order}{state}.\n  IPU  modules{''.join(rows)}"
 

@@ -1,5 +1,6 @@
 """A lower bound of the memory that a program takes on each IPU. It leaves out code, exchange and temporaries."""
 
+import math
 from collections import Counter, defaultdict
 from itertools import groupby
 from typing import Any, Collection, Dict, Iterator, List, Optional, Tuple
@@ -25,42 +26,52 @@ Bound = Dict[int, Dict[str, int]]  #: bytes, by IPU and column
 
 
 def bytes_of(term: Term, dtype: Optional[torch.dtype] = None) -> int:
+    """Returns the bytes of a term on the device, where no element has more than four."""
     return term.size * min(torch.empty(0, dtype=dtype or term.dtype).element_size(), 4)
 
 
 def _source(term: Term) -> Term:
+    """Returns the term whose memory this one shares."""
     while term.op in SHARE_MEMORY:
         term = term.operands[0]
     return term
 
 
 def _kept_by(term: Term) -> Iterator[Term]:
-    """What its gradient needs of the forward pass, at the least."""
+    """Yields the activations that the term's gradient needs of the forward pass, at the least."""
     if term.op in _KEEP_THEIR_RESULT and term.has_gradient:
         yield term
-    for own, other in (term.operands[:2], term.operands[1::-1]) if term.op in _PRODUCTS else ():
+    if term.op not in _PRODUCTS:
+        return
+    left, right = term.operands[:2]
+    for own, other in ((left, right), (right, left)):
         source = _source(own)
-        is_weight = (_source(source.operands[0]) if source.op == "cast" else source).op in ("weight", "constant")
-        if other.has_gradient and not is_weight:
+        uncast = _source(source.operands[0]) if source.op == "cast" else source
+        if other.has_gradient and uncast.op not in ("weight", "constant"):
             yield source
 
 
 def _state_types(recipe: Recipe, name: str) -> List[torch.dtype]:
+    """Returns the type of each tensor of state that PopART's optimizer keeps for this weight."""
     momentum, _, centred = next(each for (_, names), each in zip(recipe.groups, recipe.switches) if name in names)
     first, second = (recipe.attributes.get(f"{order}_order_momentum_accum_type") for order in ("first", "second"))
     if recipe.kind == "SGD":
         is_apart = momentum and not recipe.attributes.get("use_combined_accum")
-        return [recipe.attributes.get("velocity_accum_type") or torch.float] * is_apart
+        return [recipe.attributes.get("velocity_accum_type") or torch.float] if is_apart else []
     count = 1 + momentum + centred if recipe.kind == "RMSprop" else 2
     return [each or torch.float for each in (first, second, second)[:count]]
 
 
 def is_checkpoint(term: Term) -> bool:
+    """Tells whether the term is one of the step's own calls of ``poptorch.recomputationCheckpoint``."""
     return term.op == "poptorch" and "recomputation" in term.args[0].args[0].name
 
 
 def _activations(terms: List[Term], recomputes: bool, ours: Collection[Term] = ()) -> Tuple[int, int]:
-    """The bytes that each micro-batch under way keeps, and those that only one needs at a time."""
+    """Returns the bytes that each micro-batch under way keeps, and those that only one needs at a time.
+
+    ``ours`` are the checkpoints that our own placement has added.
+    """
     stretches: List[Dict[Term, int]] = [{}]
     checkpoints: Dict[Term, int] = {}
     for term in terms:
@@ -84,6 +95,7 @@ def kept_bytes(terms: List[Term], trains: bool, checkpoints: Collection[Term]) -
 
 
 def bound(schedule: Schedule, code: Code, recipe: Optional[Recipe], options: Any) -> Bound:
+    """Returns the least number of bytes that a program with this schedule takes, by IPU and kind of tensor."""
     found: Bound = defaultdict(Counter)
     runs = groupby(schedule.stages, lambda stage: stage.ipu)
     by_ipu = [(ipu, [term for stage in stages for term in stage.terms]) for ipu, stages in runs]
@@ -113,7 +125,7 @@ def bound(schedule: Schedule, code: Code, recipe: Optional[Recipe], options: Any
 
 
 def add_weight(sizes: Dict[str, int], weight: Term, recipe: Optional[Recipe]) -> None:
-    """Counts it in ``sizes``, with what PopART's update keeps for it."""
+    """Adds a weight's bytes to ``sizes``, with the gradient and the state that PopART's update keeps for it."""
     (name,) = weight.args
     sizes[{"_gradients": "gradients", "_state": "optimizer"}.get(name.split(".")[0], "weights")] += bytes_of(weight)
     if recipe is not None and weight.has_gradient:
@@ -122,7 +134,10 @@ def add_weight(sizes: Dict[str, int], weight: Term, recipe: Optional[Recipe]) ->
 
 
 def shares_on_chip(options: Any, is_whole_step: bool) -> Dict[str, float]:
-    """The options may keep a kind of tensor off the chip, or share it out among the replicas."""
+    """Returns for each kind of tensor the share that a chip holds.
+
+    The options may keep a kind off the chip, or share it out among the replicas.
+    """
     if is_whole_step:  # its gradients and state are buffers, which no tensor location moves
         return dict.fromkeys(_COLUMNS, 1.0)
     shares = {}
@@ -135,6 +150,7 @@ def shares_on_chip(options: Any, is_whole_step: bool) -> Dict[str, float]:
 
 
 def table(found: Bound) -> str:
+    """Returns the bound as a table in MB, with a row for each IPU."""
     rows = [["IPU", *_COLUMNS, "total"]]
     for ipu, sizes in found.items():
         rows.append([str(ipu), *(f"{size / 1e6:,.1f}" for size in (*sizes.values(), sum(sizes.values())))])
@@ -142,7 +158,7 @@ def table(found: Bound) -> str:
 
 
 def _remedies(sizes: Dict[str, int], total: int, has_half: bool, is_whole_step: bool) -> str:
-    remedies = [f"give each replica {-(-2 * total // CHIP)} or so IPUs, with `IPUStrategy(ipus_per_replica=...)`"]
+    remedies = [f"give each replica {math.ceil(2 * total / CHIP)} or so IPUs, with `IPUStrategy(ipus_per_replica=...)`"]
     if not has_half:
         remedies.append("use float16, with `precision='16-true'`")
     if sizes["activations"] > CHIP / 10:
@@ -153,6 +169,7 @@ def _remedies(sizes: Dict[str, int], total: int, has_half: bool, is_whole_step: 
 
 
 def report(schedule: Schedule, code: Code, program: Program, is_first: bool, step_name: str) -> None:
+    """Prints the bound of a stage's first program, and warns of any program that cannot fit."""
     options = program.executor.options
     if not placement.is_known_and_resident(schedule.ipus, options):
         return

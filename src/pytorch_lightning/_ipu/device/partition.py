@@ -15,16 +15,19 @@ _Cost = Callable[[int, int, int], float]  #: of an IPU, given its number, its fi
 
 
 class Partition:
-    """Knows what each layer costs. A tied head counts for the layer whose weight it uses, since it runs there."""
+    """Knows the memory and the work of each layer, and finds the best way to cut the layers into runs.
+
+    A tied head counts for the layer whose weight it uses, since it runs there.
+    """
 
     def __init__(
         self, terms: List[Term], checkpoints: Set[Term], recipe: Optional[Recipe], is_whole_step: bool, at_least: int
     ) -> None:
-        """``checkpoints`` are those within layers."""
+        """Groups the terms into ``at_least`` layers if it can. ``checkpoints`` are the ones within layers."""
         self.layers = layers_of(terms, at_least)
         trains = recipe is not None or is_whole_step
         flow = Flow(terms, {name: index for index, layer in enumerate(self.layers) for name in layer}, is_whole_step)
-        #: Those, and the activations that go from one layer to another.
+        #: The given checkpoints, and the activations that go from one layer to another.
         self.checkpoints = checkpoints | {
             each
             for term in terms
@@ -40,7 +43,8 @@ class Partition:
         self._work = [sum(map(_work_of, each)) for each in members]
         self._kept = [memory.kept_bytes(each, trains, checkpoints) for each in members]
         self._handed_on = [sum(map(memory.bytes_of, self.checkpoints.intersection(each))) for each in members]
-        self._is_whole_step, self._extra_stages = is_whole_step, int(len(flow.ipus) > len(self.layers))
+        self._is_whole_step = is_whole_step
+        self._extra_stages = 1 if len(flow.ipus) > len(self.layers) else 0  # where the work goes back to a weight
 
     def homes(self, ipus: int, limit: float, is_pipelined: bool, shares: Dict[str, float]) -> Dict[str, int]:
         """Returns each weight's IPU. ``shares`` tell how much of each kind of tensor is on the chip.
@@ -61,8 +65,9 @@ class Partition:
             taken = size(ipu, start, stop)
             return math.inf if taken > limit else float(sum(self._work[start:stop]) if is_pipelined else taken) ** 2
 
-        limit = max(limit if is_pipelined else 0, _cheapest(count, ipus, size, max)[0])
-        stops = _cheapest(count, ipus, unevenness, operator.add)[1]
+        least_peak, _ = _cheapest(count, ipus, size, max)
+        limit = max(limit, least_peak) if is_pipelined else least_peak
+        _, stops = _cheapest(count, ipus, unevenness, operator.add)
         runs = (self.layers[start:stop] for start, stop in zip([0, *stops], stops))
         return {name: ipu for ipu, run in enumerate(runs) for layer in run for name in layer}
 
@@ -77,8 +82,8 @@ def _work_of(term: Term) -> int:
 
 
 def _cheapest(count: int, ipus: int, cost: _Cost, combine: Callable[[float, float], float]) -> Tuple[float, List[int]]:
-    """Returns the least total, and where each IPU's layers stop. ``best`` has both for each number of layers so far."""
-    best: Dict[int, Tuple[float, List[int]]] = {0: (0.0, [])}
+    """Returns the least combined cost of ``count`` layers on these IPUs, and where each IPU's layers stop."""
+    best: Dict[int, Tuple[float, List[int]]] = {0: (0.0, [])}  # both, for each number of layers placed so far
     for ipu in range(ipus):
         best = {
             stop: min(

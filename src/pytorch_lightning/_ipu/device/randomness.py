@@ -26,6 +26,7 @@ def _digest(*numbers: Any) -> int:
 
 
 def _stored_position() -> Optional[int]:
+    """Returns the position in the host generator's state, or ``None`` if it has none since it was seeded."""
     position, is_valid = _SPARE.unpack_from(torch.get_rng_state().numpy(), -_SPARE.size)  # type: ignore[arg-type]
     return position if is_valid else None
 
@@ -45,18 +46,18 @@ class RandomStream:
     """Seeds the executors of one run."""
 
     def __init__(self, broadcast: Optional[Callable[[int], int]]) -> None:
-        """With several processes, ``broadcast`` gives the first one's number. All of them must make each update."""
+        """Begins the stream. With several processes, ``broadcast`` returns the first one's number."""
         self._broadcast = broadcast
-        self._draws: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+        self._draws: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # whether each executor uses random numbers
         self._has_drawn = False
         self._position_before = _stored_position()
-        self._adopted: Optional[int] = None
+        self._adopted: Optional[int] = None  # the position that has come from a checkpoint or from the first process
         #: Some checkpoints hold the device's own state and no position. Training goes on from it until a new seed.
         self._device_state: Dict[str, Any] = {}
         self._agree()
 
     def _agree(self) -> None:
-        """Replicas that round stochastically drift apart unless they have one seed."""
+        """Adopts the first process's position, since replicas that round stochastically need one seed."""
         if self._broadcast is not None:
             self._adopt(self._broadcast(_position()))
 
@@ -68,11 +69,11 @@ class RandomStream:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether each call has a seed of its own."""
+        """Tells whether each call has a seed of its own, so that it can be made again."""
         return not self._device_state
 
     def before_call(self, executor: Any, training: bool) -> Optional[int]:
-        """Returns the seed that it has set."""
+        """Seeds the executor, and returns the seed, or ``None`` if it has set none."""
         if self._device_state and _stored_position() is None:
             self._device_state = {}
         if training:
@@ -83,11 +84,13 @@ class RandomStream:
         return seed
 
     def next_seed(self, executor: Any) -> Optional[int]:
+        """Returns the seed for the executor's next call, or ``None`` if it is known to use no random numbers."""
         if not self._draws.get(executor, True):
             return None
         return _digest(_position(), executor.options.exists("random_seed") and executor.options.random_seed)
 
     def after_call(self, executor: Any) -> None:
+        """Moves the position on, if the executor uses random numbers."""
         if executor not in self._draws:  # once it has run, a program without random numbers reports the seed 0
             self._draws[executor] = executor.rng_state[0] != 0
         if self._draws[executor]:
@@ -105,6 +108,7 @@ class RandomStream:
             self._adopt(_digest(saved["seed"], saved["rng_state"].tolist()) % _POSITIONS)
 
     def send_device_state(self, executor: Any) -> None:
+        """Gives the executor the generator state from a checkpoint that holds one."""
         if not self._device_state:
             return
         seed = int(self._device_state["seed"])
@@ -118,11 +122,12 @@ class RandomStream:
             )
 
     def fetch_device_state(self, executor: Any) -> None:
+        """Reads the executor's generator state, as long as training goes on from such a checkpoint."""
         if self._device_state:
             seed, *state = executor.rng_state  # the seed may not fit an int64
             self._device_state = {"seed": str(seed), "rng_state": torch.tensor(state, dtype=torch.int64)}
 
     def close(self) -> None:
-        """A run that drew nothing leaves no trace in the host's generator."""
+        """Restores the host generator's position if the run has drawn nothing, so that it leaves no trace."""
         if not self._has_drawn and self._adopted is not None and _stored_position() == self._adopted:
             _store_position(self._position_before)

@@ -7,19 +7,24 @@ from torch import nn
 from ..base.interrupts import finish
 from ..base.options import fingerprint
 from ..tape.graph import Graph
-from .cache import StageSettings
 from .program import Program
+from .settings import StageSettings
 from .weights import Weights
 
 
 class _Retained(NamedTuple):
+    """What a run has left of one stage."""
+
     graph: Graph  #: a program serves only the nodes that it was compiled from
     programs: List[Program]
-    settings: str
+    settings: str  #: the fingerprint of the settings that the programs were compiled with
 
 
 class Retention:
-    """Has each stage's graph and programs, and the mirrors of the weights that those programs read."""
+    """Holds each stage's graph and programs between runs, and the mirrors of the weights that those programs read.
+
+    The strategy has one for its whole life.
+    """
 
     def __init__(self) -> None:
         self._weights: Optional[Weights] = None
@@ -27,7 +32,7 @@ class Retention:
         self._stages: Dict[Hashable, _Retained] = {}
 
     def weights_for(self, module: nn.Module, precision: str) -> Weights:
-        """Begins a run. All programs are dropped unless it has the module and the precision of the last."""
+        """Returns the weights for a new run. Drops all programs if the module or the precision has changed."""
         if self._weights is not None and (self._weights.module is not module or self._precision != precision):
             self.clear()
         self._weights, self._precision = Weights(module, precision != "32-true", self._weights), precision
@@ -38,10 +43,12 @@ class Retention:
         retained = self._stages.pop(stage, None)
         if retained is not None and retained.settings == _fingerprint(settings):
             return retained.graph, retained.programs
-        _destroy([] if retained is None else retained.programs)
+        if retained is not None:
+            _destroy(retained.programs)
         return Graph(), []
 
     def keep(self, stage: Hashable, settings: StageSettings, graph: Graph, programs: List[Program]) -> None:
+        """Keeps a stage's programs, which must be detached, for a later run."""
         if programs:
             self._stages[stage] = _Retained(graph, programs, _fingerprint(settings))
 

@@ -3,12 +3,15 @@
 import zlib
 from typing import Any, Callable, List, Set
 
-from .lockstep import NO_EXECUTOR, READS, Action, Lockstep, Wish
+from .lockstep import NO_EXECUTOR, READS, Action, Lockstep, Request
+from .program import UncompiledExecutor
 
 
-def share(shell: Any, lockstep: Lockstep) -> None:
-    shell.executor = SharedExecutor(shell.executor, shell.twin.optimizer, lockstep)
-    shell.twin.optimizer = _SharedOptimizer(shell.twin.optimizer, shell.executor)
+def share(uncompiled: UncompiledExecutor, lockstep: Lockstep) -> None:
+    """Wraps a training executor and its optimizer, so that both ask the lockstep before they use the device."""
+    assert uncompiled.twin is not None
+    uncompiled.executor = SharedExecutor(uncompiled.executor, uncompiled.twin.optimizer, lockstep)
+    uncompiled.twin.optimizer = _SharedOptimizer(uncompiled.twin.optimizer, uncompiled.executor)
 
 
 def _digest(value: Any) -> int:
@@ -20,7 +23,7 @@ class SharedExecutor:
 
     def __init__(self, executor: Any, optimizer: Any, lockstep: Lockstep) -> None:
         self._executor, self._optimizer, self._lockstep = executor, optimizer, lockstep
-        self._number = NO_EXECUTOR
+        self._number = NO_EXECUTOR  # its position among the lockstep's executors, once it is compiled
         self._hyperparameters = self._current_hyperparameters()
         #: The reads that would run on the device. It is the same in all processes, and PopTorch caches the others.
         self.unread: Set[Action] = set()
@@ -29,12 +32,14 @@ class SharedExecutor:
         return getattr(object.__getattribute__(self, "_executor"), name)
 
     def read(self, *actions: Action) -> None:
+        """Makes these reads together with the other processes, except those whose results PopTorch still has."""
         for action in actions:
             if self._number != NO_EXECUTOR:
-                self._lockstep.request(Wish(action, self._number))
+                self._lockstep.request(Request(action, self._number))
 
     def write(self, action: Action, act: Callable[[], Any], digest: int = 0) -> None:
-        self._lockstep.request(Wish(action, self._number, digest), lambda: self._write(action, act))
+        """Calls ``act`` together with the other processes. ``digest`` stands for what must be equal in all."""
+        self._lockstep.request(Request(action, self._number, digest), lambda: self._write(action, act))
 
     def _write(self, action: Action, act: Callable[[], Any]) -> None:
         act()
@@ -87,13 +92,13 @@ class SharedExecutor:
                 self._lockstep.end(f"its last step has failed ({error!r})")
                 raise
 
-        return self._lockstep.request(Wish(Action.STEP, self._number), step)
+        return self._lockstep.request(Request(Action.STEP, self._number), step)
 
     def compile(self, *inputs: Any) -> None:
         lockstep = self._lockstep
         if not lockstep.is_compiling:  # one process may need more traces than another
             shapes = _digest([(tensor.shape, tensor.dtype) for tensor in inputs])
-            wish = Wish(Action.COMPILE, len(lockstep.executors), shapes)
+            wish = Request(Action.COMPILE, len(lockstep.executors), shapes)
             lockstep.request(wish, lambda: setattr(lockstep, "is_compiling", True))
         self._executor.compile(*inputs)
         self._number = len(lockstep.executors)
@@ -119,7 +124,7 @@ class SharedExecutor:
         self.write(Action.WRITE_WEIGHTS, self._executor.copyWeightsToDevice)
 
     def setOptimizer(self, optimizer: Any) -> None:
-        """``optimizer`` is the one that the executor was made with."""
+        """Sends the hyperparameters if they have changed. ``optimizer`` is the one that the executor was made with."""
         current = self._current_hyperparameters()
         if current != self._hyperparameters:
             self.write(Action.WRITE_HYPERPARAMETERS, lambda: self._executor.setOptimizer(self._optimizer), current)
@@ -136,7 +141,7 @@ class SharedExecutor:
 
 
 class _SharedOptimizer:
-    """Stands in for that executor's optimizer, whose state is on the device."""
+    """Stands in for the optimizer of a ``SharedExecutor``, whose state is on the device."""
 
     def __init__(self, optimizer: Any, executor: SharedExecutor) -> None:
         self._optimizer, self._executor = optimizer, executor

@@ -27,14 +27,17 @@ class Views:
         self._surprises = 0
 
     def update(self, weights: List[Tensor]) -> None:
+        """Finds the views of these weights. It searches the heap only if the known ones do not explain the counts."""
         self._settle(weights, self.known)
         if self.are_incomplete:
             self._surprises += 1
-            if self._surprises & (self._surprises - 1) == 0:  # ever more rarely, as a search takes tenths of a second
+            is_power_of_two = self._surprises & (self._surprises - 1) == 0
+            if is_power_of_two:  # ever more rarely, as a search takes tenths of a second
                 self.known = []
                 self._settle(weights, _tensors_in_containers())
 
     def _settle(self, weights: List[Tensor], candidates: List[Tensor]) -> None:
+        """Keeps the candidates that share a storage with a weight, and notes whether a user is still unknown."""
         storages = {storage_id(weight): weight for weight in weights}
         users = [*weights, *(tensor for tensor in candidates if storage_id(tensor) in storages)]
         users += [base_of(user) for user in users if type(base_of(user)) in _PLAIN_TYPES]
@@ -47,14 +50,17 @@ class Views:
 
 
 def _tensors_in_containers() -> List[Tensor]:
-    """Leaves out a tensor that only a NumPy array refers to, since the array is read without it."""
+    """Returns the plain CPU tensors that any Python container holds.
+
+    That leaves out a tensor that only a NumPy array refers to, since the array is read without it.
+    """
     held = gc.get_referents(*gc.get_objects())
     tensors = compress(held, map(_PLAIN_TYPES.__contains__, map(type, held)))
     return [tensor for tensor in tensors if has_storage(tensor) and tensor.is_cpu]
 
 
 def overlapping(tensors: Dict[str, Tensor]) -> List[Tuple[str, str]]:
-    """The pairs of names whose tensors have an element in common."""
+    """Returns the pairs of names whose tensors have an element in common."""
     pairs: List[Tuple[str, str]] = []
     reaching: List[Tuple[int, str]] = []
     for start, name in sorted((tensor.data_ptr(), name) for name, tensor in tensors.items()):
@@ -67,5 +73,5 @@ def overlapping(tensors: Dict[str, Tensor]) -> List[Tuple[str, str]]:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    """``Tensor.numpy`` lacks some types, and forbids resizing the storage ever after."""
+    """Returns an array on the tensor's memory. ``Tensor.numpy`` lacks some types, and forbids any later resizing."""
     return phantom_array(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.element_size())

@@ -5,46 +5,28 @@ run, the user's tensors and their views belong to a watching subclass. The first
 device has trained and ends the watch; the next step then looks for edits. A run that uses none pays for neither.
 """
 
-import sys
 from itertools import chain
 from operator import methodcaller
-from typing import Any, Callable, Collection, Dict, Iterable, List, NamedTuple, Optional, Protocol, Set, Tuple
+from typing import Any, Callable, Collection, Dict, Iterable, List, Optional, Protocol, Set, Tuple
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from ...utilities.exceptions import MisconfigurationException
 from ..base import cpython
-from ..base.calls import function_name
 from ..base.errors import Line, users_line
 from ..base.interrupts import uninterrupted
 from ..base.modes import in_plain_torch
 from ..base.private import own_buffers, own_modules, own_parameters, without_subclasses
 from ..base.tensors import is_same
-from ..base.trust import trusted
 from ..tape.stand_ins import StandIn
+from .registrations import Registration, device_modules, is_for_device
 from .views import Views, overlapping
-
-_READS_NO_VALUES = {
-    "__hash__", "__len__", "device", "dim", "dtype", "element_size", "grad", "grad_fn", "is_cuda", "is_floating_point",
-    "is_leaf", "is_sparse", "layout", "ndim", "nelement", "numel", "requires_grad", "shape", "size",
-}  # fmt: skip
-
-
-class Registration(NamedTuple):
-    """Where the module holds a weight. A tied weight has several slots and one ``name``."""
-
-    store: Dict[str, Any]
-    key: str
-    name: str
-
-    def held(self) -> Any:
-        return self.store[self.key] if self.key in self.store else None  # noqa: SIM401  # TorchScript's has no `get`
+from .watching import watching_subclass
 
 
 class WeightUser(Protocol):
-    """Has work outstanding that changes the weights, and must do it before anybody looks at them."""
+    """A queue whose waiting steps change the weights, and which must catch up before anybody looks at them."""
 
     def before_weight_use(self) -> None: ...
 
@@ -53,40 +35,38 @@ def _contents_of(stores: List[Any]) -> List[Any]:
     return list(chain.from_iterable(map(methodcaller("values"), stores)))
 
 
-def _device_modules(root: nn.Module) -> Dict[str, nn.Module]:
-    """All modules but the metrics, which stay on the host."""
-    metrics = [module for module in root.modules() if isinstance(module, Metric)]
-    on_host = {id(inner) for metric in metrics for inner in metric.modules()}
-    return {path: module for path, module in root.named_modules() if id(module) not in on_host}
-
-
 class Weights:
-    """A module's float parameters and buffers. Whichever method an exception cuts short can be called again."""
+    """The float parameters and buffers of a module, each with a mirror that PopTorch reads and writes.
+
+    ``Retention`` makes one for each run, and all stages share it. The weights are *stale* while the device has newer
+    values than the mirrors. They are *watched* while any use of their values would be noticed. Whichever method an
+    exception cuts short can be called again.
+    """
 
     def __init__(self, module: nn.Module, may_overflow: bool, earlier: Optional["Weights"] = None) -> None:
-        """It goes on with the mirrors of ``earlier``, so that the programs of that run still find their weights."""
+        """Takes over the mirrors of ``earlier``, so that the programs of that run still find their weights."""
         self.module, self.may_overflow = module, may_overflow
-        self.tensors: Dict[str, Tensor] = {}
+        self.tensors: Dict[str, Tensor] = {}  #: the user's tensors and the added ones, by name
         self.names: Dict[int, str] = {}  #: by the identity of the tensor
         self.mirrors: Dict[str, Tensor] = {}
         self.generation = 0  #: moves when the mirrors no longer fit what was compiled
         self.edited: Set[str] = set()  #: the mirrors with values that the device lacks
-        self.changed_on_device: Set[str] = set()
-        self._on_host: Set[str] = set()
+        self.changed_on_device: Set[str] = set()  #: the weights that any call of this run has changed
+        self._on_host: Set[str] = set()  # the weights that the device no longer keeps
         self.added: Dict[str, Tensor] = {}  #: gradients and optimizer state, if the steps make the update themselves
-        self._layout: Dict[str, Any] = {}
-        self._overlaps: List[Tuple[str, str]] = []
-        self._slots: List[Registration] = []
-        self._stores: List[Dict[str, Any]] = []
+        self._layout: Dict[str, Any] = {}  # the shape, the dtype and the class for which each mirror was made
+        self._overlaps: List[Tuple[str, str]] = []  # the pairs of weights that share memory
+        self._registrations: List[Registration] = []
+        self._stores: List[Dict[str, Any]] = []  # the modules' dictionaries of parameters, buffers and children
         self._empty_stores: List[Dict[str, Any]] = []
-        self._contents: List[Any] = []
+        self._contents: List[Any] = []  # what those held when the weights were collected
         self._identities: List[int] = []
         self._tags: Optional[cpython.DictionaryTags] = None  # of those stores
         self._views = Views()
         self._is_watching = False
-        self._watched: List[Tuple[Tensor, type]] = []
+        self._watched: List[Tuple[Tensor, type]] = []  # each watched tensor, with its own class
         self._watching_classes: Dict[type, type] = {}
-        self._fetch: Optional[Callable[[], None]] = None
+        self._fetch: Optional[Callable[[], None]] = None  # set while the weights are stale
         self.training_queue: Optional[WeightUser] = None
         #: While training steps wait, the old values of the mirrors that have been changed for a validation.
         self.former_mirrors: Optional[Dict[str, Tensor]] = None
@@ -107,9 +87,11 @@ class Weights:
         return self._is_watching
 
     def is_untouched(self) -> bool:
+        """Tells whether nobody has used, edited or replaced a weight since the watch began."""
         return self._is_watching and not self._has_new_contents()
 
     def _has_new_contents(self) -> bool:
+        """Tells whether a weight or a module has been added, removed or replaced. The host's own buffers may be."""
         if self._tags is not None and not self._tags.changed():
             return False
         if any(self._empty_stores):
@@ -124,12 +106,10 @@ class Weights:
         return not (are_the_hosts and len(contents) == len(self._contents))
 
     def rebound(self) -> List[Registration]:
-        """The slots that hold another tensor now."""
-        return (
-            [slot for slot in self._slots if slot.held() is not self.tensors[slot.name]]
-            if self._has_new_contents()
-            else []
-        )
+        """Returns the registrations that hold another tensor now."""
+        if not self._has_new_contents():
+            return []
+        return [place for place in self._registrations if place.held() is not self.tensors[place.name]]
 
     def rebind(self, name: str, tensor: Tensor) -> None:
         """Makes ``tensor`` the weight of this name. The module holds it already, and it has the old one's memory."""
@@ -141,8 +121,8 @@ class Weights:
         self._contents = [tensor if each is old else each for each in self._contents]
         self._identities = list(map(id, self._contents))
 
-    def count_slots(self, name: str) -> int:
-        return sum(slot.name == name for slot in self._slots)
+    def count_registrations(self, name: str) -> int:
+        return sum(place.name == name for place in self._registrations)
 
     def find_edits(self) -> List[str]:
         """Returns the names of the weights that the host has changed or replaced. The mirrors keep the old values."""
@@ -183,7 +163,7 @@ class Weights:
         return values
 
     def restore_mirrors(self) -> None:
-        """Takes back what a validation has accepted since ``former_mirrors`` was set."""
+        """Takes back the edits that a validation has accepted since ``former_mirrors`` was set."""
         former, self.former_mirrors = self.former_mirrors or {}, None
         for name, values in former.items():
             if (values.shape, values.dtype) == (self.mirrors[name].shape, self.mirrors[name].dtype):
@@ -191,10 +171,11 @@ class Weights:
                 self.edited.add(name)
 
     def names_of(self, tensors: Iterable[Tensor]) -> List[str]:
-        """Leaves out the tensors that are no weights."""
+        """Returns the names of these tensors, and leaves out the tensors that are no weights."""
         return list(filter(None, map(self.names.get, map(id, tensors))))
 
     def refresh(self) -> None:
+        """Brings the mirrors up to date with whatever the host has changed in the module."""
         self.accept_edits(self.find_edits())
 
     def _current_layout(self) -> Dict[str, Any]:
@@ -208,21 +189,22 @@ class Weights:
                 self.tensors[name].data.copy_(values[name])
 
     def _collect(self) -> None:
-        tensors, slots = {}, []
+        """Finds the module's weights anew, and notes what :meth:`_has_new_contents` compares with."""
+        tensors, registrations = {}, []
         names: Dict[int, str] = {}
-        modules = _device_modules(self.module)
+        modules = device_modules(self.module)
         for path, module in modules.items():
             for store in (own_parameters(module), own_buffers(module)):
                 for key, tensor in store.items():
                     name = names.get(id(tensor)) or f"{path}.{key}".lstrip(".")
                     if type(tensor) is StandIn:
                         self._on_host.add(name)
-                    if tensor is not None and name not in self._on_host and _is_for_device(name, tensor):
+                    if tensor is not None and name not in self._on_host and is_for_device(name, tensor):
                         tensors[name], names[id(tensor)] = tensor, name
-                        slots.append(Registration(store, key, name))
+                        registrations.append(Registration(store, key, name))
         tensors.update(self.added)
         names.update({id(tensor): name for name, tensor in self.added.items()})
-        self.tensors, self.names, self._slots = tensors, names, slots
+        self.tensors, self.names, self._registrations = tensors, names, registrations
         # Assigning a new weight or module touches no old one, so each step compares their identities.
         stores = [own(each) for each in modules.values() for own in (own_parameters, own_buffers, own_modules)]
         self._stores, self._empty_stores = list(filter(None, stores)), [store for store in stores if not store]
@@ -234,7 +216,7 @@ class Weights:
     @in_plain_torch
     @uninterrupted
     def add(self, name: str, tensor: Tensor) -> None:
-        """A tensor from outside the module, which takes the place of any other of this name."""
+        """Makes a tensor from outside the module a weight, which takes the place of any other of this name."""
         if name in self.added:
             self.pull()
             del self.names[id(self.added[name])]
@@ -244,7 +226,8 @@ class Weights:
                 self.mirrors[name].copy_(tensor)
                 self.edited.add(name)
             else:
-                self.generation += name in self._layout
+                if name in self._layout:
+                    self.generation += 1
                 self._layout[name], self.mirrors[name] = layout, _mirror(tensor)
         self.added[name], self.tensors[name], self.names[id(tensor)] = tensor, tensor, name
         self._watch_too(tensor)
@@ -255,16 +238,17 @@ class Weights:
             tensor.__class__ = self._watching_class(type(tensor))
 
     def leave_on_host(self, name: str) -> Tensor:
-        """From now on it is a tensor like any other of the host's. Its mirror stays as it is, for steps that wait."""
+        """Makes a weight an ordinary host tensor, and returns it. Its mirror stays as it is, for steps that wait."""
         self.pull()
         self._unwatch()
         self._on_host.add(name)
         tensor = self.tensors.pop(name)
         self.names.pop(id(tensor), None)
-        self._slots = [slot for slot in self._slots if slot.name != name]
+        self._registrations = [place for place in self._registrations if place.name != name]
         return tensor
 
     def note_use(self, tensor: Tensor) -> None:
+        """Ends the watch if this tensor is watched, for a use that its subclass cannot see."""
         if type(tensor) in self._watching_classes.values():
             self.expose()
 
@@ -283,10 +267,11 @@ class Weights:
         return self._fetch is not None
 
     def mark_stale(self, fetch: Callable[[], None]) -> None:
-        """``fetch`` brings the mirrors up to date, however often it is called."""
+        """Notes that the device has newer values. ``fetch`` copies them to the mirrors, and can be repeated."""
         self._fetch = fetch
 
     def watch(self) -> None:
+        """Begins the watch: gives the weights and their views the subclass that notices a use."""
         if self._is_watching:
             return
         self._unwatch()
@@ -304,7 +289,7 @@ class Weights:
         self._watched = []
 
     def serve_unwatched_views(self) -> None:
-        """Nothing tells when those are read or written, so the weights must be current between any two steps."""
+        """Makes the module's weights current if they have a view, such as a NumPy array, whose use nothing reports."""
         if self._views.are_incomplete:
             self.expose()
 
@@ -313,6 +298,7 @@ class Weights:
         return self._views.are_incomplete
 
     def note_step(self, global_step: int) -> None:
+        """Notes the ``global_step`` that the device has reached. The module has it too, unless it lacks updates."""
         self.step_on_device = global_step
         if not (self.is_stale or self.is_behind):
             self.step_on_host = global_step
@@ -341,7 +327,7 @@ class Weights:
     @in_plain_torch
     @uninterrupted
     def take_back_if_ruined(self) -> bool:
-        """If the device's weights are not finite, the module's take their place. Tells whether they have."""
+        """Puts the module's weights in the place of the device's if those are not finite, and tells whether it has."""
         if self._fetch is None:
             return False
         self._fetch()
@@ -355,10 +341,12 @@ class Weights:
         return True
 
     def _require_finite(self) -> None:
-        """The module keeps the last weights that were."""
+        """Refuses parameters that float16 has made infinite or NaN, so that the module keeps its last good ones."""
+        if not self.may_overflow:
+            return
         trained = [name for name in self.changed_on_device if isinstance(self.tensors.get(name), nn.Parameter)]
         with without_subclasses():
-            for name in sorted(trained) if self.may_overflow else ():
+            for name in sorted(trained):
                 if not _is_finite(self.mirrors[name]) and _is_finite(self.tensors[name].data):
                     self._fetch, self.is_behind = None, True
                     self._unwatch()
@@ -375,31 +363,8 @@ class Weights:
         self._unwatch()
 
     def _watching_class(self, plain: type) -> type:
-        def torch_function(cls: type, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if function_name(func) not in _READS_NO_VALUES and getattr(func, "__self__", None) is not Tensor.grad:
-                self.expose()
-            with without_subclasses():
-                return func(*args, **(kwargs or {}))
-
-        def after_pull(name: str) -> Callable:
-            def method(tensor: Tensor, *args: Any) -> Any:
-                self.expose()
-                return getattr(plain, name)(tensor, *args)
-
-            return method
-
-        @trusted
-        def detach(tensor: Tensor) -> Tensor:
-            # `nn.Parameter(weight)` has seen a subclass, and requires its `detach` to keep the type.
-            if plain is nn.Parameter and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
-                self.expose()
-                return nn.Parameter(tensor, requires_grad=False)
-            return plain.detach(tensor)  # type: ignore[attr-defined]
-
         if plain not in self._watching_classes:
-            members = {name: after_pull(name) for name in ("__deepcopy__", "__reduce_ex__")}
-            members.update(__torch_function__=classmethod(torch_function), detach=detach)  # type: ignore[call-overload]
-            self._watching_classes[plain] = type(plain.__name__, (plain,), members)
+            self._watching_classes[plain] = watching_subclass(plain, self.expose)
         return self._watching_classes[plain]
 
     def build_root(
@@ -418,18 +383,6 @@ class Weights:
             else:
                 own_buffers(holder)[key] = mirror.detach()
         return parameters
-
-
-def _is_for_device(name: str, tensor: Tensor) -> bool:
-    if nn.parameter.is_lazy(tensor):
-        raise MisconfigurationException(f"The lazy weight `{name}` has no shape yet. Call the model once in `setup`.")
-    if tensor.dtype in (torch.float, torch.half):
-        return tensor.layout is torch.strided and tensor.numel() > 0
-    if isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or tensor.is_complex()):
-        raise MisconfigurationException(
-            f"The weight `{name}` is {tensor.dtype}, which an IPU does not have. Call `.float()` on the model."
-        )
-    return False
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -10,10 +10,11 @@ from ..base.modes import outside_autograd, plain_torch
 from ..base.patching import shadowed
 from ..batching.staging import Staging
 from ..device import crosscheck
-from ..device.cache import CallRequirements, ProgramCache
-from ..device.code import Slot
+from ..device.cache import ProgramCache
 from ..device.device import Device
 from ..device.program import Program
+from ..device.settings import CallRequirements
+from ..device.slot import Slot
 from ..device.weights import Weights
 from ..lowering.lower import CannotLower
 from ..tape.step import Step

@@ -7,8 +7,8 @@ from typing import Any, Dict, List, Sequence, Set
 
 import torch
 
-from ..device.code import Slot
 from ..device.program import Program
+from ..device.slot import Slot
 from ..tape.graph import Kind, Node, Value, ancestors
 from ..tape.step import Step
 from .caller import Caller

@@ -9,8 +9,8 @@ from torch import Tensor
 from ...utilities.rank_zero import rank_zero_info
 from ..base.interrupts import uninterrupted
 from ..base.options import Geometry
-from ..device.cache import CallRequirements
-from ..device.code import Slot
+from ..device.settings import CallRequirements
+from ..device.slot import Slot
 from ..tape.graph import Kind, Value
 from ..tape.step import Step
 from ..update import loss_scale

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...utilities.rank_zero import rank_zero_info
 from ..base.interrupts import uninterrupted
 from ..base.options import Geometry
-from ..device.code import Slot
+from ..device.slot import Slot
 from ..tape.step import HAVE_NO_CPU_FORM, Step
 from .caller import Caller
 

@@ -5,8 +5,8 @@ from typing import Dict, FrozenSet, List, Sequence
 from ...utilities.rank_zero import rank_zero_warn
 from ..base import trees
 from ..base.errors import quoted
-from ..device.cache import StageSettings
-from ..device.code import Slot
+from ..device.settings import StageSettings
+from ..device.slot import Slot
 from ..tape.graph import Call, Node
 
 _PATHS_BEFORE_ADVICE = 3

@@ -9,7 +9,8 @@ from ..base.errors import refusal
 from ..base.modes import plain_torch
 from ..base.private import without_subclasses
 from ..base.storages import count_users
-from ..device.weights import Registration, Weights
+from ..device.registrations import Registration
+from ..device.weights import Weights
 from ..tape import stand_ins
 from ..tape.recorder import Recorder
 from ..tape.stand_ins import StandIn
@@ -69,7 +70,7 @@ def _may_take_over(slot: Registration, old: Tensor, new: Any, weights: Weights, 
     is_alone = memory is None or (
         is_temporary(memory) and sum(each.handle.memory is memory for each in step.kept()) == 1
     )
-    return is_alone and count_users(old) == 1 and weights.count_slots(slot.name) == 1
+    return is_alone and count_users(old) == 1 and weights.count_registrations(slot.name) == 1
 
 
 def _turn_into(tensor: Any, stand_in: Any, step: Step) -> None:

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Dict, Optional, Tuple
 from ...trainer.states import RunningStage
 from ..base.processes import Processes
 from ..batching.lookahead import Lookahead
-from ..device.cache import ProgramCache, StageSettings
+from ..device.cache import ProgramCache
 from ..device.device import Device
 from ..device.lockstep import Lockstep
 from ..device.randomness import RandomStream
 from ..device.retention import Retention
+from ..device.settings import StageSettings
 from ..replay.word import StaticGraphPromise
 from ..schedule.caller import Caller
 from ..schedule.forecast import Forecaster
