@@ -27,10 +27,12 @@ class Geometry(NamedTuple):
 
     @property
     def per_update(self) -> int:
+        """Returns how many micro-batches one update takes."""
         return self.accumulation * self.input_groups
 
     @property
     def micro_batches(self) -> int:
+        """Returns how many micro-batches one call takes."""
         return self.device_iterations * self.accumulation * self.input_groups
 
     def __str__(self) -> str:
@@ -41,6 +43,8 @@ class Geometry(NamedTuple):
 
 
 class GivenOptions(NamedTuple):
+    """The ``poptorch.Options`` that the user has passed to the strategy, if any."""
+
     training: Optional[Any]
     inference: Optional[Any]
 
@@ -55,6 +59,7 @@ class ChipSettings(NamedTuple):
     stochastic_rounding: Optional[bool] = None
 
     def check(self) -> None:
+        """Refuses a value that is not valid, by the name of its argument."""
         for name, value in self._asdict().items():
             if name != "memory_proportion" and not (value is None or isinstance(value, bool)):
                 raise ValueError(f"`IPUStrategy({name}={value!r})` is not valid. Use True, False or None.")
@@ -79,6 +84,7 @@ class ChipSettings(NamedTuple):
 
 
 def optimizer_location(options: Any) -> Dict[str, int]:
+    """Returns the settings that the options have for where the optimizer's state is kept."""
     locations = options.TensorLocations
     return dict(locations.location_optimizer) if locations.exists("location_optimizer") else {}
 
@@ -86,7 +92,7 @@ def optimizer_location(options: Any) -> Dict[str, int]:
 def locate_optimizer_state(
     options: Any, is_offloaded: Optional[bool] = None, is_sharded: Optional[bool] = None
 ) -> None:
-    """Changes only what is given. A lone replica has nobody to share with."""
+    """Sets where the optimizer's state is kept, and leaves alone what is ``None``. A lone replica never shards."""
     location = import_poptorch().TensorLocationSettings()
     location.createOrSet(**optimizer_location(options))
     if is_offloaded is not None:
@@ -98,7 +104,7 @@ def locate_optimizer_state(
 
 
 class Flags(NamedTuple):
-    """What the user said outside the options."""
+    """What the Trainer's flags, the strategy's arguments and the model's blocks mean for the options."""
 
     device_iterations: int
     accumulation: int
@@ -109,6 +115,7 @@ class Flags(NamedTuple):
 
 
 def _agree(flag: str, flag_value: int, setter: str, option_value: int) -> int:
+    """Returns the value that a flag or the options set, where 1 counts as unset, and refuses a contradiction."""
     if 1 not in (flag_value, option_value) and flag_value != option_value:
         raise MisconfigurationException(
             f"`{flag}={flag_value}` contradicts `{setter}({option_value})` in the options. Set only one of them."
@@ -125,9 +132,10 @@ def _new_options(flags: Flags) -> Any:
 
 
 def _completed(given: Any, flags: Flags, iterations: int, accumulation: int) -> Any:
-    """``given`` itself if it says all this already, or else a copy that does."""
+    """Returns ``given`` itself if it has these numbers and knows of the other processes, or else a copy that does."""
     joins_processes = flags.processes > 1 and given.Distributed.numProcesses == 1
-    if (iterations, accumulation) == Geometry.of(given)[:2] and not joins_processes:
+    geometry = Geometry.of(given)
+    if (iterations, accumulation) == (geometry.device_iterations, geometry.accumulation) and not joins_processes:
         return given
     options = given.clone()
     options.deviceIterations(iterations)
@@ -167,7 +175,10 @@ def _inference_options(given: GivenOptions, flags: Flags, default: Any) -> Any:
 
 
 def for_whole_step(training: Any) -> Any:
-    """An inference program does not accumulate, so each micro-batch of a replica gets an iteration."""
+    """Returns the options of a whole step's program, from those for training.
+
+    That is an inference program, which does not accumulate. So each micro-batch of a replica gets an iteration.
+    """
     options, geometry = training.clone(), Geometry.of(training)
     options.anchored_tensors.clear()
     options.Training.setAutomaticLossScaling(False)
@@ -186,6 +197,7 @@ def _check_size(geometry: Geometry) -> None:
 
 
 def check_arguments(given: GivenOptions, **counts: Any) -> None:
+    """Refuses options of the wrong type, and any of the named ``counts`` that is not a positive integer."""
     for name, count in counts.items():
         if type(count) is not int or count < 1:
             raise ValueError(f"`IPUStrategy({name}={count!r})` is not valid. Use a positive integer.")
@@ -209,7 +221,10 @@ def check_ipus_per_replica(ipus: Any) -> None:
 
 
 def confine_to_this_process(options: Any) -> None:
-    """Evaluation exchanges nothing between IPUs, and each process may have its own number of steps and compiles."""
+    """Makes the options forget the other processes.
+
+    Evaluation exchanges nothing between IPUs, and each process may have its own number of steps and compiles.
+    """
     if options.Distributed.numProcesses > 1:
         # What `Distributed.disable()` does. PopDist's options refuse the setters.
         options.Distributed.set(num_distributed_processes=1, distributed_process_id=0)
@@ -223,11 +238,12 @@ def fingerprint(options: Any) -> str:
 
 
 def is_offline(given: GivenOptions) -> bool:
+    """Tells whether the user's options say never to attach to an IPU."""
     return any(each.connection_type == import_poptorch().ConnectionType.Never for each in given if each is not None)
 
 
 class OptionsCache:
-    """Gives out the same object for as long as the flags stay the same."""
+    """Builds the strategy's options, and gives out the same object for as long as the flags stay the same."""
 
     def __init__(self, given: GivenOptions, chip: ChipSettings) -> None:
         self._given, self._chip = given, chip
@@ -235,6 +251,7 @@ class OptionsCache:
         self._built: Dict[Tuple[bool, Flags], Any] = {}
 
     def get(self, training: bool, flags: Flags) -> Any:
+        """Returns the options for training, or else for all kinds of evaluation."""
         if (training, flags) not in self._built:
             # Kept, since the user may have changed it through the strategy's attribute before the flags were known.
             default = self._defaults.setdefault((training, flags.replicas), _new_options(flags))

@@ -37,6 +37,7 @@ def loaded(given: Any) -> Any:
 
 
 def _is_setter_call(text: str) -> bool:
+    """Tells whether the text is one call that uses only plain values, the options and PopTorch's enumerations."""
     try:
         tree = ast.parse(text, mode="eval")
     except (SyntaxError, ValueError):

@@ -19,27 +19,32 @@ Blocks = List[Optional[int]]  #: each block's IPU in order, or ``None`` where on
 
 
 def ipus_of_hook(hook: Any) -> Blocks:
-    """Empty unless ``hook`` is a ``BeginBlock``'s."""
+    """Returns a list with the IPU of a ``BeginBlock``'s hook, and an empty list for any other hook."""
     match = _BLOCK_HOOK.fullmatch(repr(hook))
     return [] if match is None else [None if match[1] == "None" else int(match[1])]
 
 
 def declared_blocks(root: nn.Module) -> Blocks:
-    """A guess before tracing: modules need not run in the order of their definition."""
+    """Returns the IPUs of the model's ``BeginBlock`` hooks.
+
+    That is a guess before tracing: modules need not run in the order of their definition.
+    """
     return [ipu for each in root.modules() for hook in forward_pre_hooks(each).values() for ipu in ipus_of_hook(hook)]
 
 
 def _known(blocks: Blocks) -> List[int]:
-    """PopTorch starts on IPU 0, before any block."""
+    """Returns IPU 0, on which PopTorch starts, followed by the blocks' IPUs if all of those are known."""
     return [0] if None in blocks else [0, *(ipu for ipu in blocks if ipu is not None)]
 
 
 def count_stages(blocks: Blocks) -> int:
+    """Returns the number of pipeline stages. Consecutive blocks on one IPU make one stage."""
     ipus = _known(blocks)
     return 1 + sum(before != after for before, after in zip(ipus, ipus[1:]))
 
 
 def revisits_an_ipu(blocks: Blocks) -> bool:
+    """Tells whether the blocks ever go back to an IPU with a lower number."""
     return _known(blocks) != sorted(_known(blocks))
 
 
@@ -59,11 +64,12 @@ def lists_stages(options: Any) -> bool:
 
 
 def is_known_and_resident(blocks: Blocks, options: Any) -> bool:
-    """Whether the blocks tell their IPUs, and no phased execution swaps the weights in and out."""
+    """Tells whether the blocks name their IPUs, and no phased execution swaps the weights in and out."""
     return None not in blocks and _execution_mode(options) != _PHASED
 
 
 def check_pipeline(blocks: Blocks, options: Any, training: bool) -> None:
+    """Refuses a pipeline that the micro-batches of one update, or of one inference call, cannot fill."""
     stages, geometry = count_stages(blocks), Geometry.of(options)
     if stages == 1 or not is_pipelined(options):
         return
@@ -81,6 +87,7 @@ def check_pipeline(blocks: Blocks, options: Any, training: bool) -> None:
 
 
 def check_ipus(blocks: Blocks, options: Any, needs_hardware: bool) -> None:
+    """Refuses a number of IPUs that cannot be reserved, or with ``needs_hardware``, that this machine lacks."""
     per_replica, replicas = max(_known(blocks)) + 1, options.replication_factor
     used = per_replica * replicas
     reserved = 1 << (used - 1).bit_length()

@@ -29,7 +29,10 @@ def owner_of(name: str) -> str:
 
 
 class Flow:
-    """Stage ``i`` is on IPU ``i`` at first. Further stages are added where the work has to go back to a weight."""
+    """Finds the stage of each term, given the *homes*, which are the IPUs of the weights.
+
+    Stage ``i`` is on IPU ``i`` at first. Further stages are added where the work has to go back to a weight.
+    """
 
     def __init__(self, terms: List[Term], homes: Dict[str, int], is_whole_step: bool) -> None:
         self.homes, self._is_whole_step = dict(homes), is_whole_step
@@ -38,8 +41,8 @@ class Flow:
         self.anchored: Set[Term] = set()  #: the terms that are computed from weights, and do not stand for one
         self._stages_on = {ipu: [ipu] for ipu in self.ipus}
         self._weights: Dict[Term, Term] = {}  # for each term that stands for a weight, that weight
-        self._used: Set[str] = set()
-        self._calls: Dict[Optional[Node], int] = {}  # the IPU of each
+        self._used: Set[str] = set()  # the weights whose homes are final
+        self._calls: Dict[Optional[Node], int] = {}  # the IPU of each call on the tape
         for term in terms:
             self._visit(term)
         self._place_the_rest(terms)
@@ -48,6 +51,7 @@ class Flow:
         return self.ipus[self.stages[term]]
 
     def _visit(self, term: Term) -> None:
+        """Places a term that follows from a weight. Any other is left for :meth:`_place_the_rest`."""
         weights = {each if each.op == "weight" else self._weights.get(each): None for each in term.operands}
         used = [each for each in weights if each is not None]
         activations = [each for each in term.operands if each in self.anchored]
@@ -60,6 +64,10 @@ class Flow:
             self.anchored.add(term)
 
     def _with_weights(self, weights: List[Term], activations: List[Term], earliest: int) -> int:
+        """Returns the IPU for a term that uses these weights, which is usually the home of the largest.
+
+        Weights that are used for the first time move there.
+        """
         largest, here = max(weights, key=lambda each: each.size), self.ipus[earliest]
         name = owner_of(largest.args[0])
         ipu = self.homes.setdefault(name, here)
@@ -71,12 +79,14 @@ class Flow:
         return ipu
 
     def _is_not_worth_a_stage(self, weight: Term, name: str, activations: List[Term]) -> bool:
+        """Tells whether the weight had better come to the work than the work go back to the weight."""
         if name not in self._used:  # such as the bias of a tied head, which can just as well live there
             return len(weight.shape) < 2
         is_small = weight.size < max(each.size for each in activations)
         return not self._is_whole_step and (is_small or len(self.ipus) >= 2 * len(self._stages_on))
 
     def _without_weights(self, term: Term, activations: List[Term]) -> int:
+        """Returns the IPU for a term that uses only activations, which is usually that of the latest."""
         if self._is_whole_step and isinstance(term.call, Derivative) and term.call.of in self._calls:
             return self._calls[term.call.of]
         # A whole step sends a number, such as the factor of clipping, to the tensors that it scales.
@@ -84,6 +94,7 @@ class Flow:
         return self.ipus[max(self.stages[each] for each in large or activations)]
 
     def _stage_on(self, ipu: int, earliest: int) -> int:
+        """Returns the IPU's first stage from ``earliest`` on, and adds one if it has none."""
         stages = self._stages_on[ipu]
         if stages[-1] < earliest:
             stages.append(len(self.ipus))
@@ -91,7 +102,7 @@ class Flow:
         return stages[bisect_left(stages, earliest)]
 
     def _place_the_rest(self, terms: List[Term]) -> None:
-        """Masks, random numbers and views of weights are made where they are first needed."""
+        """Puts masks, random numbers and views of weights into the stage that first needs them."""
         needed: Dict[Term, int] = {}
         for term in reversed(terms):
             if term not in self.anchored:
@@ -125,7 +136,7 @@ def by_flow(variants: Sequence[Lowered], terms: List[Term], flow: Flow, checkpoi
 
 
 def _add_stores(schedule: Schedule, variants: Sequence[Lowered], homes: Dict[str, int]) -> None:
-    """A weight is written on its own IPU. On another, PopART would change a copy."""
+    """Has each weight written in a stage on its own IPU. On another, PopART would change a copy."""
     stages = schedule.stages
     numbers = {term: number for number, stage in enumerate(stages) for term in stage.terms}
     for count, variant in enumerate(variants):

@@ -16,7 +16,10 @@ _MOST_CHUNKS = 64
 
 @in_plain_torch
 def serialize_losses(variant: Lowered, most_bytes: float, chunk_bytes: float) -> Set[Term]:
-    """Rewrites those whose logits have more bytes and no other use. Returns the checkpoints around the chunks."""
+    """Cuts into chunks each loss whose logits have more than ``most_bytes`` and no other use.
+
+    It changes the variant in place, and returns the checkpoints around the chunks.
+    """
     terms = variant.terms()
     uses = Counter([*(each for term in terms for each in term.operands), *variant.outputs, *variant.stores.values()])
     checkpoints: Set[Term] = set()
@@ -33,7 +36,10 @@ def serialize_losses(variant: Lowered, most_bytes: float, chunk_bytes: float) ->
 
 
 def _chain_to_projection(picked: Term) -> Optional[List[Term]]:
-    """For the term that picks a score from each row: the terms from the product up to the log-softmax."""
+    """Returns the terms from the product up to the log-softmax, if ``picked`` takes a loss's score from each row.
+
+    Returns ``None`` for any other term, and if something in between mixes the rows.
+    """
     if picked.op != "index_select" or picked.call is None or picked.call.name not in _LOSSES:
         return None
     flat = picked.operands[0]
@@ -54,9 +60,11 @@ def _chain_to_projection(picked: Term) -> Optional[List[Term]]:
 
 
 def _in_chunks(picked: Term, chain: List[Term], chunk_rows: int, checkpoints: Set[Term]) -> Term:
+    """Returns a term with the value of ``picked`` that is computed in chunks, and adds to ``checkpoints``."""
     terms = Terms()
     terms.place, terms.line, terms.call = picked.place, picked.line, picked.call  # type: ignore[assignment]
-    (product, *steps, scores), places = chain, picked.operands[1]
+    product, *steps, scores = chain
+    places = picked.operands[1]  # of the picked scores, among all of them in one row
     hidden, weight = product.operands
     for step in steps:  # what selects and arranges rows of the logits does so with the hidden rows instead
         shape = (*step.shape[:-1], hidden.shape[-1])

@@ -14,6 +14,8 @@ from .terms import Term
 
 
 class Stage(NamedTuple):
+    """The terms that run together on one IPU, from the start of a block to the next."""
+
     block: Optional[Block]  #: ``None`` before the first
     terms: List[Term]
 
@@ -23,7 +25,7 @@ class Stage(NamedTuple):
 
 
 class Store(NamedTuple):
-    """A weight's new value, in one variant of the step."""
+    """Names the weight that gets a term as its new value, and the variant of the step in which it does."""
 
     name: str
     variant: int
@@ -31,18 +33,23 @@ class Store(NamedTuple):
 
 @dataclass
 class Schedule:
-    """The variants of a step go through the stages side by side."""
+    """The terms of a program, in the order and on the IPUs in which they are traced.
+
+    :func:`by_blocks` or ``flow.by_flow`` makes it. The variants of a step go through the stages side by side.
+    """
 
     stages: List[Stage] = field(default_factory=list)
     stores: Dict[Term, List[Store]] = field(default_factory=dict)
-    recomputes: bool = False
+    recomputes: bool = False  #: whether the backward pass computes activations again from the checkpoints
     passed_on: Set[str] = field(default_factory=set)  #: the weights that later stages get as activations
-    followed: Set[str] = field(default_factory=set)  #: those for which a stage was added
-    frozen: Set[str] = field(default_factory=set)  #: those to detach in their stage, or PopTorch would on IPU 0
+    followed: Set[str] = field(default_factory=set)  #: the weights for which a stage on their IPU was added
+    #: The weights to detach in their own stage, since PopTorch would do that on IPU 0.
+    frozen: Set[str] = field(default_factory=set)
     checkpoints: Set[Term] = field(default_factory=set)  #: what to keep, besides the step's own checkpoints
 
     @property
     def ipus(self) -> List[Optional[int]]:
+        """Returns the IPU of each stage that a block begins, or ``None`` where only the options tell."""
         return [stage.block.ipu for stage in self.stages if stage.block is not None]
 
     def uses(self) -> Iterator[Tuple[int, Term]]:
@@ -59,6 +66,7 @@ class Schedule:
 
 
 def stage_on(ipu: int) -> Stage:
+    """Returns an empty stage on this IPU, with a block of our own."""
     return Stage(Block(("home", ipu), ipu, partial(import_poptorch().Block.start, ipu_id=ipu)), [])
 
 
@@ -88,6 +96,7 @@ class _Blocks:
         self._homes: Dict[str, Hashable] = {}
 
     def stages_of(self, variant: Lowered) -> List[Stage]:
+        """Returns the variant's stages, and refuses a buffer that is changed on another IPU than its own."""
         placed: List[Tuple[Any, Term]] = [
             (term.place.blocks, term) for term in variant.terms() if term.place is not None
         ]
@@ -110,12 +119,14 @@ class _Blocks:
         return stages
 
     def _where(self, stages: List[Stage]) -> Hashable:
+        """Returns a key for the IPU of the last stage. Without a pipeline, all IPUs count as one."""
         block = stages[-1].block
         if block is None or not self._is_pipelined:
             return 0
         return f"block {len(stages)}" if block.ipu is None else block.ipu
 
     def _note_use(self, weight: Term, stages: List[Stage]) -> None:
+        """Notes a weight's first IPU. For a use on another, adds a stage on the first, or has the weight passed on."""
         (name,) = weight.args
         home = self._homes.setdefault(name, self._where(stages))
         if home == self._where(stages) or name in self._schedule.passed_on:

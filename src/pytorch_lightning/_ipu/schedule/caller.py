@@ -28,7 +28,10 @@ _BAD_GUESS = (CannotLower, IndexError, ValueError)
 
 
 class Caller:
-    """Knows how to make a call. Which steps share one is for a ``Packing`` to say."""
+    """Makes the calls of one stage, and holds what the stage's queue, packing and reader share.
+
+    Which steps share a call is for a ``Packing`` to say. The ``cache`` is replaced when the whole step takes over.
+    """
 
     def __init__(self, cache: ProgramCache, weights: Weights, device: Device) -> None:
         self.cache, self.weights, self.device = cache, weights, device
@@ -39,12 +42,16 @@ class Caller:
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        """Within it no torch call goes onto the tape, and no read leads to another call."""
+        """Returns a context within which no torch call goes onto the tape, and no read leads to another call."""
         with plain_torch(), shadowed(self.backlog, is_calling=True), outside_autograd():
             yield
 
     def program_for(self, slots: Sequence[Slot], needs: Optional[CallRequirements] = None) -> Optional[Program]:
-        """Returns ``None`` if the steps have got new plans, which leave to the host what the device cannot do."""
+        """Returns a program for these slots, and compiles one if need be.
+
+        If the device cannot do one of their calls, it gives the waiting steps new plans, which leave that call to the
+        host, and returns ``None``. The caller then has to pack them again.
+        """
         compiles = len(self.cache.settings.compilations)
         try:
             program = self.cache.program_for(slots, needs)
@@ -68,7 +75,7 @@ class Caller:
         update: Optional[NativeUpdate] = None,
         commits: bool = True,
     ) -> None:
-        """Unless it ``commits``, a whole step's call changes no weight."""
+        """Runs the program, and gives the slots their outputs. Without ``commits``, a whole step changes no weight."""
         slots = _filled(slots, program)
         self.staging.before_call(keeps_inputs=self.device.keeps_inputs)
         with outside_autograd():
@@ -80,7 +87,10 @@ class Caller:
         needs: Optional[CallRequirements] = None,
         update: Optional[NativeUpdate] = None,
     ) -> int:
-        """Returns how many of the slots the call has taken: none if the guess is of no use. An update is tentative."""
+        """Makes a call in which some slots are guesses, and returns how many slots it has taken.
+
+        That is 0 if the guess is of no use. An update that the call makes is tentative.
+        """
         active = list(filter(None, slots))
         self.staging.before_call(keeps_inputs=True)
         if self.cache.find(active, needs) is None and len({slot.plan for slot in active}) > 1:
@@ -92,7 +102,7 @@ class Caller:
                 inputs = program.code.inputs(_filled(taken, program))
             except _BAD_GUESS:
                 return 0
-            self._run(program, _filled(taken, program), inputs, update, True, is_tentative=update is not None)
+            self._run(program, _filled(taken, program), inputs, update, commits=True, is_tentative=update is not None)
         return len(taken)
 
     def _run(
@@ -105,16 +115,20 @@ class Caller:
         is_tentative: bool,
     ) -> None:
         first = next(filter(None, slots))
-        is_new, program.is_checked = not (program.is_checked or self.weights.is_stale), True
-        expected = crosscheck.on_host(first, self.weights.mirrors) if is_new else {}
+        # Only a first call is compared with the host, and only if that takes no copy of the weights.
+        should_check = not (program.is_checked or self.weights.is_stale)
+        program.is_checked = True
+        expected = crosscheck.on_host(first, self.weights.mirrors) if should_check else {}
         started = time.perf_counter()
         outputs = self.device.run(program, inputs, update, is_tentative, commits)
-        self.calls, self.device_seconds = self.calls + 1, self.device_seconds + time.perf_counter() - started
+        self.device_seconds += time.perf_counter() - started
+        self.calls += 1
         program.code.hand_out(outputs, slots)
         if expected:
             crosscheck.compare(expected, first, self.cache.settings.step_name)
 
     def compute_on_host(self, step: Step) -> None:
+        """Computes on the host the outputs that the device would have given the step."""
         with self.calling():
             for output in step.plan.outputs:
                 step.compute(output)
@@ -122,4 +136,5 @@ class Caller:
 
 
 def _filled(slots: Sequence[Optional[Slot]], program: Program) -> List[Optional[Slot]]:
+    """Returns the slots, followed by as many spare ones as the program has room for."""
     return [*slots, *[None] * (program.geometry.micro_batches - len(slots))]

@@ -14,8 +14,11 @@ from ..tape.step import Step
 from .caller import Caller
 
 
-class _Rehearsal:
-    """Takes a slot's place in the call. Its outputs are kept apart, since some follow from blank crossings."""
+class _DryRunSlot:
+    """Takes a slot's place in a call that changes nothing.
+
+    Its outputs are kept apart from the step's, since some follow from blank crossings.
+    """
 
     def __init__(self, slot: Slot) -> None:
         self.plan, self.halved, self._slot = slot.plan, slot.halved, slot
@@ -26,18 +29,19 @@ class _Rehearsal:
 
 
 def leaf_or_blank(step: Step, value: Value) -> Any:
-    """Gives zeros for a crossing that the host has yet to compute."""
+    """Returns the step's value for a leaf, or zeros, a *blank*, for a crossing that the host has yet to compute."""
     if value in step.crossings and value not in step.known:
         return torch.zeros(value.form.shape, dtype=value.form.dtype)
     return step.leaf(value)
 
 
 def weights_before_tail(step: Step) -> Set[str]:
+    """Returns the names of the weights that the step's tails depend on."""
     return {node.name for node in ancestors(step.crossings.values()) if node.kind is Kind.WEIGHT}
 
 
 def fill_crossings(caller: Caller, program: Program, slots: Sequence[Slot], steps: Dict[int, Step]) -> None:
-    """``steps`` has those with crossings, by their place among the slots.
+    """Computes all crossings of ``steps``, which are given by their place among the slots.
 
     One call serves a loss. If the update has a tail of its own, which needs the gradients, that takes another.
     """
@@ -45,16 +49,19 @@ def fill_crossings(caller: Caller, program: Program, slots: Sequence[Slot], step
         _forget_other_draws(step)
     waiting = {place: step for place, step in steps.items() if _fill_what_is_known(step)}
     while waiting:
-        rehearsals = list(map(_Rehearsal, slots))
-        caller.call(program, rehearsals, commits=False)
+        dry_slots = list(map(_DryRunSlot, slots))
+        caller.call(program, dry_slots, commits=False)
         for place, step in waiting.items():
-            outputs, blank = rehearsals[place].known, _after_blanks(step)
+            outputs, blank = dry_slots[place].known, _after_blanks(step)
             step.known.update({value: outputs[value] for value in step.plan.outputs if value.node not in blank})
         waiting = {place: step for place, step in waiting.items() if _fill_what_is_known(step)}
 
 
 def _forget_other_draws(step: Step) -> None:
-    """What a read has found may come from the host or from another program, and so from other masks of dropout."""
+    """Drops what a read has computed for a step with dropout, and keeps only the step's own inputs.
+
+    Those values may come from the host or from another program, and so from other masks.
+    """
     has_read = not step.known.keys().isdisjoint(step.plan.outputs)
     if has_read and any(getattr(node, "is_random", False) for node in step.plan.nodes):
         step.known = {
@@ -63,10 +70,12 @@ def _forget_other_draws(step: Step) -> None:
 
 
 def _lacking(step: Step) -> List[Value]:
+    """Returns the crossings that have not been computed."""
     return [crossing for crossing in step.crossings if crossing not in step.known]
 
 
 def _after_blanks(step: Step) -> Set[Node]:
+    """Returns the nodes whose values are wrong as long as the lacking crossings are blank."""
     found = {crossing.node for crossing in _lacking(step)}
     for node in ancestors(step.plan.outputs):
         if any(operand.node in found for operand in node.operands):

@@ -6,6 +6,7 @@ taken to go the way that most recent steps have gone. Each step is checked again
 
 from collections import Counter, deque
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any, Deque, Dict, Iterator, List, Optional, Set
 
 import torch
@@ -27,12 +28,12 @@ GeneratorStates = Dict[torch.Generator, Tensor]
 
 
 class Forecast:
-    """Takes the place of a step in a call."""
+    """A guess at a step, which takes the step's place in an early call. The call adds its outputs to ``known``."""
 
     def __init__(self, plan: Plan, leaves: Dict[Value, Any]) -> None:
         self.plan, self.known = plan, leaves
         self.halved: Dict[Value, Tensor] = {}
-        self._checked: Set[Value] = set()
+        self._checked: Set[Value] = set()  # the leaves that the real step has matched
 
     def leaf(self, value: Value) -> Any:
         return self.known[value]
@@ -59,16 +60,19 @@ class Forecast:
 
 
 class Forecaster:
-    """Serves reads by forecasts. A wrong one costs time: its call is taken back, and the host computes the value."""
+    """The ``Reader`` of evaluation and of native updates, which serves reads by forecasts.
+
+    A wrong forecast, a *miss*, costs time: its call is taken back, and the host computes the value.
+    """
 
     def __init__(self, caller: Caller, packing: GuessingPacking, lookahead: Lookahead) -> None:
         self._caller, self._packing, self._lookahead = caller, packing, lookahead
         self._recent: Deque[RecordedStep] = deque(maxlen=1)
         self._current: Optional[Forecast] = None  # of the running step
-        self._ahead: Deque[Forecast] = deque()
-        self._has_called = False  # for the steps that are pending
-        self._states_at_start: GeneratorStates = {}
-        self._generators: Set[torch.Generator] = set()
+        self._ahead: Deque[Forecast] = deque()  # of the steps to come, which an early call has computed
+        self._has_called = False  # whether an early call has been made for the pending steps
+        self._states_at_start: GeneratorStates = {}  # as the running step found them
+        self._generators: Set[torch.Generator] = set()  # those from which forecast steps draw on the host
         self._misses_in_a_row = self._steps_to_rest = 0
 
     def begin(self, step: Step) -> None:
@@ -107,6 +111,7 @@ class Forecaster:
         self._recent.append(recorded)
 
     def before_flush(self) -> None:
+        """Lets the early call count as the call of the pending steps, if all of its forecasts have come true."""
         if not self._has_called or (self._ahead and not self._packing.trains):
             return
         if not self._ahead and self._packing.keeps_guesses() and self._packing.confirm():
@@ -122,7 +127,10 @@ class Forecaster:
         self._ahead.clear()
 
     def _miss(self) -> None:
-        """After several misses in a row it rests ever longer, since each costs more than a hit would have saved."""
+        """Drops the forecasts, and makes none for a while.
+
+        After several misses in a row it rests ever longer, since each costs more than a hit would have saved.
+        """
         self.forget_guesses()
         self._misses_in_a_row += 1
         self._steps_to_rest = 1
@@ -130,7 +138,7 @@ class Forecaster:
             self._steps_to_rest = self._packing.geometry.micro_batches * 2 ** min(self._misses_in_a_row - 1, 12)
 
     def _usual(self, reading: Optional[Value] = None) -> Optional[RecordedStep]:
-        """Returns the latest of the recent steps that went the commonest way."""
+        """Returns the latest of the recent steps that went the commonest way, among those that read ``reading``."""
         generation = self._caller.plans.generation
         recent = [each for each in reversed(self._recent) if each.generation == generation]
         recent = [each for each in recent if reading is None or reading in each.reads]
@@ -138,6 +146,7 @@ class Forecaster:
         return max(recent, key=lambda each: counts[each.plan], default=None)
 
     def _call_early(self, step: Step, usual: Optional[RecordedStep]) -> None:
+        """Makes an early call if that is possible, with ``usual`` as the pattern for the steps that have not ended."""
         if usual is None or self._steps_to_rest:
             return
         room = self._packing.room_for_guesses(step)
@@ -147,14 +156,14 @@ class Forecaster:
     @uninterrupted
     def _call_with(self, step: Step, usual: RecordedStep, batches: List[Any], room: int) -> None:
         forecasts = self._forecasts(step, usual, batches)
-        is_complete = len(forecasts) == room + step.is_running
+        is_complete = len(forecasts) == (room + 1 if step.is_running else room)
         taken = self._packing.call_early(step, forecasts, is_complete)
         if taken:
             self._has_called, self._ahead = True, deque(forecasts[:taken])
             self._current = self._ahead.popleft() if step.is_running else None
 
     def _forecasts(self, step: Step, usual: RecordedStep, batches: List[Any]) -> List[Forecast]:
-        """Returns one for the step if it is running, and then one for each batch as long as that is possible."""
+        """Returns a forecast for the step if it is running, and then one for each batch whose inputs can be foreseen."""
         plan, generators = usual.plan, usual.preview.generators
         numbers = {leaf: number for leaf, number in usual.numbers.items() if leaf in plan.leaves}
         self._generators.update(generators)
@@ -166,16 +175,16 @@ class Forecaster:
                     return []
                 _restore({each: self._states_at_start[each] for each in generators})
                 is_needed = (generators and batches) or len({*numbers, *shown}) < len(plan.leaves)
-                found.append({**(usual.inputs_for(step.batch) if is_needed else {}), **numbers, **shown})
+                # Running the host work again also takes the generators to where the next batch will find them.
+                foreseen = usual.inputs_for(step.batch) if is_needed else {}
+                found.append({**foreseen, **numbers, **shown})
             found += [{**usual.inputs_for(batch), **numbers} for batch in batches]
-        complete = next(
-            (count for count, each in enumerate(found) if not plan.leaves.keys() <= each.keys()), len(found)
-        )
-        return [Forecast(plan, {leaf: each[leaf] for leaf in plan.leaves}) for each in found[:complete]]
+        complete = takewhile(lambda leaves: plan.leaves.keys() <= leaves.keys(), found)
+        return [Forecast(plan, {leaf: leaves[leaf] for leaf in plan.leaves}) for leaves in complete]
 
 
 def _hand_over(forecast: Forecast, step: Step, wanted: Value) -> None:
-    """Gives only what ``wanted`` needs: other outputs may depend on inputs that the step has yet to show."""
+    """Gives the step the forecast's values that ``wanted`` needs. Others may depend on inputs that are yet to come."""
 
     def is_known(value: Value) -> bool:
         if value not in step.known and value in forecast.known:

@@ -21,12 +21,16 @@ from .caller import Caller
 
 
 class NativePacking:
-    """PopART cannot stop halfway through an update, so a step waits at least until the last one of its update."""
+    """Packs the steps of each update into one iteration of a training program.
+
+    PopART cannot stop halfway through an update, so a step waits at least until the last one of its update. Updates
+    that do not fit one call together each get a call with a single iteration.
+    """
 
     trains = is_native = True
 
     def __init__(self, caller: Caller, update: NativeUpdate, keeps_buffers: bool) -> None:
-        """``keeps_buffers`` is off if the replicas would each change their own."""
+        """Begins with the stage's geometry. ``keeps_buffers`` is off if the options make replicas share buffers."""
         self._caller, self._backlog, self._cache, self._weights = caller, caller.backlog, caller.cache, caller.weights
         self.update, self.keeps_buffers = update, keeps_buffers
         self.gives_infinities = False  #: whether a call has just shown that the device's overflows do not saturate
@@ -38,6 +42,7 @@ class NativePacking:
         return self._cache.geometry
 
     def prepare(self) -> None:
+        """Makes the first executor, or raises ``NotNative`` if the optimizer rules out several device iterations."""
         update = self.update
         if self.geometry.device_iterations > 1 and awaiting_undampened_update(update.optimizer, update.recipe):
             raise NotNative(
@@ -47,7 +52,10 @@ class NativePacking:
         self._cache.prepare()
 
     def expect_batches(self, count: float, geometry: Geometry) -> None:
-        """If no update of the epoch is full, no program needs fused norms. Else only the last one does without."""
+        """Tells the cache whether an epoch of ``count`` batches is so short that every update has spare slots.
+
+        Then no program needs fused norms. Otherwise only the epoch's last update does without them.
+        """
         self._cache.expects_spare_slots = count <= geometry.per_update - geometry.input_groups
 
     # Calls
@@ -75,7 +83,10 @@ class NativePacking:
             self._run_one_by_one(updates, is_last)
 
     def _run_one_by_one(self, updates: List[List[Step]], is_last: bool) -> None:
-        """As on the CPU, the gradients of steps that no update follows come to nothing."""
+        """Gives each update a call of its own. The host computes the steps that no update follows.
+
+        As on the CPU, the gradients of those steps come to nothing.
+        """
         for steps in updates:
             self.update.follow_optimizer()
             if steps[-1].ends_update and any(map(self._has_gradient, steps)):
@@ -86,8 +97,11 @@ class NativePacking:
     def _has_gradient(self, slot: Slot) -> bool:
         return not slot.plan.trained.isdisjoint(self.update.trained)
 
-    def _fit_one_call(self, updates: Sequence[Sequence[Any]]) -> bool:
-        """Each iteration of a program moves all the weights that it trains, and takes no result of an earlier one."""
+    def _fit_one_call(self, updates: Sequence[Sequence[Slot]]) -> bool:
+        """Tells whether these updates can be the iterations of one call.
+
+        Each iteration of a program moves all the weights that it trains, and takes no result of an earlier one.
+        """
         geometry = self.geometry
         if len(updates) != geometry.device_iterations or any(len(each) != geometry.per_update for each in updates[:-1]):
             return False
@@ -109,11 +123,14 @@ class NativePacking:
         ]
 
     def _needs(self, active: Sequence[Optional[Slot]], geometry: Geometry, is_last: bool = False) -> CallRequirements:
+        """Returns what a call asks of its program. Only the first replica's spare slots count, as its buffers do."""
         first_replicas = [*active, *[None] * (geometry.micro_batches - len(active))][:: geometry.input_groups]
         return CallRequirements(geometry, any(slot is None for slot in first_replicas), is_last)
 
     def _train(self, steps: Sequence[Step], geometry: Geometry, is_last: bool) -> None:
-        caller, done, program = self._caller, self._backlog.done + len(steps), None
+        """Makes one training call with these steps, which are the first of the pending ones."""
+        caller, program = self._caller, None
+        done = self._backlog.done + len(steps)
         with caller.calling():
             while program is None:
                 active = self._active(steps)
@@ -124,6 +141,7 @@ class NativePacking:
         self._after_call(steps[-1], geometry.device_iterations)
 
     def _after_call(self, step: Step, updates: int) -> None:
+        """Looks for overflow after a call in float16, and lets the loss scale follow. ``step`` is the call's last."""
         if not self._weights.may_overflow:
             return
         if self._is_first_call:
@@ -138,6 +156,7 @@ class NativePacking:
         self.update.follow_gradients(updates, loss, partial(self._measure_scale, step))
 
     def _measure_scale(self, step: Step) -> Optional[float]:
+        """Has the host work out a loss scale from this step's gradients, with the current weights."""
         weights = self._weights
 
         def leaf(value: Value) -> Any:
@@ -148,6 +167,7 @@ class NativePacking:
             return None if step.plan.loss is None else loss_scale.measure(leaf, [step.plan.loss])
 
     def _run_on_host(self, steps: Sequence[Step]) -> None:
+        """Computes the outputs of steps that train nothing, and gives the module the buffers that they write."""
         for step in steps:
             self._caller.compute_on_host(step)
         written = self._written_by(steps[:: self.geometry.input_groups])
@@ -161,21 +181,24 @@ class NativePacking:
         steps = self._backlog.pending
         needs = self._needs(steps[:1] * self.geometry.micro_batches, self.geometry)
         while any(map(self._has_gradient, steps)) and self._caller.program_for(steps, needs) is None:
-            pass
+            pass  # the steps have got new plans
 
     def abandon(self) -> None:
-        """The host has no part in PopART's update."""
+        """Does nothing, since the host has no part in PopART's update."""
 
     # Weights between the steps of a call
 
     def before_edit(self, names: List[str]) -> None:
-        """A buffer that only the host changes becomes an input, so that each step has its own value of it."""
+        """Leaves on the host each edited buffer that the pending steps read, so that later steps take it as an input.
+
+        Raises ``NotNative`` if the edited weight is one that the device changes too.
+        """
         plans = {step.plan for step in self._backlog.pending}
         used = {node.name for plan in plans for node in plan.nodes if node.kind is Kind.WEIGHT}.intersection(names)
         for name in sorted(used):
             weight = self._weights.tensors.get(name)
-            is_devices = weight is None or weight.requires_grad or name in self._weights.changed_on_device
-            if is_devices or any(name in plan.writes for plan in plans):
+            is_changed_by_device = weight is None or weight.requires_grad or name in self._weights.changed_on_device
+            if is_changed_by_device or any(name in plan.writes for plan in plans):
                 raise NotNative(
                     f"a hook changes `{name}` between two batches of one update",
                     "Change it only after a batch that ends an update",
@@ -184,7 +207,7 @@ class NativePacking:
             self._weights.leave_on_host(name)
 
     def written_buffers(self) -> Dict[str, Tensor]:
-        """Each replica has buffers of its own, and the module's are those of the first."""
+        """Computes the buffers that the first replica's pending steps write, since those are the module's."""
         return self._written_by(self._backlog.pending[:: self.geometry.input_groups])
 
     def written_buffer(self, step: Step, name: str) -> Optional[Tensor]:
@@ -196,6 +219,7 @@ class NativePacking:
         return self._written_by(earlier).get(name)
 
     def _written_by(self, steps: Sequence[Step]) -> Dict[str, Tensor]:
+        """Computes on the host the last value that these steps give to each buffer."""
         written = {}
         with self._caller.calling():
             for step in steps:  # in order, so that none has to ask for more than one step back
@@ -210,14 +234,12 @@ class NativePacking:
     def call_early(self, step: Step, guesses: Sequence[Slot], is_complete: bool) -> int:
         slots, per_update = [*self._backlog.steps, *guesses], self.geometry.per_update
         self.update.follow_optimizer()
-        if not (
-            is_complete and self._fit_one_call([slots[at : at + per_update] for at in range(0, len(slots), per_update)])
-        ):
+        updates = [slots[start : start + per_update] for start in range(0, len(slots), per_update)]
+        if not (is_complete and self._fit_one_call(updates)):
             return 0
         active = self._active(slots)
-        return (
-            len(guesses) if self._caller.call_on_a_guess(active, self._needs(active, self.geometry), self.update) else 0
-        )
+        taken = self._caller.call_on_a_guess(active, self._needs(active, self.geometry), self.update)
+        return len(guesses) if taken else 0
 
     def keeps_guesses(self) -> bool:
         return self._caller.device.is_tentative

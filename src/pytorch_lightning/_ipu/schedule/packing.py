@@ -24,7 +24,8 @@ class Packing(Protocol):
     is_native: bool
 
     @property
-    def geometry(self) -> Geometry: ...
+    def geometry(self) -> Geometry:
+        """Returns how many micro-batches a call takes."""
 
     def settle(self) -> None:
         """Runs the pending steps as far as that is possible without the batches that are yet to come."""
@@ -39,7 +40,7 @@ class Packing(Protocol):
         """Takes back what the pending steps have done on the host, since the device will never run them."""
 
     def before_edit(self, names: List[str]) -> None:
-        """Is told which weights the host has changed. The pending steps still have to find the old values."""
+        """Makes sure that the pending steps still find the old values of the weights that the host has changed."""
 
     def written_buffers(self) -> Dict[str, Tensor]:
         """Computes the buffers that pending steps have changed, as a hook is to find them."""
@@ -49,7 +50,7 @@ class Packing(Protocol):
 
 
 class GuessingPacking(Packing, Protocol):
-    """Can also make a call early, with guesses in the place of the steps that have not ended."""
+    """A packing that can also make a call early, with guesses in the place of the steps that have not ended."""
 
     def room_for_guesses(self, step: Step) -> Optional[int]:
         """Returns how many batches after this step's such a call would take, or ``None`` if it cannot be made."""
@@ -76,7 +77,7 @@ class EvaluationPacking:
 
     @property
     def geometry(self) -> Geometry:
-        """A pipeline's program may take more batches than the options say."""
+        """Returns the latest program's geometry, since a pipeline may take more batches than the options say."""
         return self._cache.programs[0].geometry if self._cache.programs else self._cache.geometry
 
     def is_due(self) -> bool:
@@ -85,6 +86,7 @@ class EvaluationPacking:
         return len(steps) >= self.geometry.micro_batches or steps[-1].edits_weights or not self._lacking()
 
     def _lacking(self) -> List[Step]:
+        """Returns the steps that still need outputs of the device."""
         return [step for step in self._backlog.steps if step.lacks_outputs()]
 
     @uninterrupted
@@ -112,7 +114,10 @@ class EvaluationPacking:
         return is_alike and not step.awaits_others()
 
     def _is_for_host(self, step: Step) -> bool:
-        """One small batch takes the host less time than a compile, and than two switches of programs in each epoch."""
+        """Tells whether the host is to compute a step that has no program, and says so once if compiles have run out.
+
+        One small batch takes the host less time than a compile, and than two switches of programs in each epoch.
+        """
         if not (step.is_remainder or self._has_all_programs()) or self._cache.find([step]) is not None:
             return False
         if any(node.name in (*HAVE_NO_CPU_FORM, "ipu_print_tensor") for node in step.plan.nodes):
@@ -147,10 +152,10 @@ class EvaluationPacking:
     def compile(self) -> None:
         for step in self._lacking():
             while not self._is_for_host(step) and self._caller.program_for([step]) is None:
-                pass
+                pass  # the step has got a new plan
 
     def abandon(self) -> None:
-        """An evaluation step does nothing on the host that depends on its call."""
+        """Does nothing, since an evaluation step does nothing on the host that depends on its call."""
 
     def before_edit(self, names: List[str]) -> None:
         self.settle()
@@ -165,7 +170,10 @@ class EvaluationPacking:
         return min(step.later_batches, self.geometry.micro_batches - len(self._joining(step)) - step.is_running)
 
     def _joining(self, step: Step) -> List[Step]:
-        """A running step's call holds only guesses, since the earlier steps may need another program."""
+        """Returns the waiting steps that would share an early call for this step.
+
+        A running step's call holds only guesses, since the earlier steps may need another program.
+        """
         return [] if step.is_running else self._lacking()
 
     def call_early(self, step: Step, guesses: Sequence[Slot], is_complete: bool) -> int:
@@ -182,5 +190,5 @@ class EvaluationPacking:
         return True
 
     def confirm(self) -> bool:
-        """Each step has taken its outputs from its own guess, so there is nothing left to confirm."""
+        """Always succeeds, since each step has taken its outputs from its own guess already."""
         return True

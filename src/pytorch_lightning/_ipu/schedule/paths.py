@@ -3,8 +3,8 @@
 from typing import Dict, FrozenSet, List, Sequence
 
 from ...utilities.rank_zero import rank_zero_warn
-from ..base import trees
 from ..base.errors import quoted
+from ..device.explaining import batch_shapes
 from ..device.settings import StageSettings
 from ..device.slot import Slot
 from ..tape.graph import Call, Node
@@ -21,10 +21,11 @@ class PathAdvice:
         self._has_advised = False
 
     def note_compile(self, slots: Sequence[Slot], settings: StageSettings) -> None:
+        """Notes the paths of slots that have just been compiled for, and warns once when they become too many."""
         if self._period != settings.period:
             self._period, self._paths = settings.period, {}
         for slot in slots:
-            paths = self._paths.setdefault(repr(trees.shapes_of(getattr(slot, "batch", None))), [])
+            paths = self._paths.setdefault(repr(batch_shapes(slot)), [])
             path = frozenset(node for node in slot.plan.nodes if _is_forward(node))
             if any(path <= known for known in paths):
                 continue
@@ -35,7 +36,10 @@ class PathAdvice:
 
 
 def _is_forward(node: Node) -> bool:
-    """The update does not count, since it differs at first, and between the batches that it accumulates."""
+    """Tells whether a node belongs to the forward pass.
+
+    The update does not count as a path, since it differs at first, and between the batches that it accumulates.
+    """
     return isinstance(node, Call) and node.follows_inputs and not node.follows_gradient
 
 

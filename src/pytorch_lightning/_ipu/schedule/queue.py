@@ -54,19 +54,21 @@ class StepQueue:
         self.uses_weights_on_host = False  #: whether the host has computed with a parameter
         self.steered_calls = 0  #: before how many training calls in a row a read has needed the weights
         self._call_of_last_read = -1
-        self._generation = 0
+        self._generation = 0  # of the weights, as the tape last saw them
         self._shown: Optional[Dict[str, Tensor]] = None  # the buffers that hooks have been shown since the last step
 
     # Recording
 
     def new_step(self, batch: Any) -> Step:
+        """Returns an empty step for this batch. It joins the queue once it has been recorded or repeated."""
         return Step(self, batch, self.backlog.steps[-1] if self.backlog.steps else None)
 
     @contextmanager
     def recording(self, step: Step, halved: Dict[int, Tensor]) -> Iterator[None]:
-        """The torch calls within it are the step's. ``halved`` has float16 copies, by the identity of the original.
+        """Puts the torch calls within it onto the tape, and then adds the step to those that wait.
 
-        Signals wait, since torch's stacks of modes do not survive an exception at just any line.
+        ``halved`` has float16 copies of the batch's tensors, by the identity of the original. Signals wait, since
+        torch's stacks of modes do not survive an exception at just any line.
         """
         backlog, recorder = self.backlog, self.recorder
         with signals_held():
@@ -93,7 +95,9 @@ class StepQueue:
         self.backlog.steps.append(step)
 
     def _begin(self, step: Step, halved: Dict[int, Tensor]) -> None:
-        tracker, self.replayer.replayed = self.recorder.tracker, None
+        """Prepares the tape and the reader for a step. An overgrown graph is pruned first, if no step waits."""
+        tracker = self.recorder.tracker
+        self.replayer.replayed = None
         if tracker.graph.is_overgrown() and not self.backlog.steps:
             tracker.graph.prune(node for program in self.caller.cache.programs for node in program.code.nodes)
             self.caller.plans.forget()
@@ -109,10 +113,14 @@ class StepQueue:
         self.backlog.running = step
 
     def _finish(self, step: Step, loss: Optional[Value]) -> None:
+        """Gives a step whose Python has ended its plan, and adds it to the backlog."""
         tracker, plans = self.recorder.tracker, self.caller.plans
         with without_subclasses():
-            log, writes, kept = tracker.log, tracker.weight_writes(), tracker.end()
-            step.draws, shared = log.draws, step.shared_memories()
+            log = tracker.log
+            writes = tracker.weight_writes()
+            kept = tracker.end()
+            step.draws = log.draws
+            shared = step.shared_memories()
         if writes and not self.packing.trains:
             step.effects += [Effect(self._edit_weight, ((name, value), {}), []) for name, value in writes.items()]
             step.edits_weights, writes = True, {}
@@ -137,9 +145,13 @@ class StepQueue:
             self._watch_again()
 
     def _watch_again(self) -> None:
-        """The step has used a real tensor on a weight's memory. The hooks that follow must be noticed all the same."""
+        """Renews the watch that the step has ended by using a real tensor on a weight's memory.
+
+        The hooks that follow must be noticed all the same.
+        """
         edited = self.weights.find_edits()
-        for name in self.weights.changed_on_device.intersection(edited):
+        name = min(self.weights.changed_on_device.intersection(edited), default=None)
+        if name is not None:
             self.backlog.steps.pop()
             raise refusal(
                 f"The step changes `{name}` through a view that was taken outside of it, which the IPU cannot follow."
@@ -149,7 +161,7 @@ class StepQueue:
         self.weights.watch()
 
     def _edit_weight(self, name: str, values: Tensor) -> Tuple[()]:
-        """An inference program cannot change a parameter. So the host does, before the next step."""
+        """Changes a weight on the host before the next step, since an inference program cannot change a parameter."""
         self.weights.tensors[name].data.copy_(values)
         return ()
 
@@ -191,6 +203,7 @@ class StepQueue:
         return list(dict.fromkeys([*changed, *self.weights.find_edits()]))
 
     def accept_edits(self, names: List[str]) -> None:
+        """Takes over the host's changes to these weights, and begins the watch again."""
         if names:
             self.packing.before_edit(names)
             self.reader.forget_guesses()
@@ -206,6 +219,11 @@ class StepQueue:
     # Values that are asked for early
 
     def supply(self, step: Step, wanted: Value) -> None:
+        """Gets from the device what it can tell of a value that Python asks for. The step computes the rest.
+
+        If the host has to compute with the weights, the steps before are settled first, so that it finds the right
+        ones.
+        """
         decoding = self.recorder.decoding
         if step.is_running and decoding.is_expected:
             if not decoding.is_on and self._needs_device(step, wanted):
@@ -228,6 +246,7 @@ class StepQueue:
             self._note_costly_read()
 
     def _note_costly_read(self) -> None:
+        """Counts the training calls in a row before which a read has needed the weights on the host."""
         calls = self.caller.device.training_calls
         if calls != self._call_of_last_read:
             self.steered_calls = self.steered_calls + 1 if calls == self._call_of_last_read + 1 else 1
@@ -251,6 +270,7 @@ class StepQueue:
         return False
 
     def weight(self, step: Step, name: str) -> Tensor:
+        """Returns the values of a weight as this step is to find them, for computing on the host."""
         self.uses_weights_on_host |= isinstance(self.weights.tensors.get(name), nn.Parameter)
         written = self.packing.written_buffer(step, name)
         if written is not None:
@@ -261,6 +281,7 @@ class StepQueue:
         return (former or {}).get(name, self.weights.mirrors[name])
 
     def view_of(self, name: str) -> Tensor:
+        """Returns a real tensor on the memory of the module's weight, which ends the watch."""
         self.weights.expose()
         return self.weights.tensors[name].data
 
@@ -271,6 +292,7 @@ class StepQueue:
         return Epilogue(backlog.steps[-1]) if is_open else None
 
     def call_outside_step(self, func: Callable, args: Arguments, kwargs: Keywords) -> Any:
+        """Makes a hook's torch call on stand-ins. It waits with the last step if possible, and else gets the values."""
         epilogue = self.epilogue()
         result = NotImplemented if epilogue is None else epilogue.call(func, args, kwargs)
         if result is NotImplemented:

@@ -1,4 +1,4 @@
-"""``self.total = self.total + x`` in a step, where ``total`` is a buffer that the device keeps in one place."""
+"""Follows a step that assigns a new tensor to a buffer, as in ``self.total = self.total + x``."""
 
 from typing import Any, List, Tuple
 
@@ -18,26 +18,26 @@ from ..tape.step import Step, is_temporary
 
 
 def follow_rebinding(weights: Weights, recorder: Recorder, keeps_buffers: bool) -> None:
-    """Call this at the end of a step, while it is still being recorded.
+    """Turns each assignment to a buffer into a write in place, or else leaves that buffer on the host.
 
-    The new tensor becomes the buffer, and the device writes its values in place. The old tensor becomes a stand-in for
-    the old values, so whoever still holds it gets them, and nothing is fetched if nobody does.
+    Call this at the end of a step, while it is still being recorded. The new tensor becomes the buffer. The old tensor
+    becomes a stand-in for the old values, so whoever still holds it gets them, and nothing is fetched if nobody does.
     """
-    slots = [slot for slot in weights.rebound() if slot.name in weights.tensors]
+    places = [place for place in weights.rebound() if place.name in weights.tensors]
     replaced: List[Tuple[str, Tensor, Any]] = []
-    for slot in slots:
-        old, new = weights.tensors.get(slot.name), slot.held()
+    for place in places:
+        old, new = weights.tensors.get(place.name), place.held()
         if old is None:
             continue
-        _refuse_parameters(slot, old, new, weights)
+        _refuse_parameters(place, old, new, weights)
         if isinstance(old, nn.Parameter):
             continue
-        is_taken_twice = sum(each.held() is new for each in slots) > 1
+        is_taken_twice = sum(each.held() is new for each in places) > 1
         with recorder.paused():
-            if keeps_buffers and not is_taken_twice and _may_take_over(slot, old, new, weights, recorder.tracker.step):
-                replaced.append((slot.name, old, new))
+            if keeps_buffers and not is_taken_twice and _may_take_over(place, old, new, weights, recorder.tracker.step):
+                replaced.append((place.name, old, new))
             else:
-                recorder.tracker.leave_on_host(slot.name)
+                recorder.tracker.leave_on_host(place.name)
     old_values = [old.detach().clone() for _, old, _ in replaced]
     for (name, old, new), old_value in zip(replaced, old_values):
         with recorder.paused():
@@ -50,30 +50,35 @@ def follow_rebinding(weights: Weights, recorder: Recorder, keeps_buffers: bool) 
             _turn_into(old, old_value, recorder.tracker.step)
 
 
-def _refuse_parameters(slot: Registration, old: Tensor, new: Any, weights: Weights) -> None:
+def _refuse_parameters(place: Registration, old: Tensor, new: Any, weights: Weights) -> None:
+    """Undoes and refuses an assignment that replaces a parameter, or makes a buffer a view of one."""
     if type(new) is not StandIn:
         return
     viewed = new.handle.memory and new.handle.memory.weight
     if isinstance(old, nn.Parameter):
-        slot.store[slot.key] = old
-        raise refusal(f"The step replaces the parameter `{slot.name}`. Do that in `on_train_batch_end`.")
+        place.store[place.key] = old
+        raise refusal(f"The step replaces the parameter `{place.name}`. Do that in `on_train_batch_end`.")
     if isinstance(weights.tensors.get(viewed or ""), nn.Parameter):
-        slot.store[slot.key] = old
-        raise refusal(f"The step makes the buffer `{slot.name}` a view of `{viewed}`. Assign a `.clone()`.")
+        place.store[place.key] = old
+        raise refusal(f"The step makes the buffer `{place.name}` a view of `{viewed}`. Assign a `.clone()`.")
 
 
-def _may_take_over(slot: Registration, old: Tensor, new: Any, weights: Weights, step: Step) -> bool:
-    """Neither tensor may share its memory with any other, since each is about to get another."""
+def _may_take_over(place: Registration, old: Tensor, new: Any, weights: Weights, step: Step) -> bool:
+    """Tells whether the new tensor can become the buffer on the device.
+
+    Neither tensor may share its memory with any other, since each is about to get another.
+    """
     if type(new) is not StandIn or new.handle.step is not step or (new.shape, new.dtype) != (old.shape, old.dtype):
         return False
     memory = new.handle.memory
     is_alone = memory is None or (
         is_temporary(memory) and sum(each.handle.memory is memory for each in step.kept()) == 1
     )
-    return is_alone and count_users(old) == 1 and weights.count_registrations(slot.name) == 1
+    return is_alone and count_users(old) == 1 and weights.count_registrations(place.name) == 1
 
 
 def _turn_into(tensor: Any, stand_in: Any, step: Step) -> None:
+    """Makes a real tensor, in place, a stand-in for the same value as ``stand_in``."""
     tensor.data = stand_in.data
     tensor.__class__, tensor.handle = StandIn, stand_in.handle
     step.hold(tensor)

@@ -16,7 +16,10 @@ def _forms_of(tensors: List[Tensor]) -> List[Any]:
 
 
 class RecordedStep:
-    """Holds a step's plan, the numbers that it used, and its work on the host."""
+    """The plan of a finished step, the numbers that it used, and its work on the host.
+
+    The queue makes one for each step on the tape. Forecasts and repetitions take it as their pattern.
+    """
 
     def __init__(self, step: Step, log: HostLog, generation: int) -> None:
         self.plan, self.reads, self.generation = step.plan, step.reads, generation
@@ -27,7 +30,10 @@ class RecordedStep:
 
     @property
     def preview(self) -> Preview:
-        """It is made on first use, since most steps are never a pattern. Only then can the batch be let go of."""
+        """Returns the step's work on the host, in a form that can run on another batch.
+
+        It is made on first use, since most steps are never a pattern. Only then can the batch be let go of.
+        """
         if self._log is not None:
             log, self._log = self._log, None
             self._preview, self._forms = Preview(log.entries, log.batch, self.plan.leaves), _forms_of(log.batch)
@@ -37,5 +43,7 @@ class RecordedStep:
         """Returns the inputs that the step would make of this batch, as far as it can tell."""
         preview, tensors = self.preview, trees.tensors_of(batch)
         found = preview.run(tensors) if _forms_of(tensors) == self._forms else None
-        inputs = {} if found is None else found[0]
+        if found is None:
+            return {}
+        inputs, _ = found
         return {leaf: each for leaf, each in inputs.items() if (each.shape, each.dtype) == leaf.form[:2]}

@@ -20,14 +20,17 @@ from .recorded import RecordedStep
 
 
 class Offer(NamedTuple):
-    """A loop's word that it has only called the module's step, and done what it can repeat by itself."""
+    """A loop's statement that it has only called the module's step, and done what it can repeat by itself."""
 
     result: Any  #: what the loop hands on to Lightning
-    note: Any  #: whatever it needs for its own part
+    note: Any  #: what the loop needs to repeat its own part: the backward pass in training, and else ``None``
 
 
 class Repetition:
-    """One way through the step, with all that the queue made of it."""
+    """One path through a replayed step, with its plan, its inputs and the pattern of its result.
+
+    The ``Repeater`` makes it from a step on the tape, and fills later steps from it.
+    """
 
     def __init__(self, step: Step, replayed: Replayed, recorded: RecordedStep, offer: Offer) -> None:
         self.region, self.recorded, self.note, self.plan = replayed.region, recorded, offer.note, step.plan
@@ -38,10 +41,11 @@ class Repetition:
         #: It has the shapes of the batch, which is all that logs and messages need of one, and takes no memory.
         self.outline = trees.map_leaves(step.batch, _outline)
         self.checked_in = -1  #: the last period of quiet in which its guards have held
-        _ = recorded.preview
+        _ = recorded.preview  # making it lets go of the batch
 
 
 def _outline(leaf: Any) -> Any:
+    """Returns a tensor of the same shape and type that takes no memory. Any other leaf stays as it is."""
     return torch.zeros((), dtype=leaf.dtype).expand(leaf.shape) if isinstance(leaf, Tensor) else leaf
 
 
@@ -49,18 +53,21 @@ class Match(NamedTuple):
     """A repetition that suits a batch, as far as can be told without running its work on the host."""
 
     repetition: Repetition
-    arguments: List[Any]
-    is_undisturbed: bool
+    arguments: List[Any]  #: what the signature has found in the step's arguments
+    is_undisturbed: bool  #: whether none of the user's Python has run since the guards were checked
 
 
 class Repeater:
-    """Learns from each step that has been replayed. All that it knows is void once anything else may have changed."""
+    """Learns a ``Repetition`` from each step that is replayed as a whole, and fills later steps without the tape.
+
+    It is true while it has any. It forgets all of them once anything else may have changed.
+    """
 
     def __init__(self, caller: Caller, replayer: Replayer, staging: Staging) -> None:
         self._weights, self._plans, self._replayer, self._staging = caller.weights, caller.plans, replayer, staging
         self._repetitions: Dict[Hashable, List[Repetition]] = {}
         self._state: Any = None
-        self._period = 0
+        self._period = 0  # moves whenever the user's Python may have run
         self.offer: Optional[Offer] = None  #: for the step that is running
         self.is_loader_plain = False  #: whether fetching a batch runs none of the user's Python
 
@@ -71,16 +78,20 @@ class Repeater:
         self._repetitions.clear()
 
     def note_users_python(self) -> None:
-        """Some may have run since the last step, so the next has to check its guards."""
+        """Notes that the user's Python may have run since the last step, so that the next checks its guards."""
         self._period += 1
 
     def _current_state(self) -> Any:
-        """While the weights' watch lasts, none has been frozen, edited or given a hook outside of a step."""
+        """Returns a value that stays equal for as long as the repetitions fit the weights and the plans.
+
+        While the weights' watch lasts, none has been frozen, edited or given a hook outside of a step.
+        """
         return self._weights.watches, self._plans.generation
 
     def learn(self, step: Step, recorded: RecordedStep) -> None:
-        """Call this at the end of each step that has run on the tape."""
-        replayed, offer, self._replayer.replayed, self.offer = self._replayer.replayed, self.offer, None, None
+        """Makes a repetition of this step, if it was replayed as a whole. Call it after each step on the tape."""
+        replayed, self._replayer.replayed = self._replayer.replayed, None
+        offer, self.offer = self.offer, None
         if replayed is None or self._state != self._current_state():
             self.forget()
         self._state = self._current_state()
@@ -116,7 +127,10 @@ class Repeater:
         return is_current and repetition.region.broken_guard() is None
 
     def fill(self, step: Step, match: Match, halved: Dict[int, Tensor]) -> Optional[Tuple[Any]]:
-        """Makes ``step`` a finished one, and returns its result. It returns ``None`` if a check fails."""
+        """Runs the host work of a repetition, and makes ``step`` a finished step.
+
+        Returns the step's result in a tuple of one, since that may be ``None``, or else ``None`` if a check fails.
+        """
         repetition, staging = match.repetition, self._staging
         work, plan = repetition.region.work, repetition.plan
         if work.writes_outside:

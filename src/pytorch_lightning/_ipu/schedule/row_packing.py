@@ -12,6 +12,7 @@ from ..base.errors import refusal
 from ..base.interrupts import uninterrupted
 from ..base.options import Geometry
 from ..base.tensors import is_same
+from ..device.code import Variant
 from ..device.program import Program
 from ..device.weights import Weights
 from ..device.whole_step_cache import WholeStepCache
@@ -27,11 +28,11 @@ from .crossings import fill_crossings, leaf_or_blank, weights_before_tail
 ONE_REPLICA = "Use one replica with a larger batch."
 
 
-class Notes(NamedTuple):
+class StepNotes(NamedTuple):
     """What the packing has to know of a step, besides its plan."""
 
     accumulation: Accumulation
-    creates_state: bool
+    creates_state: bool  #: whether it is the update that creates an optimizer's state
     host_states: List[HostState]  #: of the optimizers before the step, in case the device never makes its update
 
 
@@ -41,11 +42,16 @@ def are_equal(first: Any, second: Any) -> bool:
 
 
 class ReplicaSlot:
-    """One replica's place in a row. It runs the row's plan, with the inputs of its own step."""
+    """One replica's place in a row. It runs the row's plan, with the inputs of its own step.
+
+    The *leader* is the row's last step, and gives the inputs that the own step lacks. ``numbers`` override both. A
+    spare slot repeats the leader, and its outputs are dropped.
+    """
 
     def __init__(self, plan: Plan, step: Step, leader: Step, numbers: Dict[Value, float], is_spare: bool) -> None:
         self.plan, self._step, self._leader, self._numbers = plan, step, leader, numbers
-        self.known, self.halved, self.batch = {} if is_spare else step.known, step.halved, step.batch
+        self.known = {} if is_spare else step.known
+        self.halved, self.batch = step.halved, step.batch
 
     def leaf(self, value: Value) -> Any:
         if value in self._numbers:
@@ -55,7 +61,7 @@ class ReplicaSlot:
 
 
 class _SharedWeights:
-    """Those that are the same in all replicas: parameters, gradients and optimizer state."""
+    """The names of the weights that are the same in all replicas: parameters, gradients and optimizer state."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
@@ -65,10 +71,11 @@ class _SharedWeights:
 
 
 class RowPacking:
-    """It takes over from the native packing, in the middle of a step if need be.
+    """Packs whole steps into rows, and rows into calls.
 
-    With ``are_steps_parallel``, as in manual optimization, the steps of a row each make the same update, from the mean
-    of their gradients. Otherwise only the last makes one, and a row is merely a faster way to take them in turn.
+    It takes over from the native packing, in the middle of a step if need be. With ``are_steps_parallel``, as in manual
+    optimization, the steps of a row each make the same update, from the mean of their gradients. Otherwise only the
+    last, the row's *leader*, makes one, and a row is merely a faster way to take them in turn.
     """
 
     trains, is_native = True, False
@@ -82,28 +89,31 @@ class RowPacking:
         keeps_buffers: bool,
         is_manual: bool,
     ) -> None:
-        """``geometry`` is that of the training options. The program has an iteration for each of their rows."""
+        """Takes the ``geometry`` of the training options. The program has an iteration for each of their rows."""
         self._caller, self._backlog, self._cache = caller, caller.backlog, cache
         self.gradients, self.geometry, self.keeps_buffers = gradients, geometry, keeps_buffers
         self.are_steps_parallel = is_manual and geometry.input_groups > 1
         self.shared_weights = _SharedWeights(caller.weights)
-        self._notes: WeakKeyDictionary[Step, Notes] = WeakKeyDictionary()
-        self._keeps: WeakKeyDictionary[Plan, List[Value]] = WeakKeyDictionary()
-        self._local: WeakKeyDictionary[Plan, Dict[Value, None]] = WeakKeyDictionary()
+        self._notes: WeakKeyDictionary[Step, StepNotes] = WeakKeyDictionary()
+        self._keeps: WeakKeyDictionary[Plan, List[Value]] = WeakKeyDictionary()  # remembers `_keeps_of`
+        self._local: WeakKeyDictionary[Plan, Dict[Value, None]] = WeakKeyDictionary()  # remembers `_before_exchange`
 
-    def note(self, step: Step, notes: Notes) -> None:
+    def note(self, step: Step, notes: StepNotes) -> None:
         self._notes[step] = notes
 
     def rewrite(self, step: Step, accumulation: Accumulation) -> None:
         """Gives a waiting step, whose loss was meant for PopART, the job of adding to the gradients."""
         writes = {**step.plan.writes, **accumulation.sums}
         step.plan = self._caller.plans.get(None, writes, step.plan.wanted, step)
-        self.note(step, Notes(accumulation, False, []))
+        self.note(step, StepNotes(accumulation, False, []))
 
     # Rows
 
     def _before_exchange(self, plan: Plan) -> Dict[Value, None]:
-        """What the update takes from the replica itself, past the sum of the gradients."""
+        """Returns the inputs and numbers that reach the shared weights other than through the sum of the gradients.
+
+        They must be equal in all replicas, so dropout on that way is refused.
+        """
         if plan not in self._local:
             shared = self.shared_weights
             roots = [value for name, value in plan.writes.items() if name in shared]
@@ -119,20 +129,22 @@ class RowPacking:
         return self._local[plan]
 
     def _differing_input(self, step: Step, leader: Step) -> Optional[Node]:
+        """Returns an input or a number of the update in which the step differs from the leader, or ``None``."""
         own = filter(step.plan.leaves.__contains__, self._before_exchange(leader.plan))
         return next((leaf.node for leaf in own if not are_equal(step.leaf(leaf), leader.leaf(leaf))), None)
 
     def _may_share_row(self, steps: Sequence[Step], leader: Step) -> bool:
-        """Whether ``steps`` only add to the gradients, and ``leader`` adds in the same way."""
+        """Tells whether ``steps`` only add to the gradients, and ``leader`` adds in the same way."""
         sums, keeps = self._notes[leader].accumulation.sums, self._keeps_of(leader.plan)
 
         def only_adds(step: Step) -> bool:
             if self._notes[step].accumulation != (sums, True):
                 return False
             others = [(name, step.plan.writes[name]) for name in step.plan.writes.keys() - sums.keys()]
-            return all(
-                name not in self.shared_weights and leader.plan.writes.get(name) is value for name, value in others
-            ) and (self._differing_input(step, leader) is None)
+            for name, value in others:
+                if name in self.shared_weights or leader.plan.writes.get(name) is not value:
+                    return False
+            return self._differing_input(step, leader) is None
 
         return (
             bool(sums)
@@ -148,6 +160,7 @@ class RowPacking:
         return self._keeps[plan]
 
     def _check_parallel(self, steps: Sequence[Step]) -> None:
+        """Refuses parallel steps that would not make the same update."""
         for step in steps[:-1]:
             if step.plan.writes != steps[-1].plan.writes:
                 new = next((node for node in steps[-1].plan.nodes if node not in {*step.plan.nodes}), None)
@@ -163,10 +176,10 @@ class RowPacking:
                     differing.line,
                 )
 
-    def _next_row(self, steps: Sequence[Step], takes_part: bool) -> Sequence[Step]:
-        """``takes_part`` tells whether a row of parallel steps may be left short."""
+    def _next_row(self, steps: Sequence[Step], allows_short_rows: bool) -> Sequence[Step]:
+        """Returns as many of these steps as can share a row. Parallel steps may have to wait, which gives none."""
         if self.are_steps_parallel:
-            if not (takes_part or steps[-1].ends_update):
+            if not (allows_short_rows or steps[-1].ends_update):
                 return []
             self._check_parallel(steps)
             return steps
@@ -175,35 +188,34 @@ class RowPacking:
             count += 1
         return steps[:count]
 
-    def _seats(self, row: Sequence[Step]) -> List[ReplicaSlot]:
-        leader, gradients = row[-1], self.gradients
+    def _slots_of(self, row: Sequence[Step]) -> List[ReplicaSlot]:
+        """Returns a slot for each replica. All have the leader's plan, with the outputs that any of the steps wants."""
+        leader = row[-1]
         plan = leader.plan
         if self.geometry.replicas > 1:
-            self._before_exchange(plan)
+            self._before_exchange(plan)  # for its refusal
         if any(step.plan.wanted != plan.wanted for step in row):
-            plan = self._caller.plans.get(
-                None, plan.writes, [*dict.fromkeys(v for step in row for v in step.plan.wanted)], leader
-            )
-        keeps = {leaf: row[0].known[leaf] for leaf in self._keeps_of(plan)} if row[1:] else {}
+            wanted = dict.fromkeys(value for step in row for value in step.plan.wanted)
+            plan = self._caller.plans.get(None, plan.writes, list(wanted), leader)
+        # The row adds to the gradients, or replaces them, as its first step would.
+        keeps = {leaf: row[0].known[leaf] for leaf in self._keeps_of(plan)} if len(row) > 1 else {}
         others = {leaf: step.leaf(leaf) for step in row for leaf in step.plan.leaves.keys() - leader.plan.leaves.keys()}
-        seats = [
-            ReplicaSlot(
-                plan, step, leader, {**{k: v for k, v in others.items() if k not in step.plan.leaves}, **keeps}, False
-            )
-            for step in row
-        ]
-        spare = ReplicaSlot(plan, leader, leader, {**others, **keeps, gradients.share: 0.0}, True)
-        return [*seats, *[spare] * (self.geometry.input_groups - len(row))]
+        slots = []
+        for step in row:
+            borrowed = {leaf: each for leaf, each in others.items() if leaf not in step.plan.leaves}
+            slots.append(ReplicaSlot(plan, step, leader, {**borrowed, **keeps}, is_spare=False))
+        spare = ReplicaSlot(plan, leader, leader, {**others, **keeps, self.gradients.share: 0.0}, is_spare=True)
+        return slots + [spare] * (self.geometry.input_groups - len(row))
 
-    def _next_rows(self, takes_part: bool) -> List[Sequence[Step]]:
-        """As many as one call can take."""
+    def _next_rows(self, allows_short_rows: bool) -> List[Sequence[Step]]:
+        """Returns the rows of pending steps that the next call can take."""
         rows: List[Sequence[Step]] = []
         start, most = self._backlog.done, self.geometry.device_iterations * self.geometry.accumulation
         while start < len(self._backlog.steps) and len(rows) < most:
             steps = self._backlog.steps[start : start + self.geometry.input_groups]
             if rows and any(step.awaits_others() or self._tail_awaits(step, rows) for step in steps):
                 break
-            row = self._next_row(steps, takes_part)
+            row = self._next_row(steps, allows_short_rows)
             if not row:
                 break
             rows.append(row)
@@ -212,55 +224,60 @@ class RowPacking:
 
     @staticmethod
     def _tail_awaits(step: Step, rows: List[Sequence[Step]]) -> bool:
-        """In a call that changes nothing, it would miss what these rows write to the weights that it needs."""
+        """Tells whether the step's tail needs a weight that these rows write.
+
+        A tail gets its inputs from a call that changes nothing, so it would miss those writes.
+        """
         needed = weights_before_tail(step) if step.crossings else set()
         return bool(needed) and any(not needed.isdisjoint(row[-1].plan.writes) for row in rows)
 
-    def _fill_crossings(self, rows: List[Sequence[Step]], seats: List[ReplicaSlot], program: Program) -> None:
+    def _fill_crossings(self, rows: List[Sequence[Step]], slots: List[ReplicaSlot], program: Program) -> None:
         size = self.geometry.input_groups
         places = ((count * size + place, step) for count, row in enumerate(rows) for place, step in enumerate(row))
-        fill_crossings(self._caller, program, seats, {place: step for place, step in places if step.crossings})
+        fill_crossings(self._caller, program, slots, {place: step for place, step in places if step.crossings})
 
-    def _superseded(self) -> List[Any]:
+    def _superseded(self) -> List[Variant]:
         """Returns the variants that have been compiled for shapes which a tail takes now."""
         variants = (each for program in self._cache.programs for each in program.code.variants)
         return [each for each in variants if any(getattr(node, "is_superseded", 0) for node in ancestors(each.roots()))]
 
-    def _seats_and_program(self, rows: List[Sequence[Step]]) -> Tuple[List[ReplicaSlot], Optional[Program]]:
-        """There is no program if the steps have got new plans."""
-        seats = [seat for row in rows for seat in self._seats(row)]
-        passing: Set[Plan] = {row[-1].plan for row in rows if self._notes[row[-1]].creates_state}
-        self._cache.expect_once(passing)
-        if any(row[-1].crossings for row in rows) and self._cache.find(seats) is None:
+    def _slots_and_program(self, rows: List[Sequence[Step]]) -> Tuple[List[ReplicaSlot], Optional[Program]]:
+        """Returns the slots of these rows, and their program, which is ``None`` if the steps have got new plans."""
+        slots = [slot for row in rows for slot in self._slots_of(row)]
+        transient: Set[Plan] = {row[-1].plan for row in rows if self._notes[row[-1]].creates_state}
+        self._cache.expect_once(transient)
+        if any(row[-1].crossings for row in rows) and self._cache.find(slots) is None:
             self._cache.expect_once(self._superseded())
-        return seats, self._caller.program_for(seats)
+        return slots, self._caller.program_for(slots)
 
-    def _run_rows(self, takes_part: bool) -> None:
+    def _run_rows(self, allows_short_rows: bool) -> None:
+        """Makes calls until no pending step is left that can run."""
         backlog = self._backlog
         with self._caller.calling():
-            for rows in iter(lambda: self._next_rows(takes_part), []):
+            while rows := self._next_rows(allows_short_rows):
                 count = sum(map(len, rows))
                 done = backlog.done + count
                 if any(step.plan.writes or step.plan.outputs for row in rows for step in row):
-                    seats, program = self._seats_and_program(rows)
+                    slots, program = self._slots_and_program(rows)
                     if program is None:
                         continue
-                    self._fill_crossings(rows, seats, program)
+                    self._fill_crossings(rows, slots, program)
                     backlog.expect(count)
-                    self._caller.call(program, seats)
+                    self._caller.call(program, slots)
                 backlog.advance_to(done)
 
     @uninterrupted
     def settle(self) -> None:
-        self._run_rows(takes_part=False)
+        self._run_rows(allows_short_rows=False)
 
     @uninterrupted
     def flush(self, is_last: bool) -> None:
-        self._run_rows(takes_part=True)
+        self._run_rows(allows_short_rows=True)
 
     def compile(self) -> None:
-        while self._backlog.pending and self._seats_and_program(self._next_rows(True))[1] is None:
-            pass
+        program = None
+        while self._backlog.pending and program is None:
+            _, program = self._slots_and_program(self._next_rows(allows_short_rows=True))
 
     def abandon(self) -> None:
         done = {*self._backlog.steps[: self._backlog.done]}
@@ -273,14 +290,15 @@ class RowPacking:
     def before_edit(self, names: List[str]) -> None:
         self.settle()
         used = {node.name for step in self._backlog.pending for node in step.plan.nodes}
-        for name in sorted(used.intersection(names)):
+        name = min(used.intersection(names), default=None)
+        if name is not None:
             raise refusal(
                 f"A hook changes `{name}` between two batches that the replicas take at the same time. Change it only"
                 f" after the last of them, when `batch_idx + 1` is a multiple of {self.geometry.input_groups}."
             )
 
     def written_buffers(self) -> Dict[str, Tensor]:
-        """All steps have been settled, but for those that the replicas take at the same time."""
+        """Returns none, since all steps have been settled, but for those that the replicas take at the same time."""
         return {}
 
     def written_buffer(self, step: Step, name: str) -> Optional[Tensor]:

@@ -15,7 +15,7 @@ from .row_packing import ONE_REPLICA, RowPacking, are_equal
 
 
 class _Trial:
-    """A step in a call that changes nothing. The inputs that it has yet to show are taken from an example."""
+    """The slot of a step in a call that changes nothing. The inputs that the step has yet to show are examples."""
 
     def __init__(self, plan: Plan, step: Step, examples: Dict[Value, Any], numbers: Dict[Value, float]) -> None:
         self.plan, self.step, self.halved = plan, step, step.halved
@@ -27,7 +27,7 @@ class _Trial:
         return self.known[value]
 
     def give(self, wanted: Value) -> bool:
-        """Hands the step the outputs that ``wanted`` follows from, if they came from the step's own inputs."""
+        """Gives the step the outputs for ``wanted`` if they came from its own inputs, and tells whether they did."""
         outputs = leading_to(wanted, self.plan.outputs)
         leaves = (node.results[0] for node in ancestors(outputs or ()) if node.kind in (Kind.INPUT, Kind.NUMBER))
         if outputs is None or not all(are_equal(self.step.leaf(leaf), self.known[leaf]) for leaf in leaves):
@@ -37,7 +37,10 @@ class _Trial:
 
 
 class TrialReader:
-    """Runs the earlier steps first, and then tries the reading step on a program that has given the value before."""
+    """The ``Reader`` of whole steps.
+
+    It runs the earlier steps first, and then tries the reading step on a program that has given the value before.
+    """
 
     def __init__(self, caller: Caller, cache: WholeStepCache, packing: RowPacking) -> None:
         self._caller, self._cache, self._packing = caller, cache, packing
@@ -57,27 +60,28 @@ class TrialReader:
                 " the tensor itself, and read it after the last of them, when `batch_idx + 1` is a multiple of"
                 f" {self._packing.geometry.input_groups}. Or: {ONE_REPLICA}"
             )
-        for node in ancestors([wanted], step.known.__contains__) if step.crossings else ():
-            if node.kind is Kind.INPUT and node.results[0] in step.crossings:
-                step.leaf(node.results[0])
+        if step.crossings:
+            for node in ancestors([wanted], step.known.__contains__):
+                if node.kind is Kind.INPUT and node.results[0] in step.crossings:
+                    step.leaf(node.results[0])  # computes the crossing, so that the trial has it
         if self._trial is None or self._trial.step is not step or not self._trial.give(wanted):
             self._try(step, wanted)
 
     @uninterrupted
     def _try(self, step: Step, wanted: Value) -> None:
+        """Makes a call that changes nothing, if some program can give ``wanted``. It never compiles."""
         found = self._cache.giving(wanted)
         if found is not None:
             program, variant = found
             plan = self._caller.plans.get(None, variant.writes, variant.outputs, step)
             spare = _Trial(plan, step, variant.examples, {self._packing.gradients.share: 0.0})
             self._trial = _Trial(plan, step, variant.examples, {})
-            self._caller.call(
-                program, [self._trial, *[spare] * (self._packing.geometry.input_groups - 1)], commits=False
-            )
+            spares = [spare] * (self._packing.geometry.input_groups - 1)
+            self._caller.call(program, [self._trial, *spares], commits=False)
             self._trial.give(wanted)
 
     def finish(self, step: Step, recorded: RecordedStep) -> None:
-        """A trial needs no earlier step as its pattern."""
+        """Does nothing, since a trial needs no earlier step as its pattern."""
 
     def forget_guesses(self) -> None:
         self._trial = None

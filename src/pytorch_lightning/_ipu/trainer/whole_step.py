@@ -14,7 +14,7 @@ from ..base.modes import plain_torch
 from ..base.options import Geometry, for_whole_step
 from ..device.whole_step_cache import WholeStepCache
 from ..schedule.queue import StepQueue
-from ..schedule.row_packing import Notes, RowPacking
+from ..schedule.row_packing import RowPacking, StepNotes
 from ..schedule.trial import TrialReader
 from ..tape.autograd import Pass
 from ..tape.derivatives import SumOfReplicas
@@ -103,7 +103,7 @@ class WholeStepUpdate:
     def begin(self, step: Step) -> None:
         self._before, self._optimizers.creates_state = [], False
         self._recorder.tracker.may_write = self._may_write
-        self._packing.note(step, Notes(Accumulation({}, False), False, self._before))
+        self._packing.note(step, StepNotes(Accumulation({}, False), False, self._before))
 
     def _may_write(self, name: str, value: Value) -> bool:
         """A buffer may also get what is alike in all replicas, as a spectral norm's vectors are."""
@@ -119,7 +119,7 @@ class WholeStepUpdate:
     def finish(self) -> Optional[Tensor]:
         """Of the steps that the replicas take together, each starts from the same optimizer."""
         step = self._recorder.tracker.step
-        self._packing.note(step, Notes(self._gradients.finish(), self._optimizers.creates_state, self._before))
+        self._packing.note(step, StepNotes(self._gradients.finish(), self._optimizers.creates_state, self._before))
         if not (self._is_automatic or step.ends_update):
             for state in reversed(self._before):
                 state.restore()
@@ -131,7 +131,7 @@ class WholeStepUpdate:
 
     def repeat(self, step: Step, request: Pass) -> None:
         self._scale_for(step)
-        self._packing.note(step, Notes(self._gradients.add_again(step), False, []))
+        self._packing.note(step, StepNotes(self._gradients.add_again(step), False, []))
 
     def end_call(self) -> None:
         """The gradients stay in their buffers, as they would on the CPU."""
