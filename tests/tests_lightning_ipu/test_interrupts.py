@@ -28,12 +28,12 @@ from tests_pytorch.helpers.ipu import Hooks, Regressor, adam, cpu_trainer, ipu_t
 
 pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("ignore")]
 
-OURS = ["device/device", "device/randomness", "device/views", "device/weights", "update/watch"]
+OURS = ["device/device", "device/randomness", "device/views", "device/watching", "device/weights", "update/watch"]
 HAND_OVERS = {
     **{f"_ipu/{name}.py": None for name in OURS},
     "_ipu/update/state.py": {"to_host", "to_device"},
     "_ipu/trainer/run.py": {"step", "close"},
-    "_ipu/trainer/training_loop.py": {"optimize", "_optimize", "on_device", "_call_device"},
+    "_ipu/trainer/training_loop.py": {"optimize", "_optimize", "on_device", "call_device"},
     "_ipu/trainer/counting.py": None,
     "_ipu/schedule/native_packing.py": {"flush", "_train"},
     "_ipu/device/cache.py": {"_compile", "_retire_for"},

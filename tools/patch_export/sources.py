@@ -16,11 +16,9 @@ _FOLDERS = (
 )
 _STAND_INS = {f"{TESTS}/helpers/runif.py"}
 _RELATIVE_IMPORT = re.compile(r"^(\s*from )(\.[\w.]*)(?= import )", re.MULTILINE)
-# The series gives Lightning these itself.
-_BACKPORT = re.compile(
-    r"\n\n# The extension points, for a Lightning that lacks them\n(?s:.*)|^ *.*internals\.extension_points\(.*\n",
-    re.MULTILINE,
-)
+# The series gives Lightning the extension points itself, so their backport stays out, with the lines that use it.
+_BACKPORT_FILE = f"{PACKAGE}/_ipu/trainer/backports.py"
+_BACKPORT = re.compile(r"^from \.backports import .*\n|^ *undo\.enter_context\(extension_points\(.*\n", re.MULTILINE)
 _HEADER = """\
 # Copyright The Lightning AI team.
 #
@@ -44,7 +42,7 @@ def collect() -> Dict[str, str]:
     for folder, target in _FOLDERS:
         for file in sorted(folder.rglob("*.py")):
             path = f"{target}/{file.relative_to(folder).as_posix()}"
-            if path not in _STAND_INS:
+            if path not in _STAND_INS and path != _BACKPORT_FILE:
                 files[path] = convert(path, file.read_text(encoding="utf-8"))
     return files
 

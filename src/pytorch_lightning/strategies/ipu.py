@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, List, Mapping, Optional, 
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -20,22 +19,22 @@ from .._ipu.device.settings import Compilation
 from .._ipu.tape import recorder
 from .._ipu.trainer import checkpoints, internals, replicas
 from .._ipu.trainer.closure import loss_in
+from .._ipu.trainer.deprecated import LightningIPUModule  # noqa: F401  # users import it from here
 from .._ipu.trainer.launcher import ClosingLauncher
 from .._ipu.trainer.run import Run
-from .._ipu.trainer.stages import HOOKS
 from .._ipu.trainer.training_loop import TrainingLoop
 from ..accelerators.ipu import wants_all_ipus
 from ..plugins.precision.ipu import IPUPrecision
 from ..plugins.precision.precision import Precision
 from ..trainer.states import RunningStage
 from ..utilities.exceptions import MisconfigurationException
-from ..utilities.rank_zero import rank_zero_deprecation, rank_zero_only
+from ..utilities.rank_zero import rank_zero_only
 from .parallel import ParallelStrategy
 
 if TYPE_CHECKING:
     import poptorch
 
-    from .. import LightningModule, Trainer
+    from .. import Trainer
 
 
 class IPUStrategy(ParallelStrategy):
@@ -138,6 +137,7 @@ class IPUStrategy(ParallelStrategy):
         return self.options_for(RunningStage.VALIDATING)
 
     def options_for(self, stage: Optional[RunningStage]) -> "poptorch.Options":
+        """Returns the options of a stage, with the Trainer's flags applied. All stages but training share theirs."""
         module = self.lightning_module
         trainer = internals.attached_trainer(module)
         blocks = [] if module is None else placement.declared_blocks(module)
@@ -171,6 +171,7 @@ class IPUStrategy(ParallelStrategy):
         return self._geometry.micro_batches
 
     def ends_accumulation(self, batches: int) -> bool:
+        """Tells whether a device call ends once the epoch has had this many batches."""
         loop = self._training_loop
         return batches % self.batches_per_step == 0 if loop is None else loop.ends_call(batches)
 
@@ -239,12 +240,12 @@ class IPUStrategy(ParallelStrategy):
     @property
     @override
     def root_device(self) -> torch.device:
-        """Everything outside a step runs on the host."""
+        """The CPU, since everything outside a step runs on the host."""
         return torch.device("cpu")
 
     @override
     def model_to_device(self) -> None:
-        """The device gets its own copy of the weights when a step is compiled."""
+        """Does nothing, since the device gets its own copy of the weights when a step is compiled."""
 
     @override
     def teardown(self) -> None:
@@ -257,11 +258,10 @@ class IPUStrategy(ParallelStrategy):
             finish([partial(self._run.close, has_succeeded), self._forget_run])
 
     def _forget_run(self) -> None:
+        """Lets go of the run, and keeps what a checkpoint after a fit needs of it."""
         if self._run is not None and self._run.training_loop is not None:
-            self._extra_state, self._last_good_step = (
-                self._run.extra_state or self._extra_state,
-                self._run.last_good_step,
-            )
+            extra_state = self._run.extra_state or self._extra_state
+            self._extra_state, self._last_good_step = extra_state, self._run.last_good_step
         self._run = None
 
     @property
@@ -273,9 +273,11 @@ class IPUStrategy(ParallelStrategy):
     # The life of a batch
 
     def select_dataloaders(self, dataloaders: Any, stage: RunningStage) -> Any:
+        """Returns what Lightning is to iterate over, given the loaders that the user has for a stage."""
         return dataloaders if self._run is None else self._run.loaders.combine(dataloaders, stage)
 
     def prepare_dataloader(self, dataloader: object, prepare: Callable[[object], object]) -> object:
+        """Returns a loader that is ready for use. ``prepare`` is Lightning's own way to give it a sampler."""
         return prepare(dataloader) if self._run is None else self._run.loaders.prepare(dataloader, prepare)
 
     @override
@@ -297,6 +299,7 @@ class IPUStrategy(ParallelStrategy):
         self._running.begin_training_batch(batch)
 
     def optimize_batch(self, optimize: Callable[[], Any], kwargs: Dict[str, Any]) -> Any:
+        """Runs the optimization of one training batch. ``optimize`` is Lightning's own, for the step's ``kwargs``."""
         loop = self._running.training_loop
         assert loop is not None
         return loop.optimize(optimize, kwargs)
@@ -373,6 +376,7 @@ class IPUStrategy(ParallelStrategy):
     # Several processes
 
     def set_world_ranks(self) -> None:
+        """Finds this process's place among the others, and prints the line about the IPUs in use."""
         given = self.given_options.training or self.given_options.inference or import_poptorch().Options()
         self._processes = Processes(cluster.environment_for(given, self.cluster_environment), self._timeout)
         if self.is_distributed:
@@ -409,8 +413,10 @@ class IPUStrategy(ParallelStrategy):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def _refuse_in_step(self, what: str, across_replicas: bool = False) -> None:
-        others = self.world_size * (self.replication_factor if across_replicas and recorder.active() else 1) - 1
-        if others and recorder.active() is not None:
+        """Refuses a collective within a step, if other processes or, with ``across_replicas``, replicas take part."""
+        if recorder.active() is None:
+            return
+        if self.world_size > 1 or (across_replicas and self.replication_factor > 1):
             raise refusal(
                 f"A step on the IPU cannot call `{what}`: each replica's batch goes through the step by itself. Use one"
                 " replica with a larger batch, or keep the tensors and exchange them when the epoch ends."
@@ -438,27 +444,3 @@ class IPUStrategy(ParallelStrategy):
 
     def __getstate__(self) -> Dict[str, Any]:
         return {**super().__getstate__(), "poptorch_models": {}, "_run": None, "_retention": Retention()}
-
-
-class LightningIPUModule(Module):
-    """Casts the inputs of a ``LightningModule`` to the precision, and calls the step of the running stage.
-
-    .. deprecated:: 1.7.0
-        ``IPUStrategy`` casts the batch on the host, and needs no wrapper.
-    """
-
-    def __init__(self, pl_module: "LightningModule", precision: Union[str, int]) -> None:
-        rank_zero_deprecation(
-            "`LightningIPUModule` has been deprecated in v1.7.0 and will be removed in a future release. Pass the"
-            " `LightningModule` itself to a `Trainer` with `accelerator='ipu'`."
-        )
-        super().__init__()
-        self.module = pl_module
-        self.precision = precision
-
-    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        inputs = IPUPrecision("16-mixed" if self.precision == "mixed" else self.precision).cast_batch(inputs)
-        trainer = internals.attached_trainer(self.module)
-        stage = None if trainer is None else trainer.state.stage
-        hook = HOOKS.get(RunningStage.VALIDATING if stage == RunningStage.SANITY_CHECKING else stage)  # type: ignore
-        return (self.module if hook is None else getattr(self.module, hook))(*inputs, **kwargs)

@@ -16,6 +16,7 @@ ROOT = Path(_ipu.__file__).parent
 FOLDERS = ["base", "batching", "tape", "replay", "lowering", "update", "device", "schedule", "trainer"]
 PUBLIC_ALL_THE_SAME = {"_Popart", "_getframe", "_ipu", "_replace"}
 FOR_ALL = {"utilities", "plugins"}
+WITH_LIGHTNINGS_NAMES = ("internals.py", "backports.py")
 
 
 def imported(file):
@@ -51,17 +52,19 @@ def private_names(file):
         yield from (name for name in names if re.fullmatch(r"_[a-zA-Z]\w*", name) and name not in PUBLIC_ALL_THE_SAME)
 
 
-def test_the_private_names_of_others_are_in_one_file_for_torch_and_one_for_lightning():
-    files = [file for file in ROOT.glob("*/*.py") if file.name not in ("private.py", "internals.py")]
+def test_the_private_names_of_others_are_only_in_the_files_for_them():
+    files = [file for file in ROOT.glob("*/*.py") if file.name not in ("private.py", *WITH_LIGHTNINGS_NAMES)]
     source = "".join(file.read_text() for file in files)
     ours = set(re.findall(r"(?:def |self\.)(_\w+)", source))
     assert {(file.name, name) for file in files for name in private_names(file) if name not in ours} == set()
 
 
 def test_the_start_up_check_covers_all_of_lightnings():
-    file = ROOT / "trainer/internals.py"
     tables = repr([value for name, value in vars(internals).items() if name.startswith("_NEEDED")])
-    used = {*private_names(file), *re.findall(r'private\("[\w.]+", "(_\w+)"', file.read_text())}
+    used = set()
+    for file in ROOT.glob("trainer/*.py"):
+        if file.name in WITH_LIGHTNINGS_NAMES:
+            used |= {*private_names(file), *re.findall(r'private\("[\w.]+", "(_\w+)"', file.read_text())}
     assert len(used) > 20
     assert used - set(re.findall(r"\w+", tables)) == set()
 

@@ -163,7 +163,7 @@ class Forecaster:
             self._current = self._ahead.popleft() if step.is_running else None
 
     def _forecasts(self, step: Step, usual: RecordedStep, batches: List[Any]) -> List[Forecast]:
-        """Returns a forecast for the step if it is running, and then one for each batch whose inputs can be foreseen."""
+        """Returns a forecast for the step if it is running, and then for each batch until one cannot be foreseen."""
         plan, generators = usual.plan, usual.preview.generators
         numbers = {leaf: number for leaf, number in usual.numbers.items() if leaf in plan.leaves}
         self._generators.update(generators)

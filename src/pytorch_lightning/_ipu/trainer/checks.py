@@ -1,4 +1,4 @@
-"""What a run on the IPU cannot honour, said before the first update."""
+"""Refuses what a run on the IPU cannot honour, and says how it counts, before the first update."""
 
 from typing import TYPE_CHECKING, List
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def check_trainer(trainer: "Trainer", stages: List[RunningStage], world_size: int) -> None:
+    """Refuses steps that fetch their own data, and several nodes with only one process."""
     for stage in stages:
         step = getattr(trainer.lightning_module, HOOKS[stage])
         if is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
@@ -32,23 +33,19 @@ def check_trainer(trainer: "Trainer", stages: List[RunningStage], world_size: in
 
 
 def check_training(trainer: "Trainer", geometry: Geometry) -> None:
+    """Refuses the Trainer's flags that training on the device cannot follow."""
     has_batch_norm = any(isinstance(module, BatchNorm) for module in trainer.lightning_module.modules())
     has_replicas = geometry.replicas * trainer.world_size > 1
-    refusals = [
-        (
-            internals.syncs_batch_norm(trainer) and has_batch_norm and has_replicas,
+    if internals.syncs_batch_norm(trainer) and has_batch_norm and has_replicas:
+        raise MisconfigurationException(
             "`sync_batchnorm=True` cannot work on an IPU, where each replica normalizes its own micro-batch. Leave it"
-            " off, or use `GroupNorm`.",
-        ),
-        (
-            internals.detects_anomalies(trainer),
+            " off, or use `GroupNorm`."
+        )
+    if internals.detects_anomalies(trainer):
+        raise MisconfigurationException(
             "`detect_anomaly=True` cannot work on an IPU, where autograd does not run. Use"
-            " `poptorch.Options().Precision.enableFloatingPointExceptions(True)`.",
-        ),
-    ]
-    for applies, message in refusals:
-        if applies:
-            raise MisconfigurationException(message)
+            " `poptorch.Options().Precision.enableFloatingPointExceptions(True)`."
+        )
 
 
 def check_backward_hooks(module: "core.LightningModule") -> None:
@@ -61,15 +58,16 @@ def check_backward_hooks(module: "core.LightningModule") -> None:
 
 
 def announce_batching(trainer: "Trainer", geometry: Geometry, batch_size: int) -> None:
+    """Prints the samples of an update, and warns if device iterations change the meaning of a number of steps."""
     per_update = batch_size * geometry.accumulation * geometry.input_groups * trainer.world_size
     iterations = geometry.device_iterations
     rank_zero_info(
         f"IPU: {batch_size} samples per micro-batch, {per_update} per update, {per_update * iterations} per step"
     )
     is_manual = not trainer.lightning_module.automatic_optimization
-    affected = [f"`max_steps={trainer.max_steps}` means {trainer.max_steps * iterations} updates"] * (
-        trainer.max_steps > 0
-    )
+    affected = []
+    if trainer.max_steps > 0:
+        affected.append(f"`max_steps={trainer.max_steps}` means {trainer.max_steps * iterations} updates")
     if any(is_manual or config.interval == "step" for config in trainer.lr_scheduler_configs):
         affected.append(f"a per-step scheduler moves once in {iterations} updates")
     if iterations > 1 and affected:

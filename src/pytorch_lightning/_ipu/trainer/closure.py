@@ -21,13 +21,17 @@ if TYPE_CHECKING:
 
 
 class PlainClosure:
-    """Calls no ``zero_grad`` and no ``backward``, and none of the dozen empty hooks around them."""
+    """Takes the place of Lightning's closure in automatic optimization, where no hook would notice.
+
+    It runs the step and notes the backward pass. It calls no ``zero_grad`` and no ``backward``, and none of the dozen
+    empty hooks around them.
+    """
 
     def __init__(self, trainer: "Trainer", updates: Updates, queue: StepQueue, caster: BatchCaster) -> None:
         self._trainer, self._updates, self._queue, self._caster = trainer, updates, queue, caster
 
     def repeat(self, step: Step, arguments: Sequence[Any], batch_idx: int, divisor: int) -> Optional[Dict[str, Any]]:
-        """Returns the outputs for the batch-end hooks, or ``None`` if the step cannot be repeated."""
+        """Fills the step without the tape, and returns the batch-end hooks' outputs, or ``None`` if it cannot."""
         for match in self._queue.repeater.matches(arguments):
             request = match.repetition.note
             if request.divisor == divisor and self._updates.may_repeat(step, request):
@@ -41,7 +45,10 @@ class PlainClosure:
     def optimize(
         self, arguments: Dict[str, Any], batch_idx: int, divisor: int, ends_update: bool, has_listeners: bool
     ) -> Dict[str, Any]:
-        """Returns the outputs for the batch-end hooks. ``divisor`` is the number of batches in an update."""
+        """Runs one batch's step, and its update if one is due, and returns the outputs for the batch-end hooks.
+
+        ``divisor`` is the number of batches in an update. The outputs stay empty unless the hooks have listeners.
+        """
         optimizer: Any = self._trainer.optimizers[0]
         outputs: Dict[str, Any] = {}
         closure = partial(self._run, arguments, batch_idx, divisor, outputs if has_listeners else None, ends_update)
@@ -59,12 +66,13 @@ class PlainClosure:
         outputs: Optional[Dict[str, Any]],
         ends_update: bool,
     ) -> Optional[Tensor]:
+        """Runs the step and fills ``outputs``. Returns the divided loss, unless nobody would look at it."""
         trainer, updates = self._trainer, self._updates
         with torch.enable_grad():
             with internals.inside_hook(trainer.lightning_module, "training_step"):
                 result = trainer.strategy.training_step(*arguments.values())
             if batch_idx % divisor == 0:
-                updates.clear(parameters_of(trainer.optimizers[0]), True)
+                updates.clear(parameters_of(trainer.optimizers[0]), set_to_none=True)
             if result is None:
                 return None
             loss = _checked(loss_in(result))
@@ -80,6 +88,7 @@ class PlainClosure:
 
 
 def loss_in(result: Any) -> Any:
+    """Returns the loss in what ``training_step`` has returned."""
     return result.get("loss") if isinstance(result, Mapping) else result
 
 
@@ -87,7 +96,8 @@ def _checked(loss: Any) -> Tensor:
     if isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad:
         return loss
     found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-    found += " without a gradient" if isinstance(loss, Tensor) and not loss.requires_grad else ""
+    if isinstance(loss, Tensor) and not loss.requires_grad:
+        found += " without a gradient"
     raise MisconfigurationException(
         "`training_step` must return the loss as one value that has a gradient, a dict with it under 'loss', or `None`."
         f" It gave {found}."

@@ -17,15 +17,18 @@ _NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 2.0, 0.25
 
 @dataclass
 class _Timing:
-    """Of one stage's steps on the tape."""
+    """The time that one stage's steps on the tape have taken."""
 
     steps: int = 0
-    python: float = 0.0
-    device_before: float = 0.0
+    python: float = 0.0  #: seconds in Python that could not be replayed
+    device_before: float = 0.0  #: the device's seconds when the first steps were over
 
 
 class CostReport:
-    """Each of its lines follows from a count of what has happened, never from a guess at what will."""
+    """Prints one line for each cost that a change to the user's program would save.
+
+    Each line follows from a count of what has happened, never from a guess at what will.
+    """
 
     def __init__(self, stages: Stages) -> None:
         self._weights, self._device = stages.weights, stages.device
@@ -39,11 +42,11 @@ class CostReport:
             rank_zero_info(f"IPU: {line}")
 
     def ignore_copies(self) -> None:
-        """Those so far had other causes than a step or a batch's hook, such as a validation."""
+        """Disregards the copies of the weights so far, which had another cause than a batch, such as a validation."""
         self._copies = self._weights.copies
 
     def note_copies(self, where: str) -> None:
-        """``where`` names the step or the hook that has just run."""
+        """Reports it if the weights are copied for every update. ``where`` names the step or hook that has just run."""
         weights, calls = self._weights, self._device.training_calls
         if weights.copies == self._copies:
             return
@@ -64,9 +67,13 @@ class CostReport:
 
     @contextmanager
     def timing_python(self, queue: StepQueue) -> Iterator[None]:
-        """For one step on the tape. Only the steps after the first few count, and none of the device's time."""
+        """Times one step on the tape, and reports it if the device waits noticeably for such steps.
+
+        Only the steps after the first few count, and none of the device's time.
+        """
         caller, settings = queue.caller, queue.caller.cache.settings
-        started, compiles = time.perf_counter() - caller.device_seconds, len(settings.compilations)
+        compiles = len(settings.compilations)
+        started = time.perf_counter() - caller.device_seconds  # on a clock that stands while the device works
         yield
         obstacle, timing = queue.replayer.obstacle, self._timings.setdefault(settings.step_name, _Timing())
         timing.steps += 1
@@ -85,7 +92,7 @@ class CostReport:
 
     @contextmanager
     def noticing_host_only(self, queue: StepQueue) -> Iterator[None]:
-        """For one evaluation, or for all of training."""
+        """Encloses one evaluation, or all of training, and reports it if the device has never been called."""
         calls, queue.uses_weights_on_host = queue.caller.calls, False
         yield
         name = queue.caller.cache.settings.step_name

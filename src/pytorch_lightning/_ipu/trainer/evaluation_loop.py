@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 
 class EvaluationLoop:
-    """Lightning runs each batch from its start hooks to its end hooks. The step that fills a call also makes it.
+    """Wraps Lightning's loop for one stage of evaluation, for the length of a ``Run``.
 
-    Where nobody listens and the steps repeat, a round of several calls is run, logged and shown at once.
+    Lightning runs each batch from its start hooks to its end hooks. The step that fills a call also makes it. Where
+    nobody listens and the steps repeat, a round of several calls is run, logged and shown at once.
     """
 
     def __init__(self, trainer: "Trainer", stage: RunningStage, services: Services, undo: ExitStack) -> None:
@@ -32,8 +33,9 @@ class EvaluationLoop:
         self._queue.caller.cache.prepare()
         self._queue.recorder.rounds = Rounds(services.stages, stage, self._queue).off_the_tape
         self._loop = loop = internals.loop_of(trainer, stage)
-        self._batch_idx = self._dataloader_idx = self._first_size = 0
-        self._may_skip_loop = False
+        self._batch_idx = self._dataloader_idx = 0
+        self._first_size = 0  # the samples in the loader's first batch
+        self._may_skip_loop = False  # whether no hook listens to this loader's batches
         self._other_arguments: Sequence[Any] = ()  # what the step gets after its batch
         self._logged_index: Optional[int] = None  # of the loader, as Lightning's logging has it
         per_batch, at_end = (
@@ -71,6 +73,7 @@ class EvaluationLoop:
         return not (is_last or self._services.logging.has_step_values)
 
     def _repeat_without_loop(self, batch: Any) -> bool:
+        """Repeats the step and counts the batch without Lightning's loop, and tells whether that was possible."""
         trainer = self._trainer
         batch = trainer.strategy.batch_to_device(batch, dataloader_idx=self._dataloader_idx)
         step = self._queue.new_step(batch)
@@ -82,6 +85,7 @@ class EvaluationLoop:
         return found is not None
 
     def _repeat(self, step: Step, arguments: Sequence[Any]) -> Optional[Tuple[Any]]:
+        """Fills the step without the tape, and returns its result in a tuple of one, or ``None`` if it cannot."""
         for match in self._queue.repeater.matches(arguments):
             found = self._queue.repeater.fill(step, match, self._services.caster.halves())
             if found is not None:
@@ -90,6 +94,7 @@ class EvaluationLoop:
         return None
 
     def enter_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+        """Notes which batch is next. At a loader's first, it ends the call before and looks at the hooks again."""
         self._batch_idx, self._dataloader_idx = batch_idx, dataloader_idx
         if not batch_idx:
             self._finish_call()
@@ -101,22 +106,28 @@ class EvaluationLoop:
         return internals.count_later_batches(self._trainer, self._stage, self._batch_idx, self._dataloader_idx)
 
     def _end_loader(self) -> Any:
+        """Runs the steps that still wait, before Lightning ends a loader."""
         if self._queue.backlog.steps:
             self._finish_call()
             internals.publish_logs(self._trainer)
         return self._stock_end()
 
     def step(self, arguments: Sequence[Any]) -> Any:
-        """Returns the step's result. Unless the batch is the last of its call, that holds stand-ins."""
+        """Queues a step, makes the call if that is due, and returns the step's result.
+
+        Unless the batch is the last of its call, the result holds stand-ins.
+        """
         result = self.record(arguments)
         if self._packing.is_due():
             self._finish_call()
         return result
 
     def record(self, arguments: Sequence[Any]) -> Any:
+        """Adds a step to the queue, by repeating an earlier one or on the tape, and returns its result."""
         self._queue.follow_weights()
         step = self._new_step(arguments[0])
-        self._other_arguments, found = arguments[1:], self._repeat(step, arguments)
+        found = self._repeat(step, arguments)
+        self._other_arguments = arguments[1:]
         if found is not None:
             return found[0]
         with self._services.recording(self._queue, step):
@@ -142,4 +153,5 @@ class EvaluationLoop:
         self._services.deliver(self._queue)
 
     def compile(self) -> None:
+        """Compiles what the recorded steps need, and drops them."""
         self._queue.compile()

@@ -1,12 +1,12 @@
-"""Every private name of Lightning's that the IPU support uses."""
+"""Every private name of Lightning's that the IPU support uses, behind functions that say what each is for."""
 
+import math
 import threading
 from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
-from types import SimpleNamespace
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -26,13 +26,12 @@ import torch
 from torchmetrics import SumMetric
 
 from ...strategies.launchers.launcher import _Launcher
-from ...strategies.strategy import Strategy
 from ...trainer.states import RunningStage
 from ...utilities.combined_loader import CombinedLoader
 from ...utilities.exceptions import MisconfigurationException
 from ...utilities.model_helpers import is_overridden
-from ..base import private as torchs
-from ..base.patching import replaced, shadowed, wrapped
+from ..base import private as torch_private
+from ..base.patching import replaced, shadowed
 from ..base.trust import trusted
 
 if TYPE_CHECKING:
@@ -40,6 +39,7 @@ if TYPE_CHECKING:
 
 Launcher = _Launcher
 ROOT = __name__.rsplit(".", 3)[0]
+#: The tables that begin with ``_NEEDED`` list what :func:`require_names` looks for at the start of a run.
 _NEEDED = {
     "core.module": ["LightningModule._on_before_batch_transfer", "LightningModule._apply_batch_transfer_handler"],
     "overrides.distributed": ["_IndexBatchSamplerWrapper"],
@@ -80,18 +80,18 @@ _NEEDED_ON_TRAINER = [
     "validate_loop._seen_batches_per_dataloader",
     "validate_loop._store_dataloader_outputs",
 ]
-_NEEDED_ON_LOADER, _NEEDED_ON_METRIC = ["_mode"], ["_defaults", "_forward_cache", "_update_count"]
+_NEEDED_ON_LOADER = ["_mode"]
+_NEEDED_ON_METRIC = ["_defaults", "_forward_cache", "_update_count"]
 #: What a loop calls for each batch, and when a loader has ended.
-PREDICTION_METHODS, EVALUATION_METHODS = (
-    ("_predict_step", "on_run_end"),
-    ("_evaluation_step", "_store_dataloader_outputs"),
-)
+PREDICTION_METHODS = "_predict_step", "on_run_end"
+EVALUATION_METHODS = "_evaluation_step", "_store_dataloader_outputs"
 
 # While Lightning asks for a loader, it patches `DataLoader` for the whole process. Two threads undo each other's patch.
 _LOADER_REQUEST = threading.RLock()
 
 
 def private(module: str, name: str) -> Any:
+    """Returns a member of one of Lightning's modules, whose path is given without the root package."""
     return attrgetter(name)(import_module(f"{ROOT}.{module}"))
 
 
@@ -108,9 +108,10 @@ def _lacking(example: Any, names: List[str]) -> List[str]:
 
 
 def require_names(trainer: Any = None) -> None:
-    if torchs.MISSING:
+    """Refuses a torch or a Lightning that lacks a private name. With a Trainer, it also checks instances."""
+    if torch_private.MISSING:
         raise MisconfigurationException(
-            f"IPU support does not work with torch {torch.__version__}, which lacks {', '.join(torchs.MISSING)}."
+            f"IPU support does not work with torch {torch.__version__}, which lacks {', '.join(torch_private.MISSING)}."
             " Install a torch from 2.0 to 2.13, or a newer pytorch-lightning-ipu."
         )
     missing = [
@@ -155,17 +156,18 @@ def detects_anomalies(trainer: "Trainer") -> bool:
 
 
 def overrides_any(trainer: "Trainer", hooks: Sequence[str]) -> bool:
+    """Tells whether the module or the data module overrides one of these hooks."""
     holders = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]  # type: ignore
     return any(is_overridden(hook, holder) for hook in hooks for holder in holders)
 
 
 def skips_backward(trainer: "Trainer") -> bool:
-    """As in the epoch in which ``StochasticWeightAveraging`` gathers the statistics of batch norm."""
+    """Tells whether no update follows the steps, as when ``StochasticWeightAveraging`` updates batch norm."""
     return trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward
 
 
 def with_cached_signature(trainer: "Trainer") -> ContextManager:
-    """For one epoch. Lightning inspects the signature of ``training_step`` for each batch."""
+    """Returns a context, for one epoch, in which Lightning does not inspect ``training_step`` for each batch."""
     loop = trainer.fit_loop.epoch_loop
     takes_index = "batch_idx" in type(loop)._build_kwargs(loop, {}, None, 0)  # type: ignore[arg-type]
 
@@ -185,6 +187,7 @@ def is_last_training_batch(trainer: "Trainer") -> bool:
 
 
 def _update_progress(trainer: "Trainer") -> Any:
+    """Returns the counter from which Lightning derives ``global_step``."""
     loop = trainer.fit_loop.epoch_loop
     if trainer.lightning_module.automatic_optimization:
         return loop.automatic_optimization.optim_progress.optimizer.step
@@ -204,7 +207,7 @@ def count_optimizer_step(trainer: "Trainer") -> None:
 
 
 def with_draft_of_update_count(trainer: "Trainer") -> ContextManager:
-    """Within it, Lightning counts optimizer steps on a copy, which is then dropped."""
+    """Returns a context in which Lightning counts optimizer steps on a copy, which is then dropped."""
     loop, progress = trainer.fit_loop.epoch_loop, _update_progress(trainer)
     draft = type(progress)(total=copy(progress.total), current=copy(progress.current))
     if trainer.lightning_module.automatic_optimization:
@@ -224,6 +227,7 @@ def count_whole_batch(trainer: "Trainer", progress: Any, batch: Any, dataloader_
 
 
 def note_evaluated_batch(trainer: "Trainer", loop: Any, dataloader_idx: int, result: Any) -> None:
+    """Keeps a prediction, or counts an evaluated batch for the loggers, as Lightning's loop would."""
     if trainer.predicting and loop.return_predictions:
         loop._predictions[dataloader_idx].append(result)
     elif not (trainer.predicting or trainer.sanity_checking):
@@ -231,12 +235,13 @@ def note_evaluated_batch(trainer: "Trainer", loop: Any, dataloader_idx: int, res
 
 
 def count_uneventful_batches(trainer: "Trainer", fetcher: Any) -> int:
-    """How many of the next training batches are known to be followed by another, and by no validation."""
+    """Returns how many of the next training batches are known to be followed by another, and by no validation."""
     loop, progress = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.batch_progress
     meets_others = trainer.world_size > 1 and hasattr(loop, "_broadcast_sigterm_tensor")
     if fetcher.length is None or loop.restarting or meets_others or skips_backward(trainer):
         return 0
-    count, period = int(trainer.num_training_batches) - progress.current.ready - 1, trainer.val_check_batch
+    count = int(trainer.num_training_batches) - progress.current.ready - 1
+    period = trainer.val_check_batch
     if trainer.enable_validation and isinstance(period, int):
         seen = progress.total.ready if trainer.check_val_every_n_epoch is None else progress.current.ready
         count = min(count, -(seen + 1) % period)
@@ -253,6 +258,7 @@ def logged_batch(trainer: "Trainer") -> Tuple[Any, Optional[int], Optional[bool]
 def with_logged_batch(
     trainer: "Trainer", batch: Any, dataloader_idx: Optional[int], is_first: Optional[bool]
 ) -> Iterator[None]:
+    """Makes Lightning log for an earlier batch within the block. The arguments come from :func:`logged_batch`."""
     results = shadowed(trainer._results, batch=batch, batch_size=None, dataloader_idx=dataloader_idx)
     with results, shadowed(trainer._logger_connector, _first_loop_iter=is_first):
         yield
@@ -268,25 +274,29 @@ def as_in_training(trainer: "Trainer") -> ContextManager:
 
 
 def with_step_publisher(trainer: "Trainer", publish: Callable[[Callable, int], None]) -> ContextManager:
-    """``publish`` gets the call that sends an evaluation batch's logs to the loggers, and the step for it."""
+    """Returns a context in which ``publish`` decides when an evaluation batch's logs go to the loggers.
+
+    It gets the function that sends them, and the step for it.
+    """
     connector = trainer._logger_connector
     return shadowed(connector, update_eval_step_metrics=partial(publish, connector.update_eval_step_metrics))
 
 
 def publishing_only_updates(trainer: "Trainer") -> ContextManager:
-    """The loggers get a training batch's logs only if it ends a call, in manual optimization too."""
+    """Returns a context in which only a batch that ends a call sends its logs, in manual optimization too."""
     connector = trainer._logger_connector
     stock = connector.update_train_step_metrics
     return shadowed(connector, update_train_step_metrics=lambda: None if is_accumulating(trainer) else stock())
 
 
 def rate_finders(trainer: "Trainer") -> List[Any]:
-    """The callbacks with which ``Tuner.lr_find`` takes its readings."""
+    """Returns the callbacks with which ``Tuner.lr_find`` takes its readings."""
     kind = private("tuner.lr_finder", "_LRCallback")
     return [each for each in trainer.callbacks if isinstance(each, kind)]  # type: ignore[attr-defined]
 
 
 def inside_hook(module: "LightningModule", hook: Optional[str]) -> ContextManager:
+    """Returns a context in which ``self.log`` takes this hook to be running."""
     return shadowed(module, _current_fx_name=hook)
 
 
@@ -295,11 +305,13 @@ def running_hook(module: "LightningModule") -> Optional[str]:
 
 
 def publish_logs(trainer: "Trainer") -> None:
+    """Updates the Trainer's metrics from what has been logged, as at the end of a batch."""
     if is_between_batches(trainer):
         trainer._logger_connector.on_batch_end()
 
 
 def loop_of(trainer: "Trainer", stage: RunningStage) -> Any:
+    """Returns Lightning's loop for a stage. Validation within a fit has another than ``Trainer.validate``."""
     if stage is RunningStage.VALIDATING and trainer.state.fn == "fit":
         return trainer.fit_loop.epoch_loop.val_loop
     names = {"train": "fit_loop", "validate": "validate_loop", "test": "test_loop", "predict": "predict_loop"}
@@ -320,11 +332,8 @@ def count_later_batches(trainer: "Trainer", stage: RunningStage, batch_idx: int,
     if loop._data_fetcher is not None and loop._data_fetcher.done:
         return 0
     counts = getattr(loop, "_max_batches", None) or loop.max_batches
-    return (
-        counts[dataloader_idx] - batch_idx - 1
-        if mode_of(loop._combined_loader) == "sequential"
-        else max(counts) - batch_idx - 1
-    )
+    length = counts[dataloader_idx] if mode_of(loop._combined_loader) == "sequential" else max(counts)
+    return length - batch_idx - 1
 
 
 def mode_of(combined: CombinedLoader) -> Any:
@@ -333,6 +342,8 @@ def mode_of(combined: CombinedLoader) -> Any:
 
 @contextmanager
 def loaders_set_up_alone(trainer: "Trainer", stages: List[RunningStage]) -> Iterator[None]:
+    """Makes the loops of these stages take a lock while they ask for their loaders."""
+
     def alone(setup_data: Callable[[], None]) -> None:
         with _LOADER_REQUEST:
             setup_data()
@@ -348,7 +359,7 @@ def seed_workers(loader: Any, rank: int) -> None:
 
 
 def known_indices(batch_sampler: Any) -> Any:
-    """The kind of batch sampler from which a ``BasePredictionWriter`` takes the indices of each batch."""
+    """Wraps a batch sampler so that a ``BasePredictionWriter`` finds the indices of all its batches."""
     recorder = private("overrides.distributed", "_IndexBatchSamplerWrapper")(batch_sampler)
     recorder.seen_batch_indices = list(batch_sampler)
     return recorder
@@ -364,12 +375,12 @@ def run_transfer_hooks(module: "LightningModule", batch: Any, dataloader_idx: in
 
 @trusted
 def is_state(name: str, attributes: Dict[str, Any]) -> bool:
-    """Of the torchmetrics object that has these attributes."""
+    """Tells whether ``name`` belongs to the state of the torchmetrics object that has these attributes."""
     return name == "_update_count" or name in attributes.get("_defaults", ())
 
 
 def count_updates_of(metric: Any, count: int) -> None:
-    """One update of a torchmetrics object has taken the place of so many more."""
+    """Adds to a torchmetrics object's count of updates, when one update has taken the place of ``count`` more."""
     metric._update_count += count
 
 
@@ -378,14 +389,14 @@ def step_value(metric: Any) -> Any:
 
 
 def set_step_value(metric: Any, value: Any) -> None:
-    """What Lightning logs for a torchmetrics object with ``on_step=True``."""
+    """Sets the value that Lightning logs for a torchmetrics object with ``on_step=True``."""
     vars(metric)["_forward_cache"] = value
 
 
 def with_counts_in_batches(
     checkpoint: Mapping[str, Any], accumulation: int, per_step: int, trainer: "Trainer"
 ) -> Dict[str, Any]:
-    """A copy of a checkpoint that counts ``accumulation`` batches for each step."""
+    """Returns a copy of a checkpoint with ``per_step`` batches for each ``accumulation`` that it has counted."""
     loops = deepcopy(checkpoint.get("loops") or {})
     progress = loops.get("fit_loop", {}).get("epoch_loop.batch_progress")
     if progress is None:
@@ -394,7 +405,7 @@ def with_counts_in_batches(
     trail = 1 if hasattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end") else per_step
     for span in ("total", "current"):
         ready = progress[span]["ready"]
-        batches = -(-ready // accumulation) * per_step
+        batches = math.ceil(ready / accumulation) * per_step
         progress[span] = {name: max(batches - (ready - count) * trail, 0) for name, count in progress[span].items()}
     return {**checkpoint, "loops": loops}
 
@@ -402,70 +413,3 @@ def with_counts_in_batches(
 def leave_run() -> NoReturn:
     """Ends ``fit``, ``validate``, ``test`` or ``predict`` early, with Lightning's usual teardown."""
     raise private("utilities.exceptions", "_TunerExitException")()
-
-
-# The extension points, for a Lightning that lacks them
-
-
-@contextmanager
-def extension_points(trainer: "Trainer", stages: List[RunningStage]) -> Iterator[None]:
-    """Has Lightning ask the strategy about accumulation, the optimization of a batch, and the loaders."""
-    strategy: Any = trainer.strategy
-    with ExitStack() as stack:
-        if not hasattr(Strategy, "batches_per_update"):
-            _follow_accumulation(trainer, strategy, stack)
-        if not hasattr(Strategy, "optimize_batch"):
-            loop = trainer.fit_loop.epoch_loop
-            for part in (loop.automatic_optimization, loop.manual_optimization):
-                stack.enter_context(shadowed(part, run=partial(_optimize_batch, strategy, part.run)))
-        if not hasattr(Strategy, "select_dataloaders"):
-            _follow_loaders(trainer, strategy, stages, stack)
-        yield
-
-
-def _optimize_batch(strategy: Any, stock: Callable, *args: Any) -> Any:
-    return strategy.optimize_batch(partial(stock, *args), args[-1])
-
-
-def _follow_accumulation(trainer: "Trainer", strategy: Any, stack: ExitStack) -> None:
-    loop: Any = trainer.fit_loop.epoch_loop
-    automatic = loop.automatic_optimization
-    make_zero_grad, wrap_result = automatic._make_zero_grad_fn, automatic.output_result_cls.from_training_step_output
-
-    def _make_zero_grad_fn(*args: Any) -> Any:
-        with replaced(trainer, "accumulate_grad_batches", strategy.batches_per_update):
-            return make_zero_grad(*args)
-
-    def counting_calls(stock: Any) -> property:
-        def estimated_stepping_batches(any_trainer: "Trainer") -> Any:
-            estimate = stock.fget(any_trainer)  # it may load the data
-            if not hasattr(any_trainer.strategy, "batches_per_step"):
-                return estimate
-            with replaced(any_trainer, "accumulate_grad_batches", any_trainer.strategy.batches_per_step):
-                return stock.fget(any_trainer)
-
-        return property(estimated_stepping_batches, doc=stock.__doc__)
-
-    results = SimpleNamespace(
-        from_training_step_output=lambda result, _: wrap_result(result, strategy.batches_per_update)
-    )
-    is_done = lambda: strategy.ends_accumulation(loop.batch_progress.current.ready)
-    stack.enter_context(shadowed(automatic, _make_zero_grad_fn=_make_zero_grad_fn, output_result_cls=results))
-    stack.enter_context(shadowed(loop, _accumulated_batches_reached=is_done))
-    stack.enter_context(wrapped(private("trainer", "Trainer"), "estimated_stepping_batches", counting_calls))
-
-
-def _follow_loaders(trainer: "Trainer", strategy: Any, stages: List[RunningStage], stack: ExitStack) -> None:
-    connector = trainer._data_connector
-    prepare = connector._prepare_dataloader
-
-    def _prepare_dataloader(loader: Any, **settings: Any) -> Any:
-        return strategy.prepare_dataloader(loader, partial(prepare, **settings))
-
-    def requested(request: Callable[[], Any], stage: RunningStage) -> Any:
-        return strategy.select_dataloaders(request(), stage)
-
-    stack.enter_context(shadowed(connector, _prepare_dataloader=_prepare_dataloader))
-    for stage in stages:
-        source = loop_of(trainer, stage)._data_source
-        stack.enter_context(shadowed(source, dataloader=partial(requested, source.dataloader, stage)))

@@ -26,15 +26,16 @@ if TYPE_CHECKING:
 
 
 def obstacle_here(reason: str) -> NotNative:
-    """Names the user's line that is running."""
+    """Returns a ``NotNative`` whose reason ends with the user's line that is running."""
     line = users_line()
     return NotNative(reason if line is None else f"{reason} ({line})")
 
 
 class PopARTUpdate:
-    """Raises ``NotNative`` as soon as a step needs more than PopART can do exactly.
+    """The ``Update`` with which every fit begins. It checks that a step's calls amount to one update of PopART's.
 
-    It keeps what another ``Update`` needs in order to take over at that point.
+    It raises ``NotNative`` as soon as a step needs more than PopART can do exactly, and keeps what another ``Update``
+    needs in order to take over at that point.
     """
 
     runs_optimizer = needs_even_rows = False
@@ -47,8 +48,8 @@ class PopARTUpdate:
         self.lent: List[Tensor] = []  #: the weights that had a gradient before the fit
         self.zeroed: Set[str] = set()  #: those whose gradient would be zero on the CPU, and not ``None``
         self.earlier: Dict[Step, List[Pass]] = {}  #: the backward passes of this update's earlier steps
-        self._ever_updated: Set[str] = set()
-        self._rates: List[float] = []
+        self._ever_updated: Set[str] = set()  # the weights that any update so far has moved
+        self._rates: List[float] = []  # the learning rates of the last step, in manual optimization
         self._has_updated = False
         self._reset(None)
 
@@ -60,7 +61,7 @@ class PopARTUpdate:
         self.undivided: Dict[Value, Tensor] = {}  #: the step's own loss, for each that Lightning has divided
         self._clip_norm: Optional[float] = None
         self._has_stepped = self._has_cleared = False
-        self._dropped_now: FrozenSet[str] = frozenset()  # by the running step's update
+        self._dropped_now: FrozenSet[str] = frozenset()  # the gradients that the running step's update drops
 
     def use_options(self, options: Any) -> None:
         self._cache.use_options(options)
@@ -69,7 +70,7 @@ class PopARTUpdate:
     # One step
 
     def before_step(self) -> None:
-        """The device keeps no gradient between steps, so there is none to take back."""
+        """Does nothing, since the device keeps no gradient between steps that a hook could have borrowed."""
 
     def begin(self, step: Step) -> None:
         self._reset(step)
@@ -91,7 +92,7 @@ class PopARTUpdate:
         return sum(losses[1:], losses[0]) if losses else None
 
     def may_repeat(self, step: Step, request: Pass) -> bool:
-        """The update must be like the last, so that nothing can make it a whole step."""
+        """Tells whether the step's update, if any, is like the last, so that nothing can make it a whole step."""
         if not step.ends_update:
             return True
         trainer, settings = self._trainer, self._settings
@@ -117,7 +118,7 @@ class PopARTUpdate:
         self.finish()
 
     def end_call(self) -> None:
-        """If it has ended in the middle of an update, the gradients of that update's steps are gone."""
+        """Ends a call. If that is in the middle of an update, the gradients of that update's steps are gone."""
         if self._is_automatic:
             self._dropped.consumed |= self._reached(self._earlier_passes())
         self.earlier = {}
@@ -157,7 +158,10 @@ class PopARTUpdate:
         self._losses += [self._loss(root, gradient) for root, gradient in request.seeds.items()]
 
     def _loss(self, root: Value, gradient: Optional[Value]) -> Tensor:
-        """Lightning divides the loss by the number of micro-batches. PopART takes their mean itself."""
+        """Returns the loss that PopART is to derive for one root of a backward pass.
+
+        Lightning divides the loss by the number of micro-batches. That is undone, since PopART takes their mean itself.
+        """
         if gradient is None and root in self.undivided:
             return self.undivided[root]
         tracker, per_update = self._recorder.tracker, self._packing.geometry.per_update
@@ -170,6 +174,7 @@ class PopARTUpdate:
         return [each for passes in self.earlier.values() for each in passes]
 
     def _reached(self, passes: List[Pass]) -> FrozenSet[str]:
+        """Returns the names of the weights that get a gradient from these passes."""
         roots = tuple(dict.fromkeys(root for each in passes for root in each.seeds))
         return self._recorder.tracker.graph.once((reached_by_gradient, *roots), reached_by_gradient, list(roots))
 
@@ -182,7 +187,7 @@ class PopARTUpdate:
         self._clip_norm = min(float(norm), self._clip_norm or float("inf"))
 
     def step(self, optimizer: Any, stock: Callable, closure: Optional[Callable]) -> Any:
-        """The closure has run already, and only gives its result."""
+        """Notes the optimizer's step and its settings. The closure has run already, and only gives its result."""
         settings, dropped = self._settings, self._dropped
         self._check_pattern(optimizer)
         if settings.differs_from_held():  # a call has one set of them, so the earlier updates take one of their own
@@ -207,6 +212,7 @@ class PopARTUpdate:
         return None if closure is None else closure()
 
     def _check_pattern(self, optimizer: Any) -> None:
+        """Checks that this is the only step of the only optimizer in this update, with the usual clipping."""
         if self._has_stepped or (self._is_automatic and not (self._step and self._step.ends_update)):
             raise NotNative("`optimizer.step()` is called more often than once for an update")
         if len(self._trainer.optimizers) > 1 or self.lent:
@@ -222,6 +228,7 @@ class PopARTUpdate:
                 )
 
     def _check_updated(self, optimizer: Any, updated: FrozenSet[str]) -> None:
+        """Checks that torch would move just the ``updated`` weights, and in the way that PopART does."""
         if self.zeroed and self.zeroed.intersection(self._weights.names_of(parameters_of(optimizer))) - updated:
             raise NotNative("`zero_grad(set_to_none=False)` leaves a gradient to a weight that the step does not use")
         is_late = self._has_updated and not updated <= self._ever_updated
@@ -229,14 +236,14 @@ class PopARTUpdate:
             raise NotNative("torch's SGD leaves `dampening` out of each weight's first update", "Use `dampening=0`")
 
     def before_state_use(self) -> None:
-        """PopART's state does not show an update until its call has run."""
+        """Gives up if the state could lack an update, since PopART's does not show one until its call has run."""
         if self._has_stepped or self._packing.geometry.device_iterations > 1:
             raise obstacle_here("the step uses the optimizer's state")
 
     # The gradients
 
     def clear(self, names: List[str], set_to_none: bool, dropped: Collection[str]) -> None:
-        passes = [*self._passes, *(self._earlier_passes() if self._is_automatic else ())]
+        passes = self._passes + self._earlier_passes() if self._is_automatic else self._passes
         if passes and not self._has_stepped and not self._reached(passes).isdisjoint(names):
             raise obstacle_here("gradients are cleared before their update")
         had = set(dropped)
@@ -265,13 +272,13 @@ class PopARTUpdate:
         raise obstacle_here("a hook uses a gradient")
 
     def close(self) -> None:
-        """PopART has kept no gradient."""
+        """Does nothing, since PopART has kept no gradient."""
 
 
 def _step_with(
     settings: List[Dict[str, Any]], optimizer: Any, stock: Callable, closure: Optional[Callable], update: Update
 ) -> None:
-    """A scheduler may have moved on since the step called the optimizer."""
+    """Has ``update`` make up for the optimizer's step, with the settings of then. A scheduler may have moved on."""
     with ExitStack() as stack:
         for group, held in zip(optimizer.param_groups, settings):
             stack.callback(group.update, dict(group))

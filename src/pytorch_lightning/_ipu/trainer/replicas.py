@@ -12,6 +12,7 @@ from ..base.placement import Blocks
 def count(
     devices: Any, parallel_devices: Optional[List[Any]], blocks: Blocks, ipus_per_replica: Union[int, str]
 ) -> int:
+    """Returns the number of replicas. If ``devices`` asks for all IPUs, that is as many as fit on them."""
     if not wants_all_ipus(devices):
         return len(parallel_devices or [0])
     undeclared = ipus_per_replica - 1 if isinstance(ipus_per_replica, int) else 0
@@ -21,13 +22,13 @@ def count(
 
 
 def announce(devices: Any, parallel_devices: Optional[List[Any]], given: GivenOptions) -> None:
-    """Lightning's own lines about GPUs and TPUs follow."""
+    """Prints whether IPUs are available and how many replicas are used, ahead of Lightning's lines on GPUs and TPUs."""
     ipus, options = largest_ipu_group(), given.training or given.inference
     replicas = len(parallel_devices or [0]) if options is None else options.replication_factor
     if options is None and wants_all_ipus(devices):
         use = f"as many replicas as fit on {replicas} IPUs"
     else:
-        use = f"{replicas} replica{'s' * (replicas > 1)}"
+        use = f"{replicas} replicas" if replicas > 1 else f"{replicas} replica"
     rank_zero_info(f"IPU available: {ipus > 0}, using: {use}")
     if options is None and devices == "auto" and ipus > 1:
         rank_zero_info(f"IPU: to use more of the {ipus} IPUs, set `devices` to a number of replicas, or to -1 for all")

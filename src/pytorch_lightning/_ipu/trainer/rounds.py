@@ -11,7 +11,10 @@ from .stages import Stages
 
 
 class Rounds:
-    """Each round is a step of a queue of its own. So it matches the round before, and has that one's program."""
+    """Runs the rounds of a decoding loop on the device, in the middle of a step of the ``outer`` queue.
+
+    Each round is a step of a queue of its own. So it matches the round before, and has that one's program.
+    """
 
     def __init__(self, stages: Stages, stage: RunningStage, outer: StepQueue) -> None:
         self._stages, self._stage, self._outer = stages, stage, outer
@@ -25,7 +28,9 @@ class Rounds:
             yield self._call
 
     def _call(self, function: Callable, batch: Any) -> Any:
-        queue = self._queue = self._queue or self._stages.evaluation_queue(self._stage)[0]
+        if self._queue is None:
+            self._queue, _ = self._stages.evaluation_queue(self._stage)
+        queue = self._queue
         step = queue.new_step(batch)
         try:
             with queue.recording(step, {}):

@@ -29,19 +29,16 @@ class Services:
     def __init__(self, trainer: "Trainer", stages: Stages, undo: ExitStack) -> None:
         self._trainer, self.stages = trainer, stages
         self.caster = BatchCaster(trainer.precision_plugin)  # type: ignore[arg-type]
-        self.logging, self.metrics, self.costs = (
-            DeferredLogging(trainer, stages),
-            DeferredMetrics(trainer, stages),
-            CostReport(stages),
-        )
+        self.logging = DeferredLogging(trainer, stages)
+        self.metrics = DeferredMetrics(trainer, stages)
+        self.costs = CostReport(stages)
         self.has_transfer_hooks = internals.overrides_any(trainer, _TRANSFER_HOOKS)
         self._hooks = HookWatch(trainer, stages, self.caster, self.costs)
         for context in (self.metrics.watched(), self.logging.deferring(), self._hooks.watching()):
             undo.enter_context(context)
 
     def begin_loader(self, stage: RunningStage, queue: StepQueue, dataloader_idx: int, batches: float) -> None:
-        """Looks again at what a hook may have changed since the last pass. This one takes so many ``batches``."""
-        trainer, lookahead = self._trainer, self.stages.lookahead[stage]
+        """Begins a pass of ``batches`` batches over a loader, and looks again at what a hook may have changed."""
         self.metrics.follow_module()
         self._hooks.forget_hooks()
         queue.reader.forget_guesses()
@@ -49,13 +46,20 @@ class Services:
         queue.recorder.tails.begin_pass()
         if queue.replayer.word is not None:
             queue.replayer.word.begin_pass()
-        queue.caller.cache.settings.period = trainer.current_epoch, dataloader_idx
-        combined, lookahead.fetcher = internals.combined_loader_of(trainer, stage), internals.fetcher_of(trainer, stage)
+        queue.caller.cache.settings.period = self._trainer.current_epoch, dataloader_idx
+        self._connect_loader(stage, queue, dataloader_idx, batches)
+
+    def _connect_loader(self, stage: RunningStage, queue: StepQueue, dataloader_idx: int, batches: float) -> None:
+        """Lets forecasts look ahead in the loader, and its workers group batches, if each batch comes from it alone."""
+        trainer, lookahead = self._trainer, self.stages.lookahead[stage]
+        combined = internals.combined_loader_of(trainer, stage)
+        lookahead.fetcher = internals.fetcher_of(trainer, stage)
         is_alone = combined is not None and (
             internals.mode_of(combined) == "sequential" or combined.flattened[0] is combined.iterables
         )
         can_foresee = is_alone and not self.has_transfer_hooks and self.stages.processes.count == 1
-        lookahead.combined, lookahead.loader_index = combined if can_foresee else None, dataloader_idx
+        lookahead.combined = combined if can_foresee else None
+        lookahead.loader_index = dataloader_idx
         lookahead.may_end_early = stage is RunningStage.TRAINING and is_overridden(
             "on_train_batch_start", trainer.lightning_module
         )
@@ -69,6 +73,7 @@ class Services:
 
     @contextmanager
     def recording(self, queue: StepQueue, step: Step) -> Iterator[None]:
+        """Records a step as ``StepQueue.recording`` does, and notes what it costs and which inputs it takes."""
         self.stages.recall_loans()
         with self.costs.timing_python(queue), queue.recording(step, self.caster.halves()):
             yield

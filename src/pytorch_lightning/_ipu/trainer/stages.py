@@ -20,10 +20,10 @@ from ..schedule.queue import StepQueue
 from ..tape.recorder import Recorder, active
 from ..update.loss_scale import LossScale
 from ..update.native import NativeUpdate
+from .strategy_protocol import ConfiguredStrategy
 
 if TYPE_CHECKING:
     from ... import Trainer
-    from ...strategies.ipu import IPUStrategy
 
 HOOKS = {
     RunningStage.TRAINING: "training_step",
@@ -34,18 +34,21 @@ HOOKS = {
 
 
 def running_stage(trainer: "Trainer") -> Optional[RunningStage]:
-    """The sanity check counts as validation."""
+    """Returns the Trainer's stage. The sanity check counts as validation."""
     return RunningStage.VALIDATING if trainer.sanity_checking else trainer.state.stage
 
 
 class Stages:
-    """Builds the queues, each with its own tape and programs. One of them at a time holds the IPUs."""
+    """Builds the queues of a run, each with its own tape and programs, and holds the weights and the device.
+
+    One queue at a time has the IPUs.
+    """
 
     def __init__(
         self, trainer: "Trainer", processes: Processes, lockstep: Optional[Lockstep], retention: Retention
     ) -> None:
         self._trainer, self.processes, self.lockstep, self._retention = trainer, processes, lockstep, retention
-        self._strategy: IPUStrategy = trainer.strategy  # type: ignore[assignment]
+        self._strategy: ConfiguredStrategy = trainer.strategy  # type: ignore[assignment]
         self._precision = self._strategy.precision_plugin.precision
         broadcast = processes.broadcast if lockstep is None else lockstep.broadcast
         self._broadcast = broadcast if processes.count > 1 else None
@@ -61,12 +64,16 @@ class Stages:
         return supplier if isinstance(supplier, StepQueue) else self.queues.get(running_stage(self._trainer))  # type: ignore[arg-type]
 
     def evaluation_queue(self, stage: RunningStage) -> Tuple[StepQueue, EvaluationPacking]:
-        """For the training stage, it takes steps that no update follows."""
+        """Returns a new queue with inference programs.
+
+        For the training stage, it takes steps that no update follows.
+        """
         caller = self._caller(self._settings(stage, trains=False), None)
         packing = EvaluationPacking(caller)
         return self._queue(stage, caller, packing), packing
 
     def training_queue(self) -> Tuple[StepQueue, NativePacking]:
+        """Returns a new queue for training, which begins with PopART's update."""
         trainer, precision, options = self._trainer, self._strategy.precision_plugin, self._strategy.training_opts
         update = NativeUpdate(
             trainer,
@@ -86,6 +93,7 @@ class Stages:
         )
 
     def _queue(self, stage: RunningStage, caller: Caller, packing: GuessingPacking) -> StepQueue:
+        """Builds a queue, with the graph and the programs that an earlier run has left for this stage."""
         reader = Forecaster(caller, packing, self.lookahead[stage])
         graph, caller.cache.programs = self._retention.take(stage, caller.cache.settings)
         self.device.adopt(caller.cache.programs)
@@ -94,6 +102,7 @@ class Stages:
         return StepQueue(caller, Recorder(self.weights, self._precision, graph), packing, reader, word)
 
     def recall_loans(self) -> None:
+        """Has all queues copy the inputs that their waiting steps have only borrowed from the batches."""
         for queue in self.queues.values():
             queue.staging.recall_loans()
 

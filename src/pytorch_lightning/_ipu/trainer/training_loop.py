@@ -53,7 +53,11 @@ class _Fetched:
 
 
 class TrainingLoop:
-    """Takes the optimization of each batch from Lightning, and ends a call early if an epoch or the run does."""
+    """Wraps Lightning's training loop for one fit, so that several batches share a call of the device.
+
+    It takes the optimization of each batch from Lightning, and ends a call early if an epoch or the run does. Each
+    ``stock`` in this class is the method of Lightning's that has been wrapped.
+    """
 
     def __init__(self, trainer: "Trainer", services: Services, undo: ExitStack) -> None:
         self._trainer, self._services = trainer, services
@@ -65,9 +69,10 @@ class TrainingLoop:
         self._closure = PlainClosure(trainer, self.updates, self._queue, services.caster)
         self._counter = CallCounter(trainer, self._queue, undo)
         self._is_automatic = trainer.lightning_module.automatic_optimization
-        self._accumulation, self._row_size = trainer.accumulate_grad_batches, 0
-        self._turn: Optional[_BatchInCall] = None
-        self._forward_only: Optional[StepQueue] = None
+        self._accumulation = trainer.accumulate_grad_batches  # the flag that the options follow at present
+        self._row_size = 0  # the samples in the first batch of this update
+        self._in_call: Optional[_BatchInCall] = None  # set while a batch is being optimized
+        self._forward_only: Optional[StepQueue] = None  # the queue for steps that no update follows
         self._until_batch_ends = ExitStack()
         self._is_new_pass = True
         self._follow_hooks()
@@ -79,6 +84,7 @@ class TrainingLoop:
         undo.enter_context(internals.publishing_only_updates(trainer))
 
     def _follow_hooks(self) -> None:
+        """Decides from the user's hooks which parts of Lightning's loop can be left out."""
         trainer = self._trainer
         self._is_plain = self._is_automatic and not hook_scan.watches_update(trainer)
         self._has_listeners = hook_scan.watches_batches(trainer, hook_scan.BATCH_HOOKS)
@@ -90,22 +96,25 @@ class TrainingLoop:
 
     @property
     def geometry(self) -> Geometry:
+        """Returns the geometry of a call. It follows a change of ``accumulate_grad_batches`` once no step waits."""
         if self._accumulation != self._trainer.accumulate_grad_batches and not self._backlog.steps:
             self._accumulation = self._trainer.accumulate_grad_batches
             self.updates.use_options(self._trainer.strategy.training_opts)  # type: ignore[attr-defined]
         return self._queue.packing.geometry
 
     def ends_call(self, batches: int) -> bool:
+        """Tells whether Lightning is to count a step, now that the epoch has had this many batches."""
         return self._counter.is_counting or batches % self.geometry.micro_batches == 0
 
     @property
     def is_within_call_at_update(self) -> bool:
-        """Whether the batch ends an update of a call that has further device iterations."""
-        return self._turn is not None and self._turn.step.ends_update and not self._turn.ends_call
+        """Tells whether the batch ends an update of a call that has further device iterations."""
+        return self._in_call is not None and self._in_call.step.ends_update and not self._in_call.ends_call
 
     # One batch
 
     def _run_batch(self, stock: Callable, fetcher: Any) -> None:
+        """Runs one batch through Lightning's loop, after any batches before it that can do without the loop."""
         if self._is_new_pass:
             self._begin_pass()
         self._queue.staging.rows = self.geometry.micro_batches
@@ -128,8 +137,9 @@ class TrainingLoop:
         """
         trainer, progress, repeater = self._trainer, self._loop.batch_progress, self._queue.repeater
         geometry, ready = self.geometry, progress.current.ready
-        count = -(ready + 1) % geometry.micro_batches
-        count = count and min(count, internals.count_uneventful_batches(trainer, fetcher))
+        count = -(ready + 1) % geometry.micro_batches  # the batches before the call's last
+        if count:
+            count = min(count, internals.count_uneventful_batches(trainer, fetcher))
         if count:
             self._counter.begin_batch()
         for batch_idx in range(ready, ready + count):
@@ -141,7 +151,8 @@ class TrainingLoop:
             batch = trainer.strategy.batch_to_device(item[0]) if item[0] is not None and not fetcher.done else None
             step = self._queue.new_step(batch)
             step.context = BatchContext(batch, None, not internals.is_between_batches(trainer))
-            step.ends_update, step.later_batches = (batch_idx + 1) % geometry.per_update == 0, ready + count - batch_idx
+            step.ends_update = (batch_idx + 1) % geometry.per_update == 0
+            step.later_batches = ready + count - batch_idx
             if batch is None or self._closure.repeat(step, (batch,), batch_idx, geometry.per_update) is None:
                 return _Fetched(item, fetcher.done)
             internals.count_whole_batch(trainer, progress, step.batch, None)
@@ -154,34 +165,41 @@ class TrainingLoop:
         self.updates.follow_weights()
         if internals.skips_backward(self._trainer):
             return self._run_forward_only(stock, arguments["batch"])
-        turn = self._turn = self._next_turn(arguments)
-        if not (turn.ends_call or self._is_automatic):
+        in_call = self._in_call = self._place_in_call(arguments)
+        if not (in_call.ends_call or self._is_automatic):
             self._hold_schedulers()
         try:
-            outputs = self._repeat(arguments, turn) if self._is_plain and self._queue.repeater else None
+            outputs = self._repeat(arguments, in_call) if self._is_plain and self._queue.repeater else None
             if outputs is not None:
                 return outputs
             with self._counter.counting_on_a_copy():
-                return self._optimize(stock, arguments, turn)
+                return self._optimize(stock, arguments, in_call)
         finally:
-            self._turn = None
-            if turn.ends_call and self._backlog.has_run(turn.step):
+            self._in_call = None
+            if in_call.ends_call and self._backlog.has_run(in_call.step):
                 self._counter.count_batch_and_call()
 
-    def _repeat(self, arguments: Dict[str, Any], turn: _BatchInCall) -> Optional[Dict[str, Any]]:
-        outputs = self._closure.repeat(turn.step, [*arguments.values()], self._loop.batch_idx, self.geometry.per_update)
-        if outputs is not None and turn.ends_call:
+    def _repeat(self, arguments: Dict[str, Any], in_call: _BatchInCall) -> Optional[Dict[str, Any]]:
+        """Repeats the step without the tape, makes the call if it is due, and returns the outputs, or else ``None``."""
+        outputs = self._closure.repeat(
+            in_call.step, [*arguments.values()], self._loop.batch_idx, self.geometry.per_update
+        )
+        if outputs is not None and in_call.ends_call:
             self._trainer.strategy.optimizer_step(self._trainer.optimizers[0], lambda: None)
         return outputs
 
     @property
     def has_repeated_step(self) -> bool:
-        """Whether the batch's step waits in the queue already, so that its update needs no closure."""
-        return self._turn is not None and self._backlog.running is None and self._turn.step in self._backlog.steps[-1:]
+        """Tells whether the batch's step waits in the queue already, so that its update needs no closure."""
+        return (
+            self._in_call is not None
+            and self._backlog.running is None
+            and self._in_call.step in self._backlog.steps[-1:]
+        )
 
     def call_device(self) -> None:
         """Has the device run the steps that wait, and hands their results to Lightning."""
-        self._queue.flush(is_last=self._turn is None or self._turn.ends_epoch)
+        self._queue.flush(is_last=self._in_call is None or self._in_call.ends_epoch)
         self.updates.end_call()
         self._services.deliver(self._queue)
 
@@ -192,11 +210,12 @@ class TrainingLoop:
             return module.training_step(*arguments)
         return self._queue.replayer.call_step(module, "training_step", arguments)
 
-    def _optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any], turn: _BatchInCall) -> Any:
+    def _optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any], in_call: _BatchInCall) -> Any:
+        """Runs the batch's optimization on the tape, with Lightning's closure or with the plain one."""
         if self._is_plain:
-            place = self._loop.batch_idx, self.geometry.per_update, turn.step.ends_update
+            place = self._loop.batch_idx, self.geometry.per_update, in_call.step.ends_update
             stock = partial(self._closure.optimize, arguments, *place, self._has_listeners)
-        if turn.step.ends_update and self._ends_with_update:
+        if in_call.step.ends_update and self._ends_with_update:
             return stock()  # it leads to `IPUStrategy.optimizer_step`
         with self.on_device():
             outputs = stock()
@@ -208,35 +227,40 @@ class TrainingLoop:
 
         Within a step that is being recorded already, or outside of any batch, it does nothing.
         """
-        turn = self._turn
-        if turn is None or self._backlog.running is not None or not turn.step.is_running:
+        in_call = self._in_call
+        if in_call is None or self._backlog.running is not None or not in_call.step.is_running:
             yield
             return
-        with self._services.recording(self._queue, turn.step), self.updates.during(turn.step):
+        with self._services.recording(self._queue, in_call.step), self.updates.during(in_call.step):
             yield
-        self._services.stages.device.draws_on_host |= turn.step.draws
-        if turn.ends_call:
+        self._services.stages.device.draws_on_host |= in_call.step.draws
+        if in_call.ends_call:
             self.call_device()
         self._queue.weights.serve_unwatched_views()
 
-    def _next_turn(self, arguments: Dict[str, Any]) -> _BatchInCall:
+    def _place_in_call(self, arguments: Dict[str, Any]) -> _BatchInCall:
+        """Makes the step for the current batch, and works out whether it ends an update, a call or the epoch."""
         trainer, geometry, count = self._trainer, self.geometry, self._loop.batch_progress.current.ready
         if self.updates.needs_even_rows:
             arguments["batch"] = self._as_long_as_its_row(arguments["batch"], (count - 1) % geometry.per_update)
         step, ends_epoch = self._queue.new_step(arguments["batch"]), internals.is_last_training_batch(trainer)
-        step.context, step.ends_update = BatchContext.current(trainer), ends_epoch or count % geometry.per_update == 0
+        step.context = BatchContext.current(trainer)
+        step.ends_update = ends_epoch or count % geometry.per_update == 0
         if not ends_epoch:
             step.later_batches = int(min(-count % geometry.micro_batches, trainer.num_training_batches - count))
         return _BatchInCall(step, not step.later_batches, ends_epoch)
 
     def _as_long_as_its_row(self, batch: Any, position: int) -> Any:
-        """Replicas that each make the update need batches of one size."""
+        """Fills a short batch up to the size of its update's first, as replicas that each make the update require."""
         if not position:
             self._row_size = count_samples(batch)
         return filled(batch, self._row_size) if count_samples(batch) < self._row_size else batch
 
     def _hold_schedulers(self) -> None:
-        """In manual optimization too, only a call's last batch moves them."""
+        """Keeps the schedulers still for this batch.
+
+        In manual optimization too, only a call's last batch moves them.
+        """
         configured = [config.scheduler for config in self._trainer.lr_scheduler_configs]
         for scheduler in (*configured, *hook_scan.held(self._trainer, (LRScheduler, ReduceLROnPlateau))):
             self._until_batch_ends.enter_context(shadowed(scheduler, step=lambda *args, **kwargs: None))
@@ -255,13 +279,14 @@ class TrainingLoop:
             )
 
     def _run_forward_only(self, stock: Callable[[], Any], batch: Any) -> Any:
-        """``StochasticWeightAveraging`` ends with an epoch of steps that no update follows."""
-        queue = self._forward_only = self._forward_only or self._services.stages.evaluation_queue(_STAGE)[0]
+        """Runs a step that no update follows, as in the last epoch of ``StochasticWeightAveraging``."""
+        if self._forward_only is None:
+            self._forward_only, _ = self._services.stages.evaluation_queue(_STAGE)
+        queue = self._forward_only
         step = queue.new_step(batch)
         step.context = BatchContext.current(self._trainer)
-        with shadowed(self._trainer.optimizers[0], step=lambda closure: closure()), self._services.recording(
-            queue, step
-        ):
+        without_update = shadowed(self._trainer.optimizers[0], step=lambda closure: closure())
+        with without_update, self._services.recording(queue, step):
             outputs = stock()
         queue.flush()
         self._services.deliver(queue)
@@ -270,11 +295,12 @@ class TrainingLoop:
     # Calls that end without their last step
 
     def note_missing_batch(self) -> None:
-        """The loader has yielded ``None``, for which Lightning leaves out the step, ``zero_grad`` and the update."""
+        """Prepares for a ``None`` batch, for which Lightning leaves out the step, ``zero_grad`` and the update."""
         if self._is_automatic and self.geometry.per_update > 1:
             self.updates.keep_gradients_if_possible("the loader may yield `None` for a batch of an update")
 
     def _after_missing_batch(self) -> None:
+        """Runs the steps that still wait, if the batch that should have ended their update or call had no step."""
         geometry, count = self.geometry, self._loop.batch_progress.current.ready
         last, ends_epoch = self._backlog.steps[-1], internals.is_last_training_batch(self._trainer)
         if not last.ends_update and (ends_epoch or count % geometry.per_update == 0):
@@ -285,6 +311,7 @@ class TrainingLoop:
 
     @uninterrupted
     def _end_call_early(self) -> None:
+        """Runs, counts and logs a call whose last batch will not come."""
         try:
             self.updates.follow_weights()
             self.call_device()
@@ -299,6 +326,7 @@ class TrainingLoop:
             stock()
 
     def _run_epoch(self, stock: Callable, *args: Any) -> None:
+        """Runs an epoch, and leaves no step waiting, however it ends."""
         self._follow_hooks()
         self._is_new_pass = True
         with ExitStack() as stack:
@@ -318,7 +346,8 @@ class TrainingLoop:
                 raise
 
     def _begin_pass(self) -> None:
-        trainer, self._is_new_pass = self._trainer, False
+        trainer = self._trainer
+        self._is_new_pass = False
         left = trainer.num_training_batches - self._loop.batch_progress.current.ready
         self._services.begin_loader(_STAGE, self._queue, 0, left)
         self.updates.expect_batches(trainer.num_training_batches, self.geometry)
@@ -326,7 +355,10 @@ class TrainingLoop:
             self.note_missing_batch()
 
     def _at_end_of_call(self, hook: Callable) -> Callable:
-        """Drawing a progress bar takes as long as a pod needs for a small batch, and it has no news in between."""
+        """Returns a progress bar's hook that runs only after a call.
+
+        Drawing a bar takes as long as a pod needs for a small batch, and the bar has no news in between.
+        """
 
         @wraps(hook)
         def unless_steps_wait(*args: Any) -> None:
@@ -336,12 +368,15 @@ class TrainingLoop:
         return unless_steps_wait
 
     def _once_a_call(self, hook: Callable, *args: Any) -> None:
-        """The finder takes one reading for each learning rate, and tells by that flag when."""
+        """Calls a hook of the learning rate finder so that it takes one reading for each call.
+
+        The finder tells by ``accumulate_grad_batches`` when a reading is due.
+        """
         with shadowed(self._trainer, accumulate_grad_batches=self.geometry.micro_batches):
             hook(*args)
 
     def _validate(self, stock: Callable[[], Any]) -> Any:
-        """A validation between two batches of a call finds the weights, the buffers and the logs of the CPU."""
+        """Runs a validation. Between two batches of a call, it first gets the CPU's weights, buffers and logs."""
         if self._backlog.steps:
             self._queue.staging.recall_loans()
             with internals.as_in_training(self._trainer):
@@ -364,9 +399,9 @@ class TrainingLoop:
                 stock = partial(type(automatic).run, automatic, trainer.optimizers[0], batch_idx, arguments)
             with shadowed(loop.batch_progress.current, ready=batch_idx + 1), self._until_batch_ends:
                 self.updates.follow_weights()
-                turn = self._next_turn(arguments)._replace(ends_call=False)
+                in_call = self._place_in_call(arguments)._replace(ends_call=False)
                 if not self._is_automatic:
                     self._hold_schedulers()
-                with shadowed(self, _turn=turn), self._counter.counting_on_a_copy():
-                    self._optimize(stock, arguments, turn)
+                with shadowed(self, _in_call=in_call), self._counter.counting_on_a_copy():
+                    self._optimize(stock, arguments, in_call)
         self._queue.compile()

@@ -22,9 +22,11 @@ class Update(Protocol):
     #: Whether the batches that the replicas take together must have one size.
     needs_even_rows: bool
 
-    def before_step(self) -> None: ...
+    def before_step(self) -> None:
+        """Takes back the gradients that hooks have been lent since the last step."""
 
-    def begin(self, step: Step) -> None: ...
+    def begin(self, step: Step) -> None:
+        """Begins a step that is about to be recorded."""
 
     def finish(self) -> Optional[Tensor]:
         """Ends the step, and returns the loss if PopART is to derive it."""
@@ -33,30 +35,37 @@ class Update(Protocol):
         """Tells whether it can do its part of a step that makes just this backward pass, without the tape."""
 
     def repeat(self, step: Step, request: Pass) -> None:
-        """Does that part, for a step that has its plan already."""
+        """Does its part of a step that has been repeated, and so has its plan already."""
 
-    def end_call(self) -> None: ...
+    def end_call(self) -> None:
+        """Notes that the device has run all steps that waited."""
 
-    def use_options(self, options: Any) -> None: ...
+    def use_options(self, options: Any) -> None:
+        """Follows new training options, as after a change of ``accumulate_grad_batches``."""
 
-    def backward(self, request: Pass) -> None: ...
+    def backward(self, request: Pass) -> None:
+        """Takes one backward pass of the running step."""
 
-    def clip(self, stock: Callable, optimizer: Any, norm: float) -> None: ...
+    def clip(self, stock: Callable, optimizer: Any, norm: float) -> None:
+        """Takes the clipping of an optimizer's gradients to this norm. ``stock`` is Lightning's own function for it."""
 
-    def step(self, optimizer: Any, stock: Callable, closure: Optional[Callable]) -> Any: ...
+    def step(self, optimizer: Any, stock: Callable, closure: Optional[Callable]) -> Any:
+        """Takes the optimizer's step, and returns the closure's result. ``stock`` is the optimizer's own ``step``."""
 
     def clear(self, names: List[str], set_to_none: bool, dropped: Collection[str]) -> None:
-        """``dropped`` are those of the weights that had a gradient which PopART has not kept."""
+        """Clears the gradients of these weights. ``dropped`` are those that had one which PopART has not kept."""
 
-    def gradient_of(self, name: str) -> Optional[Tensor]: ...
+    def gradient_of(self, name: str) -> Optional[Tensor]:
+        """Returns what the running step finds in the weight's ``.grad``."""
 
-    def set_gradient(self, name: str, gradient: Tensor) -> None: ...
+    def set_gradient(self, name: str, gradient: Tensor) -> None:
+        """Takes the running step's assignment to the weight's ``.grad``."""
 
     def before_read(self) -> None:
-        """Is told that the step is about to use the gradient of a tensor that is no weight."""
+        """Notes that the step is about to use the gradient of a tensor that is no weight."""
 
     def before_state_use(self) -> None:
-        """Is told that the step is about to use the optimizer's state."""
+        """Notes that the step is about to use the optimizer's state."""
 
     def lend(self, name: str) -> None:
         """Gives a hook the weight's gradient as a plain ``.grad``, until the next step."""
@@ -69,23 +78,25 @@ class DroppedGradients:
     """Names the gradients that the CPU would still have, and that PopART has not kept."""
 
     def __init__(self) -> None:
-        self.consumed: Set[str] = set()  #: by an update
-        self.unkept: Set[str] = set()  #: of weights that the optimizer does not hold
+        self.consumed: Set[str] = set()  #: the gradients that an update has used
+        self.unkept: Set[str] = set()  #: the gradients of weights that the optimizer does not hold
 
     def forget(self, names: List[str]) -> Set[str]:
-        """They have been cleared. Returns those that an update had consumed."""
+        """Notes that these gradients have been cleared, and returns those that an update had consumed."""
         had = self.consumed.intersection(names)
         self.consumed -= had
         self.unkept.difference_update(names)
         return had
 
     def refuse_use(self, name: str) -> None:
+        """Raises if this gradient has been dropped."""
         if name in self.unkept or name in self.consumed:
             raise refusal(
                 f"The gradient of `{name}` is used after an update, and PopART has dropped it. {KEEP_GRADIENTS}"
             )
 
     def refuse_adding(self, names: Collection[str]) -> None:
+        """Raises if one of these gradients, to which a step is about to add, has been consumed and not cleared."""
         if not self.consumed.isdisjoint(names):
             raise refusal(
                 "The step adds to gradients that the last update has used: no `zero_grad` has come since, as when the"

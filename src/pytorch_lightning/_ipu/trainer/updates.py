@@ -52,18 +52,20 @@ class Updates:
         self._popart = PopARTUpdate(trainer, queue, packing, self._dropped)
         self._current: Update = self._popart
         self._reason: Optional[str] = None  # why the update is not PopART's
-        self._may_switch = False
+        self._may_switch = False  # whether nothing rules out a whole step from the start
         self._returned: Any = None  # the running step's own loss
 
     @property
     def optimizer_sees_loss(self) -> bool:
+        """Tells whether the optimizer's own ``step`` runs, and so gets the closure's result."""
         return self._current.runs_optimizer
 
     @property
     def needs_even_rows(self) -> bool:
         return self._current.needs_even_rows
 
-    def _do(self, action: Callable[[Update], _Result]) -> _Result:
+    def _dispatch(self, action: Callable[[Update], _Result]) -> _Result:
+        """Calls ``action`` with the update in charge, and again with the whole step if PopART's gives up."""
         with self._recorder.paused():
             update = self._current
             try:
@@ -77,7 +79,7 @@ class Updates:
     # The choice
 
     def start(self, is_forced: bool) -> None:
-        """Chooses by what is known before the first step."""
+        """Chooses the kind of update by what is known before the first step. ``is_forced`` asks for the whole step."""
         trainer = self._trainer
         found = (*trainer.optimizers, *hook_scan.held(trainer, torch.optim.Optimizer))
         optimizers = {id(each.param_groups) for each in found}  # Lightning's wrapper shares them
@@ -104,11 +106,15 @@ class Updates:
             self.switch(obstacle)
 
     def keep_gradients_if_possible(self, reason: str) -> None:
-        """For a hint that they will be needed. A hint may be wrong, so it never leads to a refusal."""
+        """Switches to the whole step, on a hint that gradients will be needed.
+
+        A hint may be wrong, so it never leads to a refusal.
+        """
         if self._refusal_of_whole_step(NotNative(reason)) is None:
             self.switch(NotNative(reason))
 
     def _refusal_of_whole_step(self, obstacle: NotNative) -> Optional[Exception]:
+        """Returns the error to raise if the whole step cannot take over now, and ``None`` if it can."""
         trainer = self._trainer
         if trainer.world_size > 1:
             return refusal_for("several processes", obstacle)
@@ -217,14 +223,14 @@ class Updates:
                 for optimizer in optimizers:  # it may keep those of a layer that has been replaced
                     if tracker.count_special_cases():  # else the step has used no host tensor with a gradient
                         require_module_parameters(optimizer, self._weights.names, tracker.inputs.has_taken)
-            step.loss = self._do(lambda update: update.finish())
+            step.loss = self._dispatch(lambda update: update.finish())
 
     def note_loss(self, loss: Any) -> None:
-        """The step has returned it."""
+        """Notes the loss that the step has returned, before Lightning divides it."""
         self._returned = loss if self._is_automatic and self._queue.backlog.running is not None else None
 
     def note_division(self, divided: Tensor) -> None:
-        """Lightning has divided that loss by the number of batches in an update."""
+        """Notes what the step's loss has become, now that Lightning has divided it by the batches of an update."""
         if self._returned is not None and self._current is self._popart:
             self._popart.undivided[self._recorder.template(divided, "operand")] = self._returned
 
@@ -250,57 +256,64 @@ class Updates:
     def backward(self, request: Pass) -> None:
         if self._scale.is_needed and self._scale.value is None:
             self._measure_scale(request)
-        self._do(lambda update: update.backward(request))
+        self._dispatch(lambda update: update.backward(request))
 
     def _measure_scale(self, request: Pass) -> None:
-        """It measures what goes into the backward pass. For PopART, that is the undivided loss."""
+        """Chooses the first loss scale from what goes into this backward pass.
+
+        For PopART, that is the undivided loss.
+        """
         tracker, undivided = self._recorder.tracker, self._popart.undivided
         self._recorder.autograd.check_way_back(request.seeds)
         roots = [tracker.value(undivided[root]) if root in undivided else root for root in request.seeds]
         self._native_packing.update.adopt_scale(loss_scale.measure(tracker.step.leaf, roots) or 1.0)
 
     def _clip(self, stock: Callable, optimizer: Any, norm: float) -> None:
-        self._do(lambda update: update.clip(stock, optimizer, norm))
+        self._dispatch(lambda update: update.clip(stock, optimizer, norm))
 
     def _step(self, optimizer: Any, stock: Callable, closure: Optional[Callable] = None, **settings: Any) -> Any:
+        """Takes the place of the optimizer's ``step``. If its own Python will not run, the closure is called here."""
         if closure is not None and not self._current.runs_optimizer:
             result = closure()
             closure = lambda: result
-        return self._do(lambda update: update.step(optimizer, partial(stock, **settings), closure))
+        return self._dispatch(lambda update: update.step(optimizer, partial(stock, **settings), closure))
 
     # The gradients and the optimizer's state, for steps and for the hooks between them
 
     def before_state_use(self, optimizer: Any) -> None:
+        """Brings the state up to date that a step or a hook is about to use, if it is that of one of our optimizers."""
         if any(optimizer is each for each in self._trainer.optimizers):
             self._queue.before_weight_use()
             if self._queue.backlog.running is not None and active() is self._recorder:
-                self._do(lambda update: update.before_state_use())
+                self._dispatch(lambda update: update.before_state_use())
 
     def before_read(self) -> None:
-        self._do(lambda update: update.before_read())
+        self._dispatch(lambda update: update.before_read())
 
     def holds(self, weight: Tensor) -> bool:
+        """Tells whether the tensor is one of the weights on the device."""
         return id(weight) in self._weights.names
 
     def gradient_of(self, weight: Tensor) -> Optional[Tensor]:
-        return self._do(lambda update: update.gradient_of(self._weights.names[id(weight)]))
+        return self._dispatch(lambda update: update.gradient_of(self._weights.names[id(weight)]))
 
     def set_gradient(self, weight: Tensor, gradient: Optional[Tensor]) -> None:
         self.clear([weight], True)
         if gradient is not None:
-            self._do(lambda update: update.set_gradient(self._weights.names[id(weight)], gradient))
+            self._dispatch(lambda update: update.set_gradient(self._weights.names[id(weight)], gradient))
 
     def clear(self, weights: List[Tensor], set_to_none: bool) -> None:
         names = self._weights.names_of(weights)
         dropped = self._dropped.forget(names)
-        self._do(lambda update: update.clear(names, set_to_none, dropped))
+        self._dispatch(lambda update: update.clear(names, set_to_none, dropped))
 
     def lend(self, weight: Tensor) -> None:
-        self._do(lambda update: update.lend(self._weights.names[id(weight)]))
+        self._dispatch(lambda update: update.lend(self._weights.names[id(weight)]))
 
     # Checkpoints
 
     def state_dict(self) -> Dict[str, Any]:
+        """Returns the loss scale and, for a whole step, its reason, so that a resumed run goes on in the same way."""
         return {**self._scale.state_dict(), **({} if self._reason is None else {"whole_step": self._reason})}
 
     def load_state_dict(self, saved: Dict[str, Any]) -> None:

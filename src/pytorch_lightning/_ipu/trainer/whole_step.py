@@ -35,7 +35,11 @@ if TYPE_CHECKING:
 
 
 class WholeStepUpdate:
-    """Making one gives the queue the programs, the packing and the reader of whole steps."""
+    """The ``Update`` that puts the backward pass and the optimizer's own ``step`` onto the tape.
+
+    ``Updates.switch`` makes it, at most once in a fit. Making it gives the queue the programs, the packing and the
+    reader of whole steps.
+    """
 
     runs_optimizer = True
 
@@ -62,7 +66,8 @@ class WholeStepUpdate:
         queue.reader = TrialReader(caller, self._cache, self._packing)
         self._optimizers = OptimizerSteps(self._weights, self._recorder, self._gradients, self._packing.settle)
         self.needs_even_rows = not self._is_automatic and geometry.per_update > 1
-        self._before: List[HostState] = []
+        self._before: List[HostState] = []  # each optimizer's state on the host before the running step called it
+        # The last update that checks for overflow, by the optimizer's identity.
         self._latest: Dict[int, Tuple[HostState, Step]] = {}
 
     def use_options(self, options: Any) -> None:
@@ -71,11 +76,15 @@ class WholeStepUpdate:
         self._gradients.begin(self._share())
 
     def _share(self) -> float:
-        """Tells what a replica's gradient counts for. Lightning has divided an automatic step's loss already."""
+        """Returns the factor for a replica's gradient in the sum. Lightning has divided an automatic loss already."""
         geometry = self._packing.geometry
         sums = self._options.Training.accumulation_and_replication_reduction_type == import_poptorch().ReductionType.Sum
-        factor = (geometry.per_update if sums else 1) / (1 if self._is_automatic else geometry.per_update)
-        return factor * geometry.input_groups / geometry.replicas if geometry.replicas > 1 else 1.0
+        if geometry.replicas == 1:
+            return 1.0
+        factor: float = geometry.per_update if sums else 1
+        if not self._is_automatic:
+            factor /= geometry.per_update
+        return factor * geometry.input_groups / geometry.replicas
 
     def adopt(self, lent: List[Tensor], zeroed: Collection[str], earlier: Dict[Step, List[Pass]]) -> None:
         """Takes over the gradients, and the steps that have been recorded for this update."""
@@ -106,7 +115,11 @@ class WholeStepUpdate:
         self._packing.note(step, StepNotes(Accumulation({}, False), False, self._before))
 
     def _may_write(self, name: str, value: Value) -> bool:
-        """A buffer may also get what is alike in all replicas, as a spectral norm's vectors are."""
+        """Tells whether the replicas may all write this value to a weight without drifting apart.
+
+        That holds for the shared weights. A buffer may get what is alike in all replicas, as a spectral norm's vectors
+        are.
+        """
 
         def is_alike() -> bool:
             nodes = ancestors([value], lambda each: isinstance(each.node, SumOfReplicas))
@@ -117,7 +130,11 @@ class WholeStepUpdate:
         return self._packing.are_steps_parallel and self._recorder.tracker.graph.once(("is alike", value), is_alike)
 
     def finish(self) -> Optional[Tensor]:
-        """Of the steps that the replicas take together, each starts from the same optimizer."""
+        """Tells the packing what the step has done. PopART gets no loss.
+
+        Steps that the replicas take together each start from the same optimizer, so all but the last are undone on the
+        host.
+        """
         step = self._recorder.tracker.step
         self._packing.note(step, StepNotes(self._gradients.finish(), self._optimizers.creates_state, self._before))
         if not (self._is_automatic or step.ends_update):
@@ -126,7 +143,7 @@ class WholeStepUpdate:
         return None
 
     def may_repeat(self, step: Step, request: Pass) -> bool:
-        """An optimizer's Python counts and decides, so it runs for each update."""
+        """Tells whether the step only adds to gradients. An optimizer's Python counts and decides, so it has to run."""
         return not step.ends_update and not self._dropped.consumed
 
     def repeat(self, step: Step, request: Pass) -> None:
@@ -134,9 +151,10 @@ class WholeStepUpdate:
         self._packing.note(step, StepNotes(self._gradients.add_again(step), False, []))
 
     def end_call(self) -> None:
-        """The gradients stay in their buffers, as they would on the CPU."""
+        """Does nothing, since the gradients stay in their buffers, as they would on the CPU."""
 
     def _scale_for(self, step: Step) -> Optional[Value]:
+        """Gives the step the current loss scale as a number, and returns its leaf, or ``None`` if none is needed."""
         if not self._scale.is_needed:
             return None
         step.known[self._scale_leaf] = self._scale.value or 1.0
@@ -172,13 +190,19 @@ class WholeStepUpdate:
         return result
 
     def _await_new_state(self, optimizer: Any) -> None:
-        """If the update that has made it is skipped, this one has to make it again."""
-        before, step = self._latest.get(id(optimizer), (None, None))
+        """Waits for the outcome of the last update, if that created the optimizer's state.
+
+        If an overflow has it skipped, this update has to create the state again.
+        """
+        if id(optimizer) not in self._latest:
+            return
+        before, step = self._latest[id(optimizer)]
         is_alone = self._is_automatic or self._packing.geometry.per_update == 1
-        if before is not None and step is not None and before.has_created and is_alone and not step.is_running:
+        if before.has_created and is_alone and not step.is_running:
             step.run_effects()
 
     def _after_update(self, optimizer: Any, before: HostState, is_finite: Tensor) -> Any:
+        """Takes back the host's part of an update that the device has skipped, and lets the loss scale follow."""
         if not is_finite and self._latest[id(optimizer)][0] is before:
             before.restore(but=["lr"])
         elif not is_finite:
@@ -187,7 +211,7 @@ class WholeStepUpdate:
         return ()
 
     def before_state_use(self) -> None:
-        """The state is on the tape, and so always current."""
+        """Does nothing, since the state is on the tape, and so always current."""
 
     # The gradients
 
@@ -209,6 +233,7 @@ class WholeStepUpdate:
         return self._gradients.get(name)
 
     def _require_known(self, name: str) -> None:
+        """Refuses the use of a gradient that PopART has dropped before the whole step took over."""
         if name in self._dropped.unkept or not self._gradients.has(name):
             self._dropped.refuse_use(name)
 
@@ -216,7 +241,7 @@ class WholeStepUpdate:
         self._gradients.set(name, gradient)
 
     def before_read(self) -> None:
-        """The backward pass has run on the tape, so the gradient is there."""
+        """Does nothing, since the backward pass has run on the tape, so that the gradient is there."""
 
     def lend(self, name: str) -> None:
         self._require_known(name)
