@@ -332,3 +332,15 @@ def test_gradients_that_have_been_dropped_are_never_taken_for_zero():
     model = Regressor(lambda parameters: adam(list(parameters)[2:]))
     with pytest.raises(MisconfigurationException, match="`net.0.weight` is used after an update.*whole_step=True"):
         ipu_trainer(callbacks=Hooks(on_before_optimizer_step=clip)).fit(model, loader())
+
+
+def test_a_validation_may_not_add_to_the_gradients_of_an_unfinished_update():
+    class Model(Regressor):
+        def validation_step(self, batch, batch_idx):
+            with torch.enable_grad():
+                self.loss(batch).backward()
+
+    flags = {"accumulate_grad_batches": 4, "inference_mode": False}
+    fit_both(Model, val=loader, val_check_interval=4, **flags)
+    with pytest.raises(MisconfigurationException, match="(?s)between two batches of one update.*backward"):
+        ipu_trainer(val_check_interval=3, **flags).fit(Model(), loader(), loader())

@@ -94,6 +94,7 @@ class Autograd:
 
     def __init__(self, recorder: AutogradRecorder) -> None:
         self._recorder, self._tracker = recorder, recorder.tracker
+        self.interrupts_update = False  #: whether it serves a validation between two batches of one update
         self.reset()
 
     def reset(self) -> None:
@@ -313,7 +314,16 @@ class _EvaluationGradients:
     def backward(self, request: Pass) -> None:
         self._autograd.run(request, None, self._add)
 
+    def _refuse_within_update(self) -> None:
+        if self._autograd.interrupts_update:
+            raise refusal(
+                "This validation runs between two batches of one update, and changes the weights' `.grad`, which that"
+                " update would use. Call `torch.autograd.grad` in place of `backward`, or make `val_check_interval` a"
+                " multiple of the batches of an update."
+            )
+
     def _add(self, weight: Tensor, gradient: Value) -> None:
+        self._refuse_within_update()
         tracker, earlier = self._tracker, self._gradients.get(id(weight))
         total = derivatives.add(tracker.graph, None if earlier is None else tracker.value(earlier), gradient)
         self._gradients[id(weight)] = tracker.stand_in(total)
@@ -325,4 +335,5 @@ class _EvaluationGradients:
         return self._gradients.get(id(weight))
 
     def set_gradient(self, weight: Tensor, gradient: Optional[Tensor]) -> None:
+        self._refuse_within_update()
         self._gradients[id(weight)] = gradient

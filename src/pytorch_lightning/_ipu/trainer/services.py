@@ -44,6 +44,9 @@ class Services:
         queue.reader.forget_guesses()
         queue.repeater.forget()
         queue.recorder.tails.begin_pass()
+        training = self.stages.queues.get(RunningStage.TRAINING)
+        waiting = [] if training is None or training is queue else training.backlog.steps
+        queue.recorder.autograd.interrupts_update = bool(waiting) and not waiting[-1].ends_update
         if queue.replayer.word is not None:
             queue.replayer.word.begin_pass()
         queue.caller.cache.settings.period = self._trainer.current_epoch, dataloader_idx
