@@ -9,10 +9,12 @@ from tests_pytorch.helpers.ipu import cpu_trainer, ipu_trainer, small_heap
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = [RunIf(ipu=True), pytest.mark.filterwarnings("ignore::UserWarning:.*lightning")]
+# A rate that changes after an early call, sums across a validation within a call, and a forecast that reads a buffer.
+RARE_SEEDS = (359, 423, 578, 610, 761, 781, 853)
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--modules", 16)))
+    metafunc.parametrize("seed", sorted({*range(metafunc.config.getoption("--modules", 16)), *RARE_SEEDS}))
 
 
 def outcome(recipe, make_trainer):

@@ -242,7 +242,8 @@ class NativePacking:
         return len(guesses) if taken else 0
 
     def keeps_guesses(self) -> bool:
-        return self._caller.device.is_tentative
+        """Tells whether the early call still stands. Its later iterations are wrong once the settings have changed."""
+        return self._caller.device.is_tentative and not self.update.has_unsent_settings
 
     def confirm(self) -> bool:
         backlog, updates = self._backlog, self._updates()

@@ -5,6 +5,7 @@ from typing import Any, Dict, List, Optional
 from torch import Tensor
 
 from ..base import trees
+from ..base.private import without_subclasses
 from ..tape.graph import Kind, Value
 from ..tape.host_log import HostLog
 from ..tape.script import Preview
@@ -36,7 +37,8 @@ class RecordedStep:
         """
         if self._log is not None:
             log, self._log = self._log, None
-            self._preview, self._forms = Preview(log.entries, log.batch, self.plan.leaves), _forms_of(log.batch)
+            with without_subclasses():  # a tensor of the log may await the device by now, and must not be read
+                self._preview, self._forms = Preview(log.entries, log.batch, self.plan.leaves), _forms_of(log.batch)
         return self._preview
 
     def inputs_for(self, batch: Any) -> Dict[Value, Any]:

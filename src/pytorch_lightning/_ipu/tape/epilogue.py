@@ -42,7 +42,7 @@ class Epilogue:
     def _value(self, tensor: Tensor) -> Value:
         if _is_waiting(tensor):
             earlier, value = tensor.handle.step, tensor.handle.value  # type: ignore[attr-defined]
-            return value if earlier is self.step else self.promise(value.form, lambda: earlier.read(value))
+            return value if earlier is self.step else self.promise(value.form, earlier.owe(value, self.step))
         values = (resolved(tensor) if type(tensor) is StandIn else tensor).detach().clone()
         value = Node(Kind.INPUT, [TensorMetadata.of(values)]).results[0]
         self.step.known[value] = values

@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Protocol, Set
 
 import torch
@@ -96,6 +97,7 @@ class Step:
         self.on_read: Optional[Callable[[], None]] = None  #: is told when one of its values is asked for
         self.plan: Plan  #: it is set when the step's Python has ended
         self._effects_run = 0
+        self._owed: Set[Value] = set()  # to steps of another stage, which may be delivered after it
 
     def lacks_outputs(self) -> bool:
         """Tells whether the device has yet to give any output of the step's plan."""
@@ -110,9 +112,16 @@ class Step:
         """Promises the input ``crossing`` the contents of ``source``, which is a value of the step's tail."""
         self.crossings[crossing], self.promised[crossing] = source, lambda: self.read(source)
 
+    def owe(self, value: Value, later: "Step") -> Callable[[], Any]:
+        """Returns the function by which a later step gets one of this step's values."""
+        if later.supplier is not self.supplier:
+            self._owed.add(value)
+        return partial(self.read, value)
+
     def release(self) -> None:
-        """Lets go of the batch and of all values, once the step has been delivered and its logs have been shown."""
-        self.known, self.halved, self.promised, self.batch, self.context = {}, {}, {}, None, None
+        """Lets go of the batch and of its values, once the step has been delivered and its logs have been shown."""
+        self.known = {value: self.known[value] for value in self._owed}
+        self.halved, self.promised, self.batch, self.context = {}, {}, None, None
 
     def hold(self, stand_in: Tensor) -> None:
         """Notes a stand-in that is to get its values when the step is delivered, if it is still alive then."""
@@ -267,10 +276,12 @@ class Step:
 
     def deliver(self) -> None:
         """Runs the effects, and gives real tensors and stand-ins their values. The device's outputs must be known."""
-        if not (self.effects or self.on_host or self.stand_ins):
+        if not (self.effects or self.on_host or self.stand_ins or self._owed):
             self.previous = None
             return
         self.run_effects()
+        for value in self._owed:
+            self.known[value] = self.read(value).clone()  # an input's memory may only be lent
         for memory in list(self.on_host):
             self.write_back(memory)
         for stand_in in self.kept():

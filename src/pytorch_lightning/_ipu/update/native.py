@@ -153,7 +153,7 @@ class NativeUpdate:
         """Keeps the settings as they are at ``optimizer.step()``. A scheduler may move before the device is called."""
         self._held_groups = self._plain_groups()
         if clip_norm != self.clip_norm:
-            self.clip_norm = clip_norm
+            self.clip_norm, self.has_unsent_settings = clip_norm, True
             self._recipe = None
         self.follow_optimizer()
 

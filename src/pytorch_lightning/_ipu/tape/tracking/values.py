@@ -159,7 +159,7 @@ class ValueTracker(WeightTracker):
         return value
 
     def _from_earlier_step(self, step: OwningStep, value: Value) -> Value:
-        return self.promise(value.form, lambda: step.read(value))
+        return self.promise(value.form, step.owe(value, self.step))
 
     def _take_over(self, stand_in: StandIn) -> None:
         """Makes a stand-in that an earlier step has left one of the running step. The device has yet to compute it."""
