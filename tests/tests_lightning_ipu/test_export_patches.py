@@ -20,7 +20,7 @@ BESIDE_THE_PACKAGE = {
 [tool.ruff]
 line-length = 120
 target-version = "py3{min(sys.version_info.minor, 9)}"
-lint.select = ["F", "I", "UP"]
+lint.select = ["F", "I", "UP", "SIM108", "S102", "S307"]
 """,
     f"{PACKAGE}/CHANGELOG.md": "## [unreleased] - YYYY-MM-DD\n\n### Added\n\n-\n\n### Fixed\n\n-\n\n## [2.3.0]\n",
     "tests/tests_pytorch/__init__.py": "",
@@ -49,12 +49,14 @@ def run_tests(*arguments):
 
     assert lightning.pytorch.__file__.startswith(os.getcwd())
     assert "poptorch" not in sys.modules
-    assert pytest.main(["-q", "-p", "no:cacheprovider", *arguments]) == 0
+    assert pytest.main(["-q", "-p", "no:cacheprovider", "--strict-markers", *arguments]) == 0
 
 def train_on_emulator():
     import poptorch_emulator
 
     poptorch_emulator.install()
+    # These show whether the edits of the connector do all that our import hook does.
+    assert pytest.main(["-q", "-p", "no:cacheprovider", "tests/tests_pytorch/_ipu/test_gpu_configuration.py"]) == 0
     with poptorch_emulator.record() as traffic:
         train("lightning.pytorch", accelerator="ipu")
     print("updates:", traffic.updates)
@@ -66,12 +68,13 @@ def in_fork(function, *arguments):
     assert process.exitcode == 0
 
 assert importlib.util.find_spec("lightning_ipu") is None
+sys.modules.update(hypothesis=None, expecttest=None)  # upstream's requirements lack them
 for patch in sys.argv[1:]:
     subprocess.check_call(["git", "am", "--quiet", patch])
     importlib.invalidate_caches()
     files = subprocess.check_output(["git", "diff", "--name-only", "HEAD~"], text=True).split()
-    # The tests of the first and the last patch take long, and our own suite runs them.
-    options = ["--collect-only"] if patch in (sys.argv[1], sys.argv[-1]) else []
+    # The tests of the first patch take long, and our own suite runs them.
+    options = ["--collect-only"] if patch == sys.argv[1] else []
     in_fork(run_tests, *options, *(file for file in files if "/test_" in file))
 in_fork(train_on_emulator)
 """
@@ -155,7 +158,7 @@ def test_all_our_files_arrive_in_upstreams_form(series, clone):
     for path in added:
         text = (clone / path).read_text(encoding="utf-8")
         assert text == "" or text.startswith("# Copyright The Lightning AI team."), path
-        stale = r"^\s*from \.|pytorch_lightning[. ]|^\s*(from|import) (lightning_ipu|poptorch_emulator)"
+        stale = r"^\s*from \.|pytorch_lightning[. ]|^\s*(from|import) (lightning_ipu|poptorch_emulator|hypothesis)"
         assert not re.search(stale, text, re.MULTILINE), path
 
 
@@ -164,7 +167,7 @@ def test_the_tree_works_after_every_patch(series, clone, tmp_path):
     shutil.copytree(CHECKOUT / "src/poptorch_emulator", environment.site_packages / "poptorch_emulator")
     variables = {"PYTHONPATH": clone / "src", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
     output = run(environment.python, "-c", APPLY_AND_TEST, *series.patches, cwd=clone, **variables).stdout
-    assert len(re.findall(r"\d+ (passed|tests collected)", output)) == len(series.patches)
+    assert len(re.findall(r"\d+ (passed|tests collected)", output)) == len(series.patches) + 1
     assert output.endswith("updates: 4\n")
 
 

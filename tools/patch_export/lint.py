@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import List, Optional
 
+from . import TESTS
+
 
 def find_ruff() -> Optional[List[str]]:
     if find_spec("ruff") is not None:
@@ -18,12 +20,16 @@ def find_ruff() -> Optional[List[str]]:
 def polish(ruff: List[str], folder: Path, paths: List[str]) -> str:
     """Fixes and formats the files, and returns the complaints that remain."""
 
-    def run(*arguments: str) -> str:
-        done = subprocess.run([*ruff, *arguments, "--no-cache", *paths], cwd=folder, capture_output=True, text=True)
+    def run(*arguments: str, files: List[str] = paths) -> str:
+        done = subprocess.run([*ruff, *arguments, "--no-cache", *files], cwd=folder, capture_output=True, text=True)
         return done.stdout + done.stderr if done.returncode else ""
 
     run("check", "--fix-only")
-    # Ruff calls this rewrite of `typing.List` and the like unsafe, for libraries that read annotations at run time.
-    run("check", "--fix-only", "--unsafe-fixes", "--select", "UP006")
+    # Ruff calls two rewrites unsafe that are safe here: `typing.List` to `list`, and `if` blocks to expressions.
+    run("check", "--fix-only", "--unsafe-fixes", "--select", "UP006,SIM108")
     run("check", "--fix-only")
-    return run("format") + run("check", "--output-format", "concise")
+    complaints = run("format")
+    tests = [path for path in paths if path.startswith(TESTS)]
+    if tests:  # some call `exec` and `eval` on purpose, as a user's step might
+        run("check", "--add-noqa", "--select", "S102,S307", files=tests)
+    return complaints + run("check", "--output-format", "concise")

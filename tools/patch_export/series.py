@@ -4,7 +4,7 @@ import re
 from typing import Dict, List, NamedTuple, Optional, Set, Tuple
 
 from . import PACKAGE, TESTS, ExportError, extension_points
-from .edits import Edit, add_import, add_to_all, before_line
+from .edits import Edit, add_import, add_to_all, before_line, in_place_of
 from .sources import imported_names, with_imports
 
 _CONNECTOR = f"{PACKAGE}/trainer/connectors/accelerator_connector.py"
@@ -12,12 +12,18 @@ _RUNIF = f"{PACKAGE}/utilities/testing/_runif.py"
 _CHOOSE_IPU = """\
         if hasattr(plugins, "__iter__"):
             plugins = list(plugins)  # a generator could be read only once
-        if wants_ipu(accelerator, strategy, plugins):
+        is_for_ipu, as_written = wants_ipu(accelerator, strategy, plugins), (strategy, devices)
+        if is_for_ipu:
             ipu = ipu_arguments(accelerator, strategy, devices, precision, plugins)
             accelerator, strategy, devices = ipu["accelerator"], ipu["strategy"], ipu["devices"]
             precision, plugins = ipu["precision"], ipu["plugins"]
 
 """
+_EXPLAIN_IPU = """\
+self._lazy_init_strategy()
+
+        if is_for_ipu:  # only now are the processes known
+            explain_gpu_arguments(ipu["strategy"], *as_written)"""
 _REQUIRE_IPU = """\
     if ipu:
         if not IPUAccelerator.is_available():
@@ -136,8 +142,13 @@ SERIES = [
         [
             *_export("accelerators", "accelerators.ipu", "IPUAccelerator"),
             *_export("strategies", "strategies.ipu", "IPUStrategy"),
-            add_import(_CONNECTOR, "lightning.pytorch._ipu.trainer.connector", "ipu_arguments, wants_ipu"),
+            add_import(
+                _CONNECTOR,
+                "lightning.pytorch._ipu.trainer.connector",
+                "explain_gpu_arguments, ipu_arguments, wants_ipu",
+            ),
             before_line(_CONNECTOR, "self._check_config_and_set_final_flags(", _CHOOSE_IPU),
+            in_place_of(_CONNECTOR, "self._lazy_init_strategy()", _EXPLAIN_IPU),
         ],
     ),
     Patch(

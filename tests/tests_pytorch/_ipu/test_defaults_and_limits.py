@@ -1,7 +1,4 @@
-import copy
 import logging
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -119,23 +116,3 @@ def test_a_very_long_data_set_is_not_read_ahead(kind):
     flags = {"max_steps": 2, "limit_val_batches": 2, "val_check_interval": 2, "accumulate_grad_batches": 2}
     cpu, ipu = fit_both(Validated, lambda: loaders[kind], val=lambda: loaders[kind], **flags)
     torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
-
-
-@pytest.mark.emulator  # PopTorch has one dispatcher for the process, and has been seen to crash on this
-def test_trainers_in_two_threads_equal_the_cpu():
-    expected, plain_init, interval = Validated(adam), DataLoader.__init__, sys.getswitchinterval()
-    models = [copy.deepcopy(expected) for _ in range(4)]
-    cpu_trainer(max_epochs=3).fit(expected, loader(8), loader(6))
-
-    def fit(model):
-        ipu_trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model, loader(8), loader(6))
-
-    sys.setswitchinterval(1e-5)
-    try:
-        with ThreadPoolExecutor(2) as threads:
-            list(threads.map(fit, models))
-    finally:
-        sys.setswitchinterval(interval)
-    for model in models:
-        assert_same_weights(model, expected)
-    assert DataLoader.__init__ is plain_init

@@ -1,5 +1,7 @@
 """Hooks, steps and fetches happen in the CPU's order within a call too, and see what they would see there."""
 
+import warnings
+
 import pytest
 import torch
 from pytorch_lightning.strategies import IPUStrategy
@@ -112,7 +114,9 @@ def assigned(weight):
 
 
 def exported(module):
-    module.to_torchscript("model.pt")
+    with warnings.catch_warnings():  # Lightning's own suite makes its deprecations errors, whatever a marker says
+        warnings.filterwarnings("ignore", ".*to_torchscript.*deprecated")
+        module.to_torchscript("model.pt")
     return next(torch.jit.load("model.pt").parameters())
 
 

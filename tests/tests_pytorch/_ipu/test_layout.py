@@ -3,6 +3,7 @@
 import ast
 import re
 import runpy
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -21,12 +22,18 @@ WITH_LIGHTNINGS_NAMES = ("internals.py", "backports.py")
 
 def imported(file):
     """The folders of ours, and the parts of Lightning, that a file names."""
-    depth = len(file.relative_to(ROOT).parts)
-    found = {depth: set(), depth + 1: set()}
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level in found:
-            found[node.level].update([node.module.split(".")[0]] if node.module else (each.name for each in node.names))
-    return found[depth], found[depth + 1]
+    package = ".".join([_ipu.__name__, *file.relative_to(ROOT).parts[:-1]])
+    names = [
+        f"{resolve_name('.' * node.level + (node.module or ''), package)}.{each.name}"
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom)
+        for each in node.names
+    ]
+    return parts_of(_ipu.__name__, names), parts_of(_ipu.__name__.rpartition(".")[0], names) - {"_ipu"}
+
+
+def parts_of(package, names):
+    return {name[len(package) + 1 :].split(".")[0] for name in names if name.startswith(f"{package}.")}
 
 
 def test_these_are_all_the_folders():
@@ -35,10 +42,13 @@ def test_these_are_all_the_folders():
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_imports_go_one_way(folder):
+    seen = set()
     for file in (ROOT / folder).rglob("*.py"):
         ours, lightnings = imported(file)
-        assert ours <= set(FOLDERS[: FOLDERS.index(folder)]), file
+        assert ours <= set(FOLDERS[: FOLDERS.index(folder) + 1]), file
         assert folder == "trainer" or lightnings <= FOR_ALL, file
+        seen |= ours
+    assert "base" in seen
 
 
 def private_names(file):

@@ -1,10 +1,12 @@
 """Each entry of torch's own operator database is right or clearly refused, in its results and its gradients."""
 
 import random
+import sys
 import warnings
 from collections import Counter
 from itertools import islice
-from unittest import mock
+from types import SimpleNamespace
+from unittest import TestCase, mock
 
 import pytest
 import torch
@@ -139,7 +141,9 @@ def outcome(entry, sample, shapes, expected, precision, whole_step):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:.*(deprecated|reduction|beta|dropout|options)")
 @pytest.mark.parametrize("precision", ENTRIES_IN_A_SAMPLE)
-def test_no_entry_is_wrong_and_most_are_right(precision, request):
+def test_no_entry_is_wrong_and_most_are_right(precision, request, monkeypatch):
+    # Torch's test classes come with the database, and take their base from a package that nothing else here needs.
+    monkeypatch.setitem(sys.modules, "expecttest", SimpleNamespace(TestCase=TestCase, ACCEPT=False))
     # The import would forbid any later test to set a flag of torch's backends.
     with warnings.catch_warnings(), mock.patch("torch.backends.disable_global_flags"):
         from torch.testing._internal.common_methods_invocations import op_db

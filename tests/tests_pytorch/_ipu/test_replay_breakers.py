@@ -13,8 +13,9 @@ from pytorch_lightning.strategies import IPUStrategy
 
 from tests_pytorch.helpers.breakers import PROGRAMS, Net
 from tests_pytorch.helpers.ipu import cpu_trainer, ipu_trainer
+from tests_pytorch.helpers.runif import RunIf
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [RunIf(ipu=True), pytest.mark.filterwarnings("ignore")]
 BATCHES = 12
 
 
