@@ -167,7 +167,9 @@ def test_the_tree_works_after_every_patch(series, clone, tmp_path):
     shutil.copytree(CHECKOUT / "src/poptorch_emulator", environment.site_packages / "poptorch_emulator")
     variables = {"PYTHONPATH": clone / "src", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
     output = run(environment.python, "-c", APPLY_AND_TEST, *series.patches, cwd=clone, **variables).stdout
-    assert len(re.findall(r"\d+ (passed|tests collected)", output)) == len(series.patches) + 1
+    outcomes = re.findall(r"^\d+ (passed|skipped|tests collected)", output, re.MULTILINE)
+    # All tests of the last patch need a device. The run on the emulator comes after them.
+    assert outcomes == ["tests collected", *["passed"] * (len(series.patches) - 2), "skipped", "passed"]
     assert output.endswith("updates: 4\n")
 
 
