@@ -15,7 +15,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(MEASURES)}; by default all")
     parser.add_argument("--quick", action="store_true", help="fewer rounds of the same work")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results, for `python -m benchmarks.chart`")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     arguments = parser.parse_args()
     for name in arguments.names:
         if name not in MEASURES:

@@ -4,6 +4,7 @@ So they take the host as much Python as the real ones, and the emulator little t
 """
 
 import random
+from functools import partial
 from typing import Any, Callable, List, NamedTuple, Sequence, Tuple
 
 import pytorch_lightning as pl
@@ -149,6 +150,14 @@ class Restless(Usual):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.losses.append(outputs["loss"].item())
+
+
+class BeyondPopART(Usual):
+    """PopART has no AMSGrad, so it trains as a whole step."""
+
+    def configure_optimizers(self) -> Any:
+        optimizer, schedule = optimizer_and_schedule(self, partial(torch.optim.AdamW, amsgrad=True))
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
 class ByHand(nn.Module):

@@ -1,4 +1,4 @@
-"""Prints, saves and loads a run's results."""
+"""Prints and saves a run's results."""
 
 import json
 import os
@@ -71,9 +71,3 @@ def print_summary(run: Run) -> None:
 def save(run: Run, path: Path) -> None:
     results = [{**result._asdict(), "target": result.target and result.target._asdict()} for result in run.results]
     path.write_text(json.dumps({**run._asdict(), "results": results}, indent=1) + "\n")
-
-
-def load(path: Path) -> Run:
-    saved = json.loads(path.read_text())
-    results = [Result(**{**each, "target": each["target"] and Target(**each["target"])}) for each in saved["results"]]
-    return Run(saved["setup"], saved["quick"], results)

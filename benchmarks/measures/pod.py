@@ -158,6 +158,7 @@ class Case(NamedTuple):
 CASES = (
     Case("fit", "fit", pod_models.Usual, 0.8),
     Case("fit, a step that counts and draws, a hook that reads", "fit", pod_models.Restless, 0.5),
+    Case("fit as a whole step", "fit", pod_models.BeyondPopART, 0.8),
     Case("validate", "validate", pod_models.Usual, 0.7),
     Case("predict", "predict", pod_models.Usual, 0.7),
 )
