@@ -236,6 +236,7 @@ class PoplarExecutor:
         if self.isAttachedToDevice():
             raise createPoptorchError("Device is already attached.")
         pool.acquire(executable, self._ipus)
+        executable.weights.allocate()
         self._load_device()
 
     def _load_device(self) -> None:
@@ -253,6 +254,7 @@ class PoplarExecutor:
         self._read_optimizer_state()
         self._peers.join(Run.READ_RANDOM_STATE)
         pool.release(executable)
+        executable.weights.free()
 
     def destroy(self) -> None:
         if self._executable is None:

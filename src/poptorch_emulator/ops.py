@@ -67,15 +67,16 @@ def for_loop(count: int, body: Callable[..., Any], inputs: List[Tensor]) -> List
     _require_list("for_loop", inputs)
     tracer = _inference_tracer("for_loop")
     carried = [tensor.clone() for tensor in inputs]
-    start = len(tracer.graph.nodes) if tracer else 0
-    first_results = results = as_list(body(*carried))
     if tracer is None:
-        return results
-    if [tensor.shape for tensor in results] != [tensor.shape for tensor in inputs]:
-        raise tracer.error("The body of poptorch.for_loop must return tensors shaped like its inputs.")
-    nodes = tracer.graph.nodes[start:]
-    for _ in range(count - 1):
-        results = tracer.repeat(nodes, list(zip(carried, results)), first_results)
+        return as_list(body(*carried))
+    start = len(tracer.graph.nodes)
+    with tracer.keeping_operands():
+        first_results = results = as_list(body(*carried))
+        if [tensor.shape for tensor in results] != [tensor.shape for tensor in inputs]:
+            raise tracer.error("The body of poptorch.for_loop must return tensors shaped like its inputs.")
+        nodes = tracer.graph.nodes[start:]
+        for _ in range(count - 1):
+            results = tracer.repeat(nodes, list(zip(carried, results)), first_results)
     return tracer.end_subgraph(results if count > 0 else list(inputs))
 
 

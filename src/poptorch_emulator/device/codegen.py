@@ -37,19 +37,16 @@ class _Writer:
 
     def write_body(self) -> None:
         graph = self._graph
-        last_use = {value: node for node in graph.nodes for value in (*node.results, *node.reads)}
         written = graph.written_storages()
         for value, constant in graph.constants.items():
             if value.storage in written:  # each run starts from the compiled value
                 self.lines.append(f"{self.literal(value)} = {self.literal(constant)}.clone()")
             else:
                 self.namespace[self.literal(value)] = constant
-        kept = {*graph.outputs, *graph.constants, *graph.inputs, *graph.weights.values()}
-        for node in graph.nodes:
+        for node, spent in zip(graph.nodes, graph.spent_values()):
             self.write_node(node)
-            done = {v.index for v in (*node.reads, *node.results) if last_use[v] is node and v not in kept}
-            if done:
-                self.lines.append("del " + ", ".join(f"v{index}" for index in sorted(done)))
+            if spent:
+                self.lines.append("del " + ", ".join(map(self.literal, spent)))
 
 
 def generate(graph: Graph) -> Program:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import Error
 
 _STORED_AS = {torch.float64: torch.float32, torch.int32: torch.int64}
+_MANY_ELEMENTS = 1 << 16
 
 
 def stored_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -29,6 +30,11 @@ def to_device(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.int64:
         return tensor.int().long()
     return tensor.to(stored_dtype(tensor.dtype))
+
+
+def is_large(tensor: Tensor) -> bool:
+    """Tells whether it is worth some care to do without a copy of the tensor."""
+    return tensor.numel() >= _MANY_ELEMENTS
 
 
 def device_copy(tensor: Tensor) -> Tensor:

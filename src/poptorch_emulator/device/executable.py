@@ -54,7 +54,9 @@ class Executable:
         self._traps_errors = bool(popart.get("enableFloatingPointChecks"))
 
         written = graph.written_storages()
-        self.weights = DeviceWeights(lowered, host_weights, wide_weights, self._replicas)
+        # After a push of some buffers, or a call that has raised, the executor takes the host's weights to be current.
+        keeps_upload = self._traps_errors or popart.get("updatableNamedBuffers") is not None
+        self.weights = DeviceWeights(lowered, host_weights, wide_weights, self._replicas, keeps_upload)
         self._arguments = [list(weights.values()) for weights in self.weights.of_replica]
         inputs = graph.inputs[:-1] if hyperparameters else graph.inputs
         self._written_inputs = [index for index, value in enumerate(inputs) if value.storage in written]
@@ -147,6 +149,7 @@ class Executable:
                     for replica, results in enumerate(_side_by_side(list(runs)) if self._exchanges else runs):
                         self._take_results(results, extra, streams, iteration, replica)
                         changed += [(i, positions[replica], inputs[replica][i]) for i in self._written_inputs]
+                        results.clear()  # or these gradients would live through the next micro-batch
                 if self.optimizer is not None:
                     self._update(self.optimizer, streams, iteration)
         for index, position, tensor in changed:

@@ -127,6 +127,16 @@ class Graph:
     def written_storages(self) -> Set[int]:
         return {value.storage for node in self.nodes for value in node.writes}
 
+    def spent_values(self) -> List[List[Value]]:
+        """For each node, the computed values that nothing needs after it."""
+        last_use = {value: index for index, node in enumerate(self.nodes) for value in (*node.results, *node.reads)}
+        kept = {*self.outputs, *self.constants, *self.inputs, *self.weights.values()}
+        spent: List[List[Value]] = [[] for _ in self.nodes]
+        for value, index in last_use.items():
+            if value not in kept:
+                spent[index].append(value)
+        return spent
+
     def prune(self, keep: Callable[[Node], bool] = lambda node: False) -> None:
         """Drops the nodes that reach no output, and change no weight or input."""
         needed = set(self.outputs)

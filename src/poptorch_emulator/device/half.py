@@ -1,6 +1,7 @@
 """float16: each operator computes in float32, and rounds. The CPU's own half kernels are missing or very slow."""
 
 import math
+import weakref
 from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
 
 import torch
@@ -103,7 +104,7 @@ class Widening:
     def __init__(self, run: Callable = call, stochastic: bool = False) -> None:
         self._run = run
         self._round = round_stochastically if stochastic else round_nearest
-        self._wide: Dict[int, Dict[int, Tuple[Tensor, Tensor]]] = {}  # by storage, then by the half tensor
+        self._wide: Dict[int, Dict[int, Tuple[Tensor, weakref.ref]]] = {}  # by storage, then by the half tensor
 
     def __call__(self, op: OpOverload, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
         name = op.__name__.split(".")[0]
@@ -114,7 +115,7 @@ class Widening:
         if name in _NATIVE or _is_view(op) or torch.half not in (*dtypes, *(each.dtype for each in tensors)):
             result = self._run(op, args, kwargs)
             for tensor in written:
-                self._wide.pop(storage_of(tensor), None)
+                self.forget(tensor)
             return result
 
         wide = {id(tensor): self._widened(tensor) for tensor in tensors}
@@ -135,24 +136,33 @@ class Widening:
     def _widened(self, tensor: Tensor) -> Tensor:
         if tensor.dtype != torch.half:
             return tensor
-        known = self._wide.setdefault(storage_of(tensor), {})
-        if id(tensor) not in known:
-            known[id(tensor)] = tensor, self._run(widen, (tensor,), {})
-        return known[id(tensor)][1]
+        known = self._wide.get(storage_of(tensor), {}).get(id(tensor))
+        return self._remember(tensor, self._run(widen, (tensor,), {})) if known is None else known[0]
+
+    def _remember(self, half: Tensor, wide: Tensor) -> Tensor:
+        """Keeps ``wide`` until ``half`` is changed or freed."""
+        known, identity = self._wide.setdefault(storage_of(half), {}), id(half)
+        known[identity] = wide, weakref.ref(half, lambda _: known.pop(identity, None))
+        return wide
+
+    def forget(self, tensor: Optional[Tensor] = None) -> None:
+        """Frees the float32 forms of all that shares memory with ``tensor``, or else of everything."""
+        for storage in list(self._wide) if tensor is None else [storage_of(tensor)]:
+            self._wide.pop(storage, {}).clear()
 
     def _write_back(self, tensor: Tensor, wide: Tensor, name: str) -> None:
-        self._wide.pop(storage_of(tensor), None)
+        self.forget(tensor)
         if wide is tensor:
             return
         nearest = name in EXACT or self._round is round_nearest
         self._run(aten.copy_.default, (tensor, wide if nearest else self._run(self._round, (wide,), {})), {})
         if name in EXACT:
-            self._wide[storage_of(tensor)] = {id(tensor): (tensor, wide)}
+            self._remember(tensor, wide)
 
     def _narrowed(self, item: Optional[Tensor], name: str, to_half: bool, position: int) -> Optional[Tensor]:
         if not (to_half and isinstance(item, Tensor) and item.dtype == torch.float) or (name in _NORMS and position):
             return item
         half = self._run(narrow if name in EXACT else self._round, (item,), {})
         if name in EXACT:
-            self._wide[storage_of(half)] = {id(half): (half, item)}
+            self._remember(half, item)
         return half

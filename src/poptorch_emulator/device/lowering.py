@@ -53,14 +53,14 @@ class _Lowering:
     def __init__(self, training: bool, stochastic_rounding: bool) -> None:
         self.recorder = Recorder()
         self._training = training
-        self._widening = Widening(partial(self.recorder.record, run=call), stochastic_rounding)
+        self.widening = Widening(partial(self.recorder.record, run=call), stochastic_rounding)
         self._saved: Dict[int, List[List[Tensor]]] = {}
         self._warned: Set[str] = set()
 
     def dispatch(self, op: Any, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
         if op is torch.ops.aten._local_scalar_dense.default:
             raise not_emulated("this model's backward pass", "torch's formula for it reads a tensor's values")
-        return self._widening(op, args, kwargs)
+        return self.widening(op, args, kwargs)
 
     def call_host(self, host_call: HostCall, tensors: Sequence[Tensor]) -> Any:
         with plain_torch(), torch.no_grad():
@@ -70,6 +70,10 @@ class _Lowering:
         box = [tensor]
         self._saved.setdefault(storage_of(tensor), []).append(box)
         return box
+
+    def end_forward_pass(self) -> None:
+        """From now on autograd frees each saved tensor once it has used it."""
+        self._saved.clear()
 
     def run(self, node: Node, tensors: Dict[Value, Tensor]) -> None:
         if not node.is_batch_norm:
@@ -127,14 +131,14 @@ def lower(
     loss: Optional[Node],
     stochastic_rounding: bool,
 ) -> Lowered:
-    """Runs ``forward`` on copies of the examples, and records it together with the backward pass of ``loss``."""
+    """Runs ``forward`` on the examples, and records it together with the backward pass of ``loss``."""
     lowering = _Lowering(loss is not None, stochastic_rounding)
     recorder, graph = lowering.recorder, lowering.recorder.graph
     tensors = {value: device_copy(tensor) for value, tensor in zip(forward.inputs, inputs)}
     graph.inputs = [recorder.declare(tensors[value]) for value in forward.inputs]
     trainable = {}
     for name, value in forward.weights.items():
-        tensors[value] = device_copy(weights[name])
+        tensors[value] = recorder.example_of(weights[name])
         graph.weights[name] = recorder.declare(tensors[value])
         if loss is not None and weights[name].requires_grad:
             trainable[name] = tensors[value].requires_grad_()
@@ -145,11 +149,14 @@ def lower(
 
     gradients: Dict[str, Tensor] = {}
     with Interceptor(lowering.dispatch), torch.autograd.graph.saved_tensors_hooks(lowering.save, lambda box: box[0]):
-        for node in forward.nodes:
+        for node, spent in zip(forward.nodes, forward.spent_values()):
             lowering.run(node, tensors)
             if node is loss:
                 with torch.enable_grad():
                     objective = tensors[node.results[0]].clone()  # later nodes may overwrite the marker's result
+            for value in spent:
+                del tensors[value]
+        lowering.end_forward_pass()
         forward_length = len(graph.nodes)
         if loss is not None:
             graph.inputs.append(recorder.declare(loss_scale))
@@ -157,10 +164,11 @@ def lower(
 
     backward = [value for node in graph.nodes[forward_length:] for value in node.results]
     scaled = {value for node in graph.dependents(graph.inputs[-1:]) for value in node.results}
-    has_half_gradient = any(recorder.tensors[value].dtype == torch.half for value in scaled.intersection(backward))
+    has_half_gradient = any(value.dtype == torch.half for value in scaled.intersection(backward))
     results = [*(tensors[value] for value in forward.outputs), *gradients.values()]
     graph.outputs = [recorder.value_of(tensor) for tensor in results]
     graph.prune(keep=is_host_call)
+    lowering.widening.forget()
     return Lowered(graph, list(gradients), has_half_gradient)
 
 

@@ -1,7 +1,7 @@
 """The optimizer on the device: its state, loss scaling and clipping."""
 
 import math
-from typing import Callable, Container, Dict, Iterable, List, Optional, Sequence, Tuple
+from typing import Callable, Container, Dict, Iterable, List, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from . import wide_weights
 from .half import copy_rounded, round_nearest, write_rounded
 from .hyperparameters import Group, Hyperparameters
 from .native import native
+from .state_upload import StateUpload
 from .streamed_scalars import streamed_scalars
 from .update_rules import RULES, State, Values
 
@@ -27,11 +28,6 @@ def _casts_gradients(hyperparameters: Hyperparameters) -> bool:
     """PopART widens them only if it is told that the accumulators are float16, and the moments float32."""
     names = ("accum_type", "first_order_momentum_accum_type", "second_order_momentum_accum_type")
     return [hyperparameters.fixed.get(name) for name in names] == [torch.half, torch.float, torch.float]
-
-
-def _compact_copy(tensor: Tensor) -> Tensor:
-    """State starts as zeros, and those take no memory."""
-    return tensor.clone() if tensor.any() else tensor.new_zeros(())
 
 
 class DeviceOptimizer:
@@ -67,9 +63,7 @@ class DeviceOptimizer:
             self._variables[_LOSS_SCALE_FACTOR] = torch.ones(())
         stored = (*weights.values(), *self._variables.values())
         self._all_float32 = not wide and all(each.dtype == torch.float for each in stored)
-        # What a push sends along with the weights. It moves only when the host reads or writes the state.
-        # It is ``None`` while it equals the state, which saves a copy.
-        self._upload: Optional[Dict[str, Tensor]] = None
+        self._upload = StateUpload(self._variables)
 
     def _group(self, name: str) -> Group:
         return self._hyperparameters.group(self._group_of.get(name))
@@ -88,17 +82,17 @@ class DeviceOptimizer:
         return self._hyperparameters.loss_scaling.value * (1.0 if factor is None else factor.item())
 
     def update(self, gradients: Sequence[Tensor]) -> None:
-        if self._upload is None:
-            self._upload = {name: _compact_copy(tensor) for name, tensor in self._variables.items()}
+        self._upload.before_update()
         scale, divisor = self.loss_scale, self._divisor
         if _LOSS_SCALE_FACTOR in self._variables:
             self._adapt_loss_scale(gradients, divisor, scale)
+        unscaled: Iterable[Tensor] = gradients
         if scale * divisor != 1:
-            gradients = [gradient / (scale * divisor) for gradient in gradients]
+            unscaled = (gradient / (scale * divisor) for gradient in gradients)
             if self._hyperparameters.kind != "SGD":  # it has the scale in its float32 learning rate
-                gradients = list(map(self._in_gradient_type, self._weights, gradients))
+                unscaled = map(self._in_gradient_type, self._weights, unscaled)
         # One weight at a time, so that its float32 copy is still in the cache. Only clipping needs them all first.
-        pending: Iterable[_Pending] = map(self._begin_update, self._weights, gradients)
+        pending: Iterable[_Pending] = map(self._begin_update, self._weights, unscaled)
         clip = None
         if self._hyperparameters.fixed.get("max_grad_norm", math.inf) != math.inf:
             pending = list(pending)
@@ -151,22 +145,19 @@ class DeviceOptimizer:
         next_scale = scale / 2 if too_large else min(scale * 2, _LARGEST_LOSS_SCALE)
         self._variables[_LOSS_SCALE_FACTOR].fill_(next_scale / self._hyperparameters.loss_scaling.value)
 
-    def _copy_of_state(self) -> Dict[str, Tensor]:
-        return {name: tensor.clone() for name, tensor in self._variables.items()}
-
     def reset_to_upload(self) -> None:
-        for name, tensor in (self._upload or {}).items():
-            self._variables[name].copy_(tensor)
-        self._upload = None
+        self._upload.restore()
 
     def _scalars(self) -> Dict[str, Tensor]:
         return streamed_scalars(self._hyperparameters, self._weights, self._group_of, self._divisor)
 
     @native
     def read_state(self) -> Dict[str, Dict[str, Tensor]]:
-        self._upload = None
+        with torch.inference_mode(False):
+            state = {name: tensor.clone() for name, tensor in self._variables.items()}
+        self._upload.note_transfer(state)
         written = {name: tensor.clone() for name, tensor in self._written_scalars.items()}
-        return {"ipu_state": self._copy_of_state(), "ipu_param": {**self._scalars(), **written}}
+        return {"ipu_state": state, "ipu_param": {**self._scalars(), **written}}
 
     def write_state(self, state: Dict[str, Tensor], scalars: Dict[str, Tensor]) -> None:
         self.reset_to_upload()
@@ -181,5 +172,6 @@ class DeviceOptimizer:
                 )
             else:
                 target.copy_(given.view(target.shape))
+        self._upload.note_transfer(state)
         # PopTorch puts these in a host buffer that is never sent: they read back, but change no update.
         self._written_scalars.update({name: scalars[name].clone() for name in self._scalars() if name in scalars})

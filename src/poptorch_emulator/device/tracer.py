@@ -65,7 +65,8 @@ class Tracer:
         self._recorder = Recorder()
         self._widening = Widening()
         self._excludes = location_excludes
-        self._from_host: Set[int] = set()
+        self._from_host: Dict[int, Tensor] = {}  # the inputs and weights, by their identity
+        self._kept: Optional[List[Tensor]] = None  # the operands so far, while they have to stay alive
         self._whole_calls = 0  # how many functions that PopTorch takes whole are under way
         self._lost_flag: Set[Value] = set()  # torch would say that these require a gradient
 
@@ -79,16 +80,16 @@ class Tracer:
     def add_input(self, host: Tensor) -> Tensor:
         tensor = device_copy(host)
         self.graph.inputs.append(self._recorder.declare(tensor))
-        self._from_host.add(id(tensor))
+        self._from_host[id(tensor)] = tensor
         return tensor
 
     def add_weight(self, name: str, host: Tensor) -> Tensor:
-        tensor = device_copy(host)
+        tensor = self._recorder.example_of(host)
         if isinstance(host, torch.nn.Parameter):
             tensor = torch.nn.Parameter(tensor, host.requires_grad)
         if host.is_floating_point():
             self.graph.weights[name] = self._recorder.declare(tensor)
-            self._from_host.add(id(tensor))
+            self._from_host[id(tensor)] = tensor
         else:
             self.graph.origins[self._recorder.value_of(tensor)] = self.location()
         return tensor
@@ -175,9 +176,18 @@ class Tracer:
         # Keeps `requires_grad` true to torch, at the price of a node that has no gradient of its own.
         return tuple(each.requires_grad_().clone() for each in results) if differentiable else results
 
+    @contextmanager
+    def keeping_operands(self) -> Iterator[None]:
+        """What is recorded within the block can be repeated within it."""
+        outer, self._kept = self._kept, [] if self._kept is None else self._kept
+        try:
+            yield
+        finally:
+            self._kept = outer
+
     def repeat(self, nodes: List[Node], replacements: Sequence[Tuple[Tensor, Tensor]], results: List[Tensor]) -> Any:
         """Records ``nodes`` again, with other tensors in place of some, and returns what then replaces ``results``."""
-        tensors = dict(self._recorder.tensors)
+        tensors = self._recorder.living_tensors()
         tensors.update({self._recorder.value_of(old): new for old, new in replacements})
         for node in nodes:
             replay(node, tensors, self._run_again)
@@ -218,8 +228,10 @@ class Tracer:
             Tracer.current = None
 
     def discard_values(self) -> None:
-        for tensor in self._recorder.tensors.values():
+        for tensor in self._recorder.living_tensors().values():
             tensor.__class__ = ValuelessTensor
+        self._widening.forget()
+        self._from_host.clear()
 
     def _dispatch(self, op: OpOverload, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
         tensors = leaves((args, kwargs), Tensor)
@@ -261,18 +273,20 @@ class Tracer:
         result = self._recorder.record(op, args, kwargs, run)
         node = self.graph.nodes[-1]
         node.location, node.placement = self.location(), self.placement
-        node.hidden_from_autograd = self.hidden_from_autograd or any(map(self._is_through_data, node.writes))
+        written = written_tensors(op, args, kwargs) if node.writes else []
+        node.hidden_from_autograd = self.hidden_from_autograd or any(map(self._is_through_data, written))
+        if self._kept is not None:
+            self._kept += leaves((args, kwargs), Tensor)
         self._follow_lost_flag(node)
         return result
 
-    def _is_through_data(self, value: Value) -> bool:
-        base = self._recorder.tensors[value]._base
-        return (value if base is None else self._recorder.value_of(base)) in self.graph.same_tensors
+    def _is_through_data(self, tensor: Tensor) -> bool:
+        return self._recorder.value_of(tensor if tensor._base is None else tensor._base) in self.graph.same_tensors
 
     def _follow_lost_flag(self, node: Node) -> None:
         if not (node.hidden_from_autograd or node.name == "detach" or self._lost_flag.isdisjoint(node.operands)):
             made = (*node.results, *node.writes)
-            self._lost_flag.update(value for value in made if self._recorder.tensors[value].is_floating_point())
+            self._lost_flag.update(value for value in made if value.dtype.is_floating_point)
 
     def _refuse(self, op: OpOverload, name: str, given: Dict[str, Any]) -> None:
         if name in _NEEDS_VALUES:

@@ -1,7 +1,8 @@
 """The device's own copy of the parameters and buffers, and its exchange with the host's."""
 
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, Iterator, List, Optional, Sequence
 
+import torch
 from torch import Tensor
 
 from ..errors import Error
@@ -14,13 +15,16 @@ from .native import native
 class DeviceWeights:
     """Replicas share every tensor, except those that the program changes in place."""
 
-    def __init__(self, lowered: Lowered, host: Dict[str, Tensor], wide: Dict[str, Tensor], replicas: int) -> None:
+    def __init__(
+        self, lowered: Lowered, host: Dict[str, Tensor], wide: Dict[str, Tensor], replicas: int, keeps_upload: bool
+    ) -> None:
+        """``keeps_upload`` tells whether the device can be ahead of the last pull without the executor knowing it."""
         graph = lowered.graph
         written = graph.written_storages()
         read = {value for node in graph.nodes for value in node.reads}.union(graph.outputs)
         own = {name for name, value in graph.weights.items() if value.storage in written} - set(lowered.trained)
-        first = {name: device_copy(host[name]) for name in graph.weights}
         self.used = [name for name, value in graph.weights.items() if value in read or name in wide]
+        first = {name: device_copy(host[name]) for name in graph.weights}
         self.of_replica: List[Dict[str, Tensor]] = [
             {name: tensor.clone() if replica and name in own else tensor for name, tensor in first.items()}
             for replica in range(replicas)
@@ -29,7 +33,22 @@ class DeviceWeights:
         for name, copy in wide.items():
             copy_rounded(copy, first[name])
         # What the last pull or push carried. PopART sends it again whenever an optimizer's state is written.
-        self._upload = {name: first[name].clone() for name in self.used} if lowered.trained else {}
+        self._upload = {name: first[name].clone() for name in self.used} if keeps_upload and lowered.trained else {}
+
+    def _loaded(self) -> Iterator[Tensor]:
+        yield from (tensor for weights in self.of_replica for tensor in weights.values())
+        yield from (*self._wide.values(), *self._upload.values())
+
+    def free(self) -> None:
+        """A device that is detached holds no weights."""
+        for tensor in self._loaded():
+            tensor.untyped_storage().resize_(0)
+
+    def allocate(self) -> None:
+        """Gives the weights memory again. Their values come with the push that follows."""
+        for tensor in self._loaded():
+            if not tensor.untyped_storage().nbytes():
+                tensor.untyped_storage().resize_(tensor.numel() * tensor.element_size())
 
     @native
     def pull(self, host: Dict[str, Tensor]) -> None:
@@ -44,8 +63,9 @@ class DeviceWeights:
             self._remember(name)
 
     def reset_to_upload(self) -> None:
-        for name, tensor in self._upload.items():
-            self._send(name, tensor)
+        """Without a kept upload, the weights have been pulled since the last call, and so replica 0 has its values."""
+        for name in self.used:
+            self._send(name, self._upload.get(name, self.of_replica[0][name]))
 
     def _send(self, name: str, source: Tensor) -> None:
         for target in {id(weights[name]): weights[name] for weights in self.of_replica}.values():
