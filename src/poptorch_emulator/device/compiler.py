@@ -22,6 +22,7 @@ from .half import saturate_writes
 from .hyperparameters import Hyperparameters
 from .losses import check_scalar_buffers, select_loss, warn_if_not_returned
 from .lowering import lower
+from .memory_reuse import reuse_memory
 from .operators import apply_forms, warn_of_half_constants, warn_of_untraceable
 from .other_threads import factories_forced_to_ipu
 from .outputs import constant_outputs, warn_of_unbatched
@@ -104,6 +105,7 @@ def compile_model(
         gradient_count = 0 if options.anchored_tensors else len(lowered.trained)  # an anchor shows their type
         fuse_rounding(lowered.graph, gradient_count)
         saturate_writes(lowered.graph)
+        reuse_memory(lowered.graph)
         executable = Executable(lowered, constants, options, weights, wide_weights, hyperparameters, group_of, sliced)
         return Compiled(executable, result, reserved)
 

@@ -1,5 +1,6 @@
 """The recorded program: ATen operators on values that may share storage."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
 
@@ -23,6 +24,11 @@ class Value:
     shape: Tuple[int, ...] = ()
     stride: Tuple[int, ...] = ()
     dtype: torch.dtype = torch.float
+
+    @property
+    def is_large(self) -> bool:
+        """For a smaller one, a new tensor or a copy is as quick as any way around it."""
+        return math.prod(self.shape) >= 1 << 12
 
 
 @dataclass(eq=False)

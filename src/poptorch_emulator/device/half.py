@@ -52,6 +52,9 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float()
 
 
+CONVERSIONS = (narrow, round_nearest, widen)
+
+
 def slices(*tensors: Tensor) -> Iterable[Tuple[Tensor, ...]]:
     """The same parts of each tensor, small enough that several passes over them stay in the cache."""
     if tensors[0].numel() <= _SLICE or not all(tensor.is_contiguous() for tensor in tensors):
@@ -71,7 +74,7 @@ def write_rounded(target: Tensor, source: Tensor) -> Tensor:
 
 
 def saturate_writes(graph: Graph) -> None:
-    """For a graph that no other pass will look at."""
+    """Comes after the passes that look for ``copy_`` among the roundings."""
     for node in graph.nodes:
         if node.op is aten.copy_.default and [value.dtype for value in node.reads] == [torch.half, torch.float]:
             node.op, node.args = write_rounded, node.args[:2]
@@ -84,7 +87,9 @@ def mean_in_half(tensor: Tensor, dim: Any = None, keepdim: bool = False) -> Tens
     return total / (count if count <= LARGEST_HALF else math.inf)
 
 
-def _is_view(op: OpOverload) -> bool:
+def is_view(op: Callable) -> bool:
+    if not isinstance(op, OpOverload):
+        return False
     aliases = [each.alias_info for each in op._schema.returns if each.alias_info is not None]
     return torch.Tag.inplace_view in op.tags or any(not alias.is_write for alias in aliases)
 
@@ -112,7 +117,7 @@ class Widening:
         written = written_tensors(op, args, kwargs)
         if name == "_to_copy" and dtypes == [torch.half] and args[0].dtype == torch.float:
             return self._run(self._round, args, {})
-        if name in _NATIVE or _is_view(op) or torch.half not in (*dtypes, *(each.dtype for each in tensors)):
+        if name in _NATIVE or is_view(op) or torch.half not in (*dtypes, *(each.dtype for each in tensors)):
             result = self._run(op, args, kwargs)
             for tensor in written:
                 self.forget(tensor)

@@ -2,7 +2,6 @@
 
 from typing import Dict, Iterator, List, Optional, Sequence
 
-import torch
 from torch import Tensor
 
 from ..errors import Error
