@@ -70,7 +70,8 @@ class Optimizer:
         return self.get_state_dict()
 
     def load_state_dict(self: Any, state: Dict[str, Any]) -> None:
-        torch.optim.Optimizer.load_state_dict(self, state)
+        torchs = {key: item for key, item in state.items() if key != "ipu_state"}  # torch 2.0 would copy that
+        torch.optim.Optimizer.load_state_dict(self, torchs)
         self.set_state_dict(state)
 
     def get_state_dict(self: Any) -> Dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any, Callable, Dict, List, Sequence
 from torch import Tensor
 
 from .graph import Graph, Node, Value
+from .heap import SLACK, Heap
 from .host_call import SUM_OF_REPLICAS
 
 Program = Callable[[Sequence[Tensor], Sequence[Tensor]], List[Tensor]]
@@ -35,7 +36,7 @@ class _Writer:
         # `_op` is the operator without its Python wrapper.
         self.lines.append(f"{target} = {self.literal(getattr(node.op, '_op', node.op))}({', '.join(arguments)})")
 
-    def write_body(self) -> None:
+    def write_body(self, heap: Heap) -> None:
         graph = self._graph
         written = graph.written_storages()
         for value, constant in graph.constants.items():
@@ -43,13 +44,18 @@ class _Writer:
                 self.lines.append(f"{self.literal(value)} = {self.literal(constant)}.clone()")
             else:
                 self.namespace[self.literal(value)] = constant
+        unnoted = 0  # the bytes that have been allocated since the heap was last told
         for node, spent in zip(graph.nodes, graph.spent_values()):
             self.write_node(node)
             if spent:
                 self.lines.append("del " + ", ".join(map(self.literal, spent)))
+            unnoted += 0 if node.is_view or "out" in node.kwargs else sum(value.size for value in node.results)
+            if unnoted >= SLACK:
+                self.lines.append(f"{self.literal(heap.note)}({unnoted})")
+                unnoted = 0
 
 
-def generate(graph: Graph) -> Program:
+def generate(graph: Graph, heap: Heap) -> Program:
     """The result takes the inputs and the weights, in the graph's order, and returns the outputs.
 
     With reductions across replicas it is a generator, which yields its part of each and is sent the sum.
@@ -60,7 +66,7 @@ def generate(graph: Graph) -> Program:
 
     writer = _Writer(graph)
     writer.lines += [f"{names(graph.inputs)} = inputs", f"{names(graph.weights.values())} = weights"]
-    writer.write_body()
+    writer.write_body(heap)
     writer.lines.append(f"return {names(graph.outputs)}")
     source = "def program(inputs, weights):\n" + "".join(f"    {line}\n" for line in writer.lines)
     exec(compile(source, "<emulated IPU program>", "exec"), writer.namespace)

@@ -19,6 +19,7 @@ from .fused_rounding import fuse_rounding
 from .gradient_flow import GradientFlow
 from .graph import Graph, Value
 from .half import saturate_writes
+from .heap import note_freed
 from .hyperparameters import Hyperparameters
 from .losses import check_scalar_buffers, select_loss, warn_if_not_returned
 from .lowering import lower
@@ -30,6 +31,7 @@ from .running_statistics import follow_running_statistics
 from .serialized_updates import sliced_weights
 from .simplify import simplify
 from .size import size_of
+from .store_order import store_early
 from .tracer import Tracer, plain_torch
 from .valueless import IPU, ValuelessTensor
 from .views import separate_views
@@ -94,7 +96,10 @@ def compile_model(
         flow.check_several_outputs()
         if loss is not None:
             check_scalar_buffers(graph, loss)
-        lowered = lower(graph, inputs, weights, loss, bool(options._Popart.options.get("enableStochasticRounding")))
+        is_stochastic = bool(options._Popart.options.get("enableStochasticRounding"))
+        if not (training or is_stochastic):  # lowering runs the graph, and needs less memory in this order
+            store_early(graph)
+        lowered = lower(graph, inputs, weights, loss, is_stochastic)
         checks.check_loss_scaling(lowered.has_half_gradient, options, training)
         if loss is not None:
             warn_if_not_returned(graph, loss, scalars)
@@ -106,6 +111,7 @@ def compile_model(
         fuse_rounding(lowered.graph, gradient_count)
         saturate_writes(lowered.graph)
         reuse_memory(lowered.graph)
+        note_freed(sum(value.size for value in graph.weights.values()))
         executable = Executable(lowered, constants, options, weights, wide_weights, hyperparameters, group_of, sliced)
         return Compiled(executable, result, reserved)
 

@@ -18,6 +18,7 @@ from .codegen import draws_random_numbers, generate
 from .dtypes import to_device, visible_dtype
 from .gradients import Accumulator
 from .half import round_nearest, round_stochastically
+from .heap import Heap
 from .host_call import SUM_OF_REPLICAS
 from .hyperparameters import Hyperparameters
 from .lowering import Lowered
@@ -45,7 +46,8 @@ class Executable:
         sliced: Container[str],
     ) -> None:
         graph, popart = lowered.graph, options._Popart.options
-        self._program, self._number = generate(graph), next(_NUMBERS)
+        heap = Heap()
+        self._program, self._number = generate(graph, heap), next(_NUMBERS)
         self._exchanges = any(node.op is SUM_OF_REPLICAS for node in graph.nodes)
         self._iterations, self._replicas = options.device_iterations, options.replication_factor
         self._steps = options.Training.gradient_accumulation
@@ -94,6 +96,7 @@ class Executable:
                 sliced,
                 scales_loss_automatically(options),
                 round_stochastically if stochastic else round_nearest,
+                heap,
             )
 
     @property

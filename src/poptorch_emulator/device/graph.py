@@ -26,6 +26,11 @@ class Value:
     dtype: torch.dtype = torch.float
 
     @property
+    def size(self) -> int:
+        """About the bytes that it takes."""
+        return 4 * math.prod(self.shape)
+
+    @property
     def is_large(self) -> bool:
         """For a smaller one, a new tensor or a copy is as quick as any way around it."""
         return math.prod(self.shape) >= 1 << 12

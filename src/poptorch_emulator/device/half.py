@@ -106,8 +106,9 @@ def _gives_half(name: str, tensors: List[Tensor], dtypes: List[torch.dtype]) -> 
 class Widening:
     """Runs an operator as conversions and a float32 operator, each of them through ``run``."""
 
-    def __init__(self, run: Callable = call, stochastic: bool = False) -> None:
-        self._run = run
+    def __init__(self, run: Callable = call, stochastic: bool = False, remembers: bool = True) -> None:
+        """If it ``remembers``, a tensor that several operators read is converted once."""
+        self._run, self._remembers = run, remembers
         self._round = round_stochastically if stochastic else round_nearest
         self._wide: Dict[int, Dict[int, Tuple[Tensor, weakref.ref]]] = {}  # by storage, then by the half tensor
 
@@ -147,7 +148,8 @@ class Widening:
     def _remember(self, half: Tensor, wide: Tensor) -> Tensor:
         """Keeps ``wide`` until ``half`` is changed or freed."""
         known, identity = self._wide.setdefault(storage_of(half), {}), id(half)
-        known[identity] = wide, weakref.ref(half, lambda _: known.pop(identity, None))
+        if self._remembers:
+            known[identity] = wide, weakref.ref(half, lambda _: known.pop(identity, None))
         return wide
 
     def forget(self, tensor: Optional[Tensor] = None) -> None:

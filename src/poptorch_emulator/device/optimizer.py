@@ -10,6 +10,7 @@ from ..errors import Error
 from ..log import logger
 from . import wide_weights
 from .half import copy_rounded, round_nearest, write_rounded
+from .heap import Heap, note_freed
 from .hyperparameters import Group, Hyperparameters
 from .native import native
 from .state_upload import StateUpload
@@ -42,9 +43,11 @@ class DeviceOptimizer:
         sliced: Container[str],
         automatic_loss_scaling: bool,
         round_to_half: Callable[[Tensor], Tensor],
+        heap: Heap,
     ) -> None:
         """The state of the ``sliced`` weights goes by the name of a slice."""
         self._hyperparameters, self._divisor = hyperparameters, divisor
+        self._heap = heap
         self._keeps_gradient_type = not (accumulates or _casts_gradients(hyperparameters))
         self._weights, self._wide, self._group_of, self._round = weights, wide, group_of, round_to_half
         self._rule = RULES[hyperparameters.kind](hyperparameters.fixed)
@@ -101,6 +104,7 @@ class DeviceOptimizer:
             self._rule.apply(weight, direction, state, self._values[name], clip)
             if not self._all_float32:
                 self._store(name, weight, state)
+            self._heap.note(4 * weight.numel())
 
     def _in_gradient_type(self, name: str, tensor: Tensor) -> Tensor:
         """Without accumulation, no float32 accumulator lies between a float16 gradient and the update."""
@@ -153,6 +157,7 @@ class DeviceOptimizer:
 
     @native
     def read_state(self) -> Dict[str, Dict[str, Tensor]]:
+        note_freed(sum(4 * tensor.numel() for tensor in self._variables.values()))  # to make room
         with torch.inference_mode(False):
             state = {name: tensor.clone() for name, tensor in self._variables.items()}
         self._upload.note_transfer(state)

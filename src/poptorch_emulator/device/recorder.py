@@ -11,6 +11,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .dtypes import device_copy, is_large, stored_dtype
 from .graph import Graph, Node, Value, as_list, leaves, substitute
+from .heap import Heap
+
+aten = torch.ops.aten
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -51,10 +54,12 @@ class Recorder:
     def __init__(self) -> None:
         self.graph = Graph()
         self._count = 0
+        self._heap = Heap()
         self._known: Dict[int, Tuple[Value, weakref.ref]] = {}  # by the identity of each tensor that is alive
         self._views: Dict[int, Dict[Value, Tuple[Any, ...]]] = {}  # by storage, the geometry of each of its values
         self._addresses: List[StorageWeakRef] = []  # these keep a new storage from getting the number of a freed one
         self._borrowed: Set[int] = set()  # the storages whose memory is the host's
+        self._negated: Dict[Value, Tensor] = {}  # for the negation of a borrowed tensor, that tensor
 
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._known
@@ -73,10 +78,14 @@ class Recorder:
         """
         if not (weight.is_floating_point() and is_large(weight)):
             return device_copy(weight)
-        example = torch.from_dlpack(weight.detach().view(-1)).view(weight.shape).data
-        stored_dtype(example.dtype)  # refuses a type that the device lacks
-        self._borrowed.add(storage_of(example))
-        return example
+        stored_dtype(weight.dtype)  # refuses a type that the device lacks
+        return self._borrow(weight)
+
+    def _borrow(self, tensor: Tensor) -> Tensor:
+        """Returns a tensor on the same memory, with a storage object of its own."""
+        borrowed = torch.from_dlpack(tensor.detach().view(-1)).view(tensor.shape).data
+        self._borrowed.add(storage_of(borrowed))
+        return borrowed
 
     def declare(self, tensor: Tensor) -> Value:
         value = Value(self._count, storage_of(tensor), tuple(tensor.shape), tensor.stride(), tensor.dtype)
@@ -84,6 +93,7 @@ class Recorder:
         self._known[id(tensor)] = value, weakref.ref(tensor, partial(_forget, self._known, id(tensor)))
         if value.storage not in self._views:
             self._addresses.append(StorageWeakRef(tensor.untyped_storage()))
+            self._heap.note(value.size)
         self._views.setdefault(value.storage, {})[value] = _geometry(tensor)
         return value
 
@@ -109,6 +119,8 @@ class Recorder:
             result = run(op, args, kwargs)
             for value, tensor in zip(node.writes, written):
                 self._views[value.storage][value] = _geometry(tensor)
+        elif op is aten.neg.default and operands[0] in self._negated:  # a common way to copy a weight
+            result = self._borrow(self._negated[operands[0]])
         else:
             result = _sparing([each for each in written if storage_of(each) in self._borrowed], run, op, args, kwargs)
         node.returns_sequence = isinstance(result, (list, tuple))
@@ -116,6 +128,10 @@ class Recorder:
             self.declare(item) if isinstance(item, Tensor) and not self.knows(item) else None
             for item in as_list(result)
         ]
+        if op is aten.neg.default and operands[0].storage in self._borrowed and args[0].is_contiguous():
+            self._negated[node.results[0]] = args[0]
+        for value in node.writes:
+            self._negated.pop(value, None)
         self.graph.nodes.append(node)
         return result
 

@@ -1,4 +1,4 @@
-"""Moves the elementwise work that ends in a write to a large weight next to that write, and the write forward.
+"""Moves the cheap work that ends in a write to a large weight next to that write, and the write forward.
 
 A program that updates its own weights may compute all new values first, and store them last. In this order each is
 stored as soon as it can be, so only one weight's temporaries exist at a time. All other nodes keep their order.
@@ -8,19 +8,24 @@ from collections import defaultdict
 from typing import Callable, Dict, List, Set
 
 import torch
+from torch._ops import OpOverload
 
 from .fused_rounding import round_in_place
 from .graph import Graph, Node
 from .half import CONVERSIONS
 
 aten = torch.ops.aten
+_CASTS_AND_REDUCTIONS = {"_to_copy", "amax", "sum"}
 
 
-def _is_elementwise(node: Node) -> bool:
+def _is_cheap(node: Node) -> bool:
     if node.op is round_in_place:
         return bool(node.results)
-    is_pointwise = torch.Tag.pointwise in getattr(node.op, "tags", ()) or node.op is aten._to_copy.default
-    return (is_pointwise or node.is_view or node.op in CONVERSIONS) and not (node.writes or node.is_random)
+    if node.writes or node.is_random or not (isinstance(node.op, OpOverload) or node.op in CONVERSIONS):
+        return False
+    is_one_pass = torch.Tag.pointwise in getattr(node.op, "tags", ()) or node.name in _CASTS_AND_REDUCTIONS
+    is_small = not any(value.is_large for value in (*node.reads, *node.results))
+    return is_one_pass or is_small or node.is_view or node.op in CONVERSIONS
 
 
 def _prerequisites(nodes: List[Node]) -> List[Set[int]]:
@@ -48,7 +53,7 @@ class _Order:
     def __init__(self, graph: Graph, stores: Set[int]) -> None:
         nodes, self._outputs = graph.nodes, set(graph.outputs)
         self._nodes, self._stores, self._prerequisites = nodes, stores, _prerequisites(nodes)
-        self._movable = stores.union(position for position, node in enumerate(nodes) if _is_elementwise(node))
+        self._movable = stores.union(position for position, node in enumerate(nodes) if _is_cheap(node))
         self._placed: Dict[int, None] = {}
 
     def _postponed(self) -> Set[int]:

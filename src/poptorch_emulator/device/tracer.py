@@ -63,7 +63,7 @@ class Tracer:
         self.creates_on_device = False  #: whether the factories that run now make device tensors
         self.hidden_from_autograd = False
         self._recorder = Recorder()
-        self._widening = Widening()
+        self._widening = Widening(remembers=False)
         self._excludes = location_excludes
         self._from_host: Dict[int, Tensor] = {}  # the inputs and weights, by their identity
         self._kept: Optional[List[Tensor]] = None  # the operands so far, while they have to stay alive
@@ -230,7 +230,6 @@ class Tracer:
     def discard_values(self) -> None:
         for tensor in self._recorder.living_tensors().values():
             tensor.__class__ = ValuelessTensor
-        self._widening.forget()
         self._from_host.clear()
 
     def _dispatch(self, op: OpOverload, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 from ..errors import Error
 from .dtypes import device_copy
 from .half import copy_rounded
+from .heap import note_freed
 from .lowering import Lowered
 from .native import native
 
@@ -42,9 +43,14 @@ class DeviceWeights:
         """A device that is detached holds no weights."""
         for tensor in self._loaded():
             tensor.untyped_storage().resize_(0)
+        note_freed(self._size())
+
+    def _size(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self._loaded())
 
     def allocate(self) -> None:
         """Gives the weights memory again. Their values come with the push that follows."""
+        note_freed(self._size())  # to make room
         for tensor in self._loaded():
             if not tensor.untyped_storage().nbytes():
                 tensor.untyped_storage().resize_(tensor.numel() * tensor.element_size())
