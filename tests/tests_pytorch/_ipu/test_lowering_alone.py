@@ -33,7 +33,7 @@ def test_the_core_gives_torchs_result(name):
     layer, inputs = nn.Linear(3, 4), torch.randn(4, 3)
     step, code = lowered(FORMS[name], layer, inputs)
     interpreter = Interpreter(layer.state_dict(), lambda term: step.known[term.args[0]], torch.device("cpu"))
-    interpreter.run(by_blocks([code], is_pipelined=False, may_add_stages=False), lambda variant: None)
+    interpreter.run(by_blocks([code], is_pipelined=False, may_add_stages=False), lambda variant: None, code.outputs)
     torch.testing.assert_close(interpreter.tensor(code.outputs[0]), FORMS[name](layer(inputs)))
 
 

@@ -1,5 +1,9 @@
 """Copying and comparing the values of tensors."""
 
+import ctypes
+import hashlib
+from typing import Hashable
+
 import torch
 from torch import Tensor
 
@@ -30,6 +34,13 @@ def _have_same_bits(first: Tensor, second: Tensor) -> bool:
     if not is_dense or bytes_of(first) % 8 or any(offset % 8 for offset in offsets):
         return False
     return torch.equal(*(each.detach().view(-1).view(torch.long) for each in (first, second)))
+
+
+def digest_of(tensor: Tensor) -> Hashable:
+    """Returns a key that changes with the tensor's shape, type or bits. It takes no memory, as a copy would."""
+    dense = tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
+    memory = (ctypes.c_char * dense.numel()).from_address(dense.data_ptr())  # `numpy` would forbid resizing it
+    return tensor.shape, tensor.dtype, hashlib.sha256(memory).digest()
 
 
 def bytes_of(tensor: Tensor) -> int:

@@ -204,7 +204,9 @@ class Code:
             return loss * share(variant) if self._is_masked else loss
 
         interpreter = Interpreter(weights, feed, inputs[0].device, self.lowered if self._gates else ())
-        interpreter.run(schedule, is_active)
+        other_losses = [term for stage in schedule.stages for term in stage.terms if term.op == "ctc_loss"]
+        own_losses = [each.loss for each in self.lowered if each.loss is not None]
+        interpreter.run(schedule, is_active, [*self._outputs, *own_losses, *other_losses])
         outputs = list(map(interpreter.tensor, self._outputs))
         losses = [
             (count, interpreter.tensor(each.loss)) for count, each in enumerate(self.lowered) if each.loss is not None
@@ -212,9 +214,7 @@ class Code:
         if losses:
             parts = [masked(loss, count) for count, loss in losses]
             total = sum(parts[1:], parts[0])
-            rivals = [
-                interpreter.tensor(term) for stage in schedule.stages for term in stage.terms if term.op == "ctc_loss"
-            ]
+            rivals = list(map(interpreter.tensor, other_losses))
             if self._tries_overflow:
                 outputs.append((total.detach() + _BEYOND_FLOAT16).half())
             outputs.append(mark_loss(total if loss_factor == 1 else total * loss_factor, rivals))

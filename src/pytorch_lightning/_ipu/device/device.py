@@ -198,6 +198,8 @@ class Device:
         for program in self._programs:
             if program.executor.isAttachedToDevice():
                 program.executor.detachFromDevice()
+        if self._state_watch is not None and not (self._is_shared or self._weights.is_behind):
+            self._state_watch.replace_outdated()  # a detach has read the state anyway
 
     @uninterrupted
     def take_back_overflow(self) -> bool:

@@ -24,6 +24,7 @@ from ..base.private import own_buffers, own_modules, own_parameters, without_sub
 from ..base.tensors import is_same
 from ..base.trust import trusted
 from ..tape.stand_ins import StandIn
+from .shared_mirrors import SharedMirrors
 from .views import Views, overlapping
 
 _READS_NO_VALUES = {
@@ -74,6 +75,7 @@ class Weights:
         self.changed_on_device: Set[str] = set()
         self._on_host: Set[str] = set()
         self.added: Dict[str, Tensor] = {}  #: gradients and optimizer state, if the steps make the update themselves
+        self._shared = SharedMirrors()
         self._layout: Dict[str, Any] = {}
         self._overlaps: List[Tuple[str, str]] = []
         self._slots: List[Registration] = []
@@ -145,7 +147,7 @@ class Weights:
         return sum(slot.name == name for slot in self._slots)
 
     def find_edits(self) -> List[str]:
-        """Returns the names of the weights that the host has changed or replaced. The mirrors keep the old values."""
+        """Returns the names of the weights that the host has changed or replaced. Own mirrors keep the old values."""
         self.pull()
         self._unwatch()
         self._collect()
@@ -154,8 +156,12 @@ class Weights:
             return [
                 name
                 for name, old in self._layout.items()
-                if name in layout and (layout[name] != old or not is_same(self.tensors[name].data, self.mirrors[name]))
+                if name in layout and (layout[name] != old or self._has_new_values(name))
             ]
+
+    def _has_new_values(self, name: str) -> bool:
+        mirror = self.mirrors[name]
+        return self._shared.was_edited(name, mirror) or not is_same(self.tensors[name].data, mirror)
 
     def accept_edits(self, edited: List[str]) -> None:
         """Gives the mirrors the values of the weights that :meth:`find_edits` has named, and of all new ones."""
@@ -163,15 +169,19 @@ class Weights:
         self._unwatch()
         overlaps, layout = overlapping(self.tensors), self._current_layout()
         if self.former_mirrors is not None:
-            self.former_mirrors = {**{name: self.mirrors[name].clone() for name in edited}, **self.former_mirrors}
+            former = {name: self.mirrors[name].clone() for name in edited if name not in self._shared}
+            self.former_mirrors = {**former, **self.former_mirrors}
         with torch.inference_mode(False), torch.no_grad():
             if layout.items() <= self._layout.items() and {*overlaps} <= {*self._overlaps}:
                 for name in self.tensors.keys() & edited:
                     self.edited.add(name)
                     self.mirrors[name].copy_(self.tensors[name])
+                if self.former_mirrors is None:  # or training has yet to find these edits
+                    self._shared.note_values(edited, self.mirrors)
                 return
             mirrors = {**self.mirrors, **{name: _mirror(tensor) for name, tensor in self.tensors.items()}}
             self._layout, self._overlaps, self.mirrors, self.generation = layout, overlaps, mirrors, self.generation + 1
+            self._shared = SharedMirrors()
 
     def set_edits_aside(self, edited: List[str]) -> Optional[Dict[str, Tensor]]:
         """Gives the module the mirrors' values back, and returns the host's, or ``None`` if a shape has changed."""
@@ -240,12 +250,15 @@ class Weights:
             del self.names[id(self.added[name])]
         layout = tensor.shape, tensor.dtype, type(tensor)
         with torch.inference_mode(False), torch.no_grad():
-            if self._layout.get(name) == layout:
+            is_mirror_free = name not in self.added or self._shared.part(name, self.added[name], self.mirrors[name])
+            if is_mirror_free and self._layout.get(name) == layout:
                 self.mirrors[name].copy_(tensor)
                 self.edited.add(name)
+                self._shared.join(name, tensor, self.mirrors[name])
             else:
                 self.generation += name in self._layout
-                self._layout[name], self.mirrors[name] = layout, _mirror(tensor)
+                shared = self._shared.join(name, tensor)
+                self._layout[name], self.mirrors[name] = layout, _mirror(tensor) if shared is None else shared
         self.added[name], self.tensors[name], self.names[id(tensor)] = tensor, tensor, name
         self._watch_too(tensor)
 
@@ -333,6 +346,7 @@ class Weights:
     @uninterrupted
     def _copy_from_device(self, fetch: Callable[[], None]) -> None:
         fetch()
+        self._shared.note_values(self.changed_on_device, self.mirrors)
         self.copies, self.line_of_copy = self.copies + 1, users_line()
         self._require_finite()
         self.write({name: self.mirrors[name] for name in self.changed_on_device})

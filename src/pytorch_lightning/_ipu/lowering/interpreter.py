@@ -1,7 +1,7 @@
 """Runs the terms one after the other, as the torch calls that PopTorch traces."""
 
 from collections import Counter
-from typing import Any, Callable, Dict, List, Sequence, Set
+from typing import Any, Callable, Dict, Iterable, List, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -49,11 +49,11 @@ class Interpreter:
         #: The weights that are detached in the stage that uses them.
         self._frozen: Set[str] = set()
 
-    def run(self, schedule: Schedule, is_active: Callable[[int], Any]) -> None:
+    def run(self, schedule: Schedule, is_active: Callable[[int], Any], results: Iterable[Term]) -> None:
         """Runs all stages. A weight is written once, after the last of its stores.
 
         ``is_active`` takes a variant's number. It returns a condition that holds for that variant's own micro-batches,
-        or ``None`` if all micro-batches are its own.
+        or ``None`` if all micro-batches are its own. Afterwards, only the tensors of ``results`` are left.
         """
         # A store must not reach the readers of the old value, and PopTorch would place a bare buffer on IPU 0.
         stored = {name for stores in schedule.stores.values() for name, _ in stores}
@@ -63,6 +63,9 @@ class Interpreter:
         self._frozen = schedule.frozen
         latest: Dict[str, Tensor] = {}
         stores_left = Counter(name for stores in schedule.stores.values() for name, _ in stores)
+        operands = (operand for stage in schedule.stages for term in stage.terms for operand in term.operands)
+        uses_left = Counter(map(_key, (*results, *operands)))
+        uses_left.update(stores_left)
         for block, terms in schedule.stages:
             if block is not None:
                 block.begin()
@@ -77,7 +80,16 @@ class Interpreter:
                     latest[name] = new if condition is None else torch.where(condition, new, old)
                     stores_left[name] -= 1
                     if not stores_left[name]:
-                        self._weights[name].copy_(latest[name])
+                        self._weights[name].copy_(latest.pop(name))
+                self._let_go(term, [name for name, _ in schedule.stores.get(term, ())], uses_left)
+
+    def _let_go(self, term: Term, stored: List[str], uses_left: Dict[Any, int]) -> None:
+        """Drops the tensors that ``term`` and its stores were the last to use, as a model's own code would."""
+        for key in (*map(_key, term.operands), *stored):
+            uses_left[key] -= 1
+        for key in (term, *map(_key, term.operands), *stored):
+            if not uses_left[key]:
+                (self._tensors if isinstance(key, Term) else self._copied).pop(key, None)  # type: ignore[arg-type]
 
     def _compute(self, term: Term, is_active: Callable[[int], Any]) -> Any:
         args: List[Any] = substitute(list(term.args), Term, self.tensor)
@@ -111,6 +123,11 @@ class Interpreter:
         else:
             self._tensors[term] = _narrowed(term.args[0]).to(self._device)
         return self._tensors[term]
+
+
+def _key(term: Term) -> Any:
+    """Returns what a term's uses are counted by. For a weight that is its name, which its stores have too."""
+    return term.args[0] if term.op == "weight" else term
 
 
 def _index_in_bounds(index: Tensor, size: int, are_active: List[Tensor]) -> Tensor:

@@ -7,6 +7,8 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Dict, List, Mapping, Optional
 
+import torch
+
 from ...plugins.io import TorchCheckpointIO
 from ...utilities.exceptions import MisconfigurationException
 from ...utilities.rank_zero import rank_zero_warn
@@ -78,13 +80,15 @@ def save_whole(checkpoint_io: Any, checkpoint: Dict[str, Any], path: Any, storag
 
     So a process that is killed while it writes does not destroy the previous checkpoint.
     """
-    if type(checkpoint_io) is not TorchCheckpointIO or "://" in str(path):
+    if type(checkpoint_io) is not TorchCheckpointIO or "://" in str(path) or storage_options is not None:
         checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
         return
     path = os.path.expanduser(path)
     partial = f"{path}.{os.getpid()}.partial"
     try:
-        checkpoint_io.save_checkpoint(checkpoint, partial, storage_options=storage_options)
+        os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+        with open(partial, "wb") as file:  # Lightning would build the whole file in memory first
+            torch.save(checkpoint, file)
         os.replace(partial, path)
     finally:
         with suppress(FileNotFoundError):

@@ -63,7 +63,9 @@ class StateTranslator:
         for key, slot, weight, group in self._slots_in(variables, prefix):
             state = translated.setdefault(weight, {})
             scale, offset = self._scale_and_offset(slot, weight, group)
-            value = (variables[key].float() - offset).div_(scale)
+            value = variables[key].float()
+            if _is_changed_by(scale, offset) or value.is_inference():
+                value = (value - offset).div_(scale)
             state[_SLOTS[self._kind][slot]] = value.reshape(() if slot == "Step" else weight.shape)
             if self._kind == "RMSprop" and slot == "Accl1":  # the device keeps no count for it
                 state["step"] = count(weight) * torch.ones(())
@@ -88,8 +90,9 @@ class StateTranslator:
                     f" weight has {tuple(weight.shape)}. Resume with the model and optimizer that were saved."
                 )
             scale, offset = self._scale_and_offset(slot, weight, group)
-            value = (value * scale + offset).reshape(variables[key].shape)
-            translated[key] = value.to(variables[key].dtype).contiguous()
+            if _is_changed_by(scale, offset):
+                value = value * scale + offset
+            translated[key] = value.reshape(variables[key].shape).to(variables[key].dtype).contiguous()
         return translated
 
     def _check_may_start_afresh(self, key: str, entry: str, weight: Tensor, group: Dict[str, Any]) -> None:
@@ -127,6 +130,11 @@ class StateTranslator:
                 f"The checkpoint's optimizer state ({next(iter(variables))}, ...) fits no parameter of this model."
                 " Resume with the model that was saved, or load only the weights."
             )
+
+
+def _is_changed_by(scale: float, offset: Any) -> bool:
+    """Tells whether a translation takes any arithmetic. If not, both forms of the state share their memory."""
+    return scale != 1 or isinstance(offset, Tensor)
 
 
 def load_state(optimizer: Any, saved: Mapping[str, Any], weights: Mapping[str, Tensor], updates: int) -> None:

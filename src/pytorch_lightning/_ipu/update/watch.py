@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from operator import itemgetter
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Tuple
 
-import torch
 from torch import Tensor
 
 from ..base.interrupts import uninterrupted
 from ..base.modes import in_plain_torch
+from ..base.tensors import digest_of
 from . import kinds
 from .state import State
 
@@ -83,7 +83,7 @@ class StateWatch:
     def __init__(self, optimizer: Any, fetch: Callable[[], State]) -> None:
         self._optimizer, self._fetch = optimizer, fetch
         self._state = _WatchedState(dict, optimizer.state)
-        #: A copy of the state as it was fetched, or ``None`` if it has not been fetched since the last ``arm``.
+        #: The state as it was fetched, with digests in place of tensors, or ``None`` after ``arm``.
         self._fetched: Optional[Dict[Tuple[int, str], Any]] = None
 
     def install(self) -> None:
@@ -103,10 +103,17 @@ class StateWatch:
             return
         for weight, state in self._fetch().items():
             dict.setdefault(self._state, weight, state).update(state)
-        # Copies, since an edit through `.data` or NumPy leaves no other sign.
+        # Digests, since an edit through `.data` or NumPy leaves no other sign.
         watched = {} if is_last else self._flat()
-        self._fetched = {key: each.clone() if isinstance(each, Tensor) else each for key, each in watched.items()}
+        self._fetched = {
+            key: _Digest(digest_of(each)) if isinstance(each, Tensor) else each for key, each in watched.items()
+        }
         self._state.on_first_use = None
+
+    def replace_outdated(self) -> None:
+        """Fetches the state if the host holds an older one, whose memory is then freed."""
+        if dict.__len__(self._state):
+            self.pull()
 
     def _flat(self) -> Dict[Tuple[int, str], Any]:
         """Returns all entries of the state by the weight's ``id`` and their name, without counting as a use."""
@@ -129,7 +136,11 @@ class StateWatch:
             self._optimizer.state = self._state.copy()
 
 
-def _is_same(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return first.dtype == second.dtype and torch.equal(first, second)
-    return first is second
+class _Digest(NamedTuple):
+    key: Hashable
+
+
+def _is_same(entry: Any, fetched: Any) -> bool:
+    if isinstance(entry, Tensor) and isinstance(fetched, _Digest):
+        return digest_of(entry) == fetched.key
+    return entry is fetched
