@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 from tests_pytorch.helpers.ipu import (
     Regressor,
     adam,
-    assert_refused,
     assert_same_weights,
     compiles,
     cpu_trainer,
@@ -233,10 +232,12 @@ def test_float16_with_a_tail():
     fit_both(with_step(step), ipu={"precision": "16-mixed"}, atol=5e-3)
 
 
-def test_float64_in_a_pipeline_is_refused_and_not_narrowed(poptorch):
-    model = with_step(far_from_zero)()
-    model.net[2] = poptorch.BeginBlock(model.net[2], ipu_id=1)
-    assert_refused(model, r"test_host_tail.py.*has no float64.*several IPUs", devices=2, accumulate_grad_batches=4)
+def test_float64_after_a_pipeline_is_not_narrowed(poptorch):
+    expected, actual = with_step(far_from_zero)(), with_step(far_from_zero)()
+    actual.net[2] = poptorch.BeginBlock(actual.net[2], ipu_id=1)
+    cpu_trainer(accumulate_grad_batches=4).fit(expected, loader())
+    ipu_trainer(accumulate_grad_batches=4).fit(actual, loader())
+    assert_same_weights(actual, expected)
 
 
 def test_a_float64_table_that_the_device_indexes_keeps_its_digits():
@@ -316,3 +317,44 @@ def test_the_third_path_is_told_with_the_branch_that_decides_it():
     assert "torch.where" in message
     assert "if torch.tensor(batch_idx % 3) != layer:" in message
     assert "Pad" not in message
+
+
+@pytest.mark.parametrize("step", [far_from_zero, spectral, missing_labels])
+def test_what_follows_the_backward_pass_of_a_tail_is_the_cpus(step):
+    class Model(with_step(step)):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("norm", self.net[0].weight.grad.norm(), on_step=False, on_epoch=True)
+
+    cpu, ipu = fit_both(Model, batches)
+    torch.testing.assert_close(ipu.callback_metrics, cpu.callback_metrics)
+
+
+def known_classes(self, batch, batch_idx):
+    known = batch[1][:, 0] > -0.5
+    return F.cross_entropy(self(batch[0])[known], batch[1].argmax(1)[known])
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+@pytest.mark.parametrize("step", [spectral, known_classes])
+def test_a_tail_trains_in_float16(step, precision):
+    fit_both(with_step(step), batches, ipu={"precision": precision}, atol=1e-2)
+
+
+def by_class(self, batch, batch_idx):
+    output, labels = self(batch[0]), (batch[1][:, 0] * 2).round()
+    return self.loss(batch) + sum(output[labels == each].mean(0).square().sum() for each in labels.unique()) / 10
+
+
+def by_column(self, batch, batch_idx):
+    output, loss = self.net[0](batch[0]), self.loss(batch)
+    for column in range(3):
+        known = batch[0][:, column] > 1
+        if known.any():
+            loss = loss + output[known, column].square().mean()
+    return loss
+
+
+@pytest.mark.parametrize("step", [by_class, by_column])
+def test_a_loop_over_masks_shares_its_programs(step):
+    _, ipu = fit_both(with_step(step), lambda: loader(320, 8))
+    assert len(compiles(ipu)) <= 4
