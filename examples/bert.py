@@ -3,7 +3,8 @@
 Without IPUs: POPTORCH_EMULATOR=1 python examples/bert.py
 
 By default it makes up its own BERT and reviews, and so needs no download. `--model NAME` takes a pretrained one,
-such as `google-bert/bert-base-uncased`. The strategy spreads it over as many IPUs as it needs.
+such as the small `sentence-transformers/all-MiniLM-L6-v2` or `google-bert/bert-base-uncased`. The strategy spreads
+it over as many IPUs as it needs.
 """
 
 import argparse
@@ -27,7 +28,12 @@ class Classifier(pl.LightningModule):
         self.bert, self.lr = bert.train(), lr
 
     def training_step(self, batch, batch_idx):
-        return self.bert(**batch).loss
+        loss = self.bert(**batch).loss
+        self.log("loss", loss, on_step=False, on_epoch=True, batch_size=len(batch["labels"]))
+        return loss
+
+    def on_train_epoch_end(self):
+        self.print(f"Mean loss of epoch {self.current_epoch}: {self.trainer.callback_metrics['loss']:.3f}")
 
     def validation_step(self, batch, batch_idx):
         is_right = self.bert(**batch).logits.argmax(1) == batch["labels"]
