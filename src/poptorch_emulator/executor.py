@@ -235,8 +235,8 @@ class PoplarExecutor:
         self._require_online("attach to an offline device")
         if self.isAttachedToDevice():
             raise createPoptorchError("Device is already attached.")
+        executable.load()  # first, so that an attached device never lacks its memory
         pool.acquire(executable, self._ipus)
-        executable.weights.allocate()
         self._load_device()
 
     def _load_device(self) -> None:
@@ -254,7 +254,7 @@ class PoplarExecutor:
         self._read_optimizer_state()
         self._peers.join(Run.READ_RANDOM_STATE)
         pool.release(executable)
-        executable.weights.free()
+        executable.unload()
 
     def destroy(self) -> None:
         if self._executable is None:

@@ -18,7 +18,7 @@ from .codegen import draws_random_numbers, generate
 from .dtypes import to_device, visible_dtype
 from .gradients import Accumulator
 from .half import round_nearest, round_stochastically
-from .heap import Heap
+from .heap import Heap, allocate, free, note_freed
 from .host_call import SUM_OF_REPLICAS
 from .hyperparameters import Hyperparameters
 from .lowering import Lowered
@@ -114,6 +114,20 @@ class Executable:
                 " kind or number of IPUs. Set `rng_state = [seed]` instead."
             )
         self._random_calls, self._has_run = state[0] if state else 0, False
+
+    @native
+    def unload(self) -> None:
+        """A detached device holds nothing. Call ``load``, and then ``push``, before any other use."""
+        free(self.weights.tensors())
+        if self.optimizer is not None:
+            self.optimizer.drop_state()
+
+    @native
+    def load(self) -> None:
+        note_freed(sum(tensor.numel() * tensor.element_size() for tensor in self.weights.tensors()))  # to make room
+        allocate(self.weights.tensors())
+        if self.optimizer is not None:
+            self.optimizer.reset_to_upload()
 
     @native
     def push(self, host_weights: Dict[str, Tensor]) -> None:

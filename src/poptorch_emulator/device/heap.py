@@ -7,6 +7,9 @@ doubles the memory of a large model. Nothing here changes a setting of the alloc
 import ctypes
 import mmap
 import sys
+from typing import Iterable
+
+from torch import Tensor
 
 #: So many bytes may be freed between two checks, and the process may hold so many more than it has ever needed.
 SLACK = 1 << 24
@@ -39,3 +42,20 @@ class Heap:
 def note_freed(size: int) -> None:
     """Trims the heap, if ``size`` bytes are worth it."""
     Heap().note(size)
+
+
+def free(tensors: Iterable[Tensor]) -> None:
+    """Takes the memory from contiguous tensors that have no views. Nothing may use them before ``allocate``."""
+    size = 0
+    for tensor in tensors:
+        size += tensor.untyped_storage().nbytes()
+        tensor.set_(tensor.new_empty(tensor.shape))  # type: ignore[call-overload]  # NumPy may have fixed the old size
+        tensor.untyped_storage().resize_(0)
+    note_freed(size)
+
+
+def allocate(tensors: Iterable[Tensor]) -> None:
+    """Gives memory to those that have been freed. It has no values yet."""
+    for tensor in tensors:
+        if not tensor.untyped_storage().nbytes():
+            tensor.untyped_storage().resize_(tensor.numel() * tensor.element_size())

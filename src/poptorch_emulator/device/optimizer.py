@@ -152,11 +152,16 @@ class DeviceOptimizer:
     def reset_to_upload(self) -> None:
         self._upload.restore()
 
+    def drop_state(self) -> None:
+        self._upload.drop_state()
+
     def _scalars(self) -> Dict[str, Tensor]:
         return streamed_scalars(self._hyperparameters, self._weights, self._group_of, self._divisor)
 
     @native
     def read_state(self) -> Dict[str, Dict[str, Tensor]]:
+        if self._upload.is_state_dropped:
+            self._upload.restore()
         note_freed(sum(4 * tensor.numel() for tensor in self._variables.values()))  # to make room
         with torch.inference_mode(False):
             state = {name: tensor.clone() for name, tensor in self._variables.items()}

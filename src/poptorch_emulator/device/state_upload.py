@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .dtypes import is_large
+from .heap import allocate, free
 
 
 class _Saved(NamedTuple):
@@ -21,6 +22,7 @@ class StateUpload:
         self._variables = variables
         self._on_host: Dict[str, Tensor] = {}  # what the last read has given, or the last write has taken
         self._saved: Optional[Dict[str, _Saved]] = None  # ``None`` while it equals the state
+        self.is_state_dropped = False
 
     def note_transfer(self, on_host: Dict[str, Tensor]) -> None:
         self._on_host, self._saved = dict(on_host), None
@@ -29,14 +31,21 @@ class StateUpload:
         if self._saved is None:
             self._saved = {name: _save(tensor, self._on_host.get(name)) for name, tensor in self._variables.items()}
 
+    def drop_state(self) -> None:
+        """Frees the state, which the next ``restore`` brings back to the upload in any case."""
+        self.before_update()
+        free(self._variables.values())
+        self.is_state_dropped = True
+
     def restore(self) -> None:
         """Where the host has changed its tensor since, the values are lost. They become NaN, until it writes them."""
+        allocate(self._variables.values())
         for name, (tensor, version) in (self._saved or {}).items():
             if version is None or version == tensor._version:
                 self._variables[name].copy_(tensor)
             else:
                 self._variables[name].fill_(math.nan)
-        self._saved = None
+        self._saved, self.is_state_dropped = None, False
 
 
 def _save(variable: Tensor, on_host: Optional[Tensor]) -> _Saved:

@@ -7,7 +7,6 @@ from torch import Tensor
 from ..errors import Error
 from .dtypes import device_copy
 from .half import copy_rounded
-from .heap import note_freed
 from .lowering import Lowered
 from .native import native
 
@@ -35,25 +34,10 @@ class DeviceWeights:
         # What the last pull or push carried. PopART sends it again whenever an optimizer's state is written.
         self._upload = {name: first[name].clone() for name in self.used} if keeps_upload and lowered.trained else {}
 
-    def _loaded(self) -> Iterator[Tensor]:
+    def tensors(self) -> Iterator[Tensor]:
+        """Yields all that the next push of the weights overwrites, or that no program reads."""
         yield from (tensor for weights in self.of_replica for tensor in weights.values())
         yield from (*self._wide.values(), *self._upload.values())
-
-    def free(self) -> None:
-        """A device that is detached holds no weights."""
-        for tensor in self._loaded():
-            tensor.untyped_storage().resize_(0)
-        note_freed(self._size())
-
-    def _size(self) -> int:
-        return sum(tensor.numel() * tensor.element_size() for tensor in self._loaded())
-
-    def allocate(self) -> None:
-        """Gives the weights memory again. Their values come with the push that follows."""
-        note_freed(self._size())  # to make room
-        for tensor in self._loaded():
-            if not tensor.untyped_storage().nbytes():
-                tensor.untyped_storage().resize_(tensor.numel() * tensor.element_size())
 
     @native
     def pull(self, host: Dict[str, Tensor]) -> None:
