@@ -80,6 +80,14 @@ def measure(leaf: Callable[[Value], Any], roots: Sequence[Value]) -> Optional[fl
                 wide = node.in_float32()
                 wide.arguments = substitute(wide.arguments, torch.dtype, lambda each: _WIDER.get(each, each))
                 results = wide.run(operands)
+            elif node.results[0].form.dtype == torch.half and node.results[0].form.requires_grad:
+                # Its gradient ends in a number, so a weight takes one float32 copy and no `.grad`.
+                weight = leaf(node.results[0]).detach().to(torch.float, copy=True)
+                weight.add_(torch.zeros((), requires_grad=True))
+                if weight.numel():
+                    weight.register_hook(partial(note, 1.0))
+                tensors[node.results[0]] = weight
+                continue
             else:
                 results = [leaf(node.results[0])]
             for value, result in zip(node.results, results):
