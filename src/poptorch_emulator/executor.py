@@ -235,6 +235,7 @@ class PoplarExecutor:
         self._require_online("attach to an offline device")
         if self.isAttachedToDevice():
             raise createPoptorchError("Device is already attached.")
+        executable.load()  # first, so that an attached device never lacks its memory
         pool.acquire(executable, self._ipus)
         self._load_device()
 
@@ -253,6 +254,7 @@ class PoplarExecutor:
         self._read_optimizer_state()
         self._peers.join(Run.READ_RANDOM_STATE)
         pool.release(executable)
+        executable.unload()
 
     def destroy(self) -> None:
         if self._executable is None:

@@ -18,6 +18,7 @@ from .codegen import draws_random_numbers, generate
 from .dtypes import to_device, visible_dtype
 from .gradients import Accumulator
 from .half import round_nearest, round_stochastically
+from .heap import Heap, allocate, free, note_freed
 from .host_call import SUM_OF_REPLICAS
 from .hyperparameters import Hyperparameters
 from .lowering import Lowered
@@ -45,7 +46,8 @@ class Executable:
         sliced: Container[str],
     ) -> None:
         graph, popart = lowered.graph, options._Popart.options
-        self._program, self._number = generate(graph), next(_NUMBERS)
+        heap = Heap()
+        self._program, self._number = generate(graph, heap), next(_NUMBERS)
         self._exchanges = any(node.op is SUM_OF_REPLICAS for node in graph.nodes)
         self._iterations, self._replicas = options.device_iterations, options.replication_factor
         self._steps = options.Training.gradient_accumulation
@@ -54,7 +56,9 @@ class Executable:
         self._traps_errors = bool(popart.get("enableFloatingPointChecks"))
 
         written = graph.written_storages()
-        self.weights = DeviceWeights(lowered, host_weights, wide_weights, self._replicas)
+        # After a push of some buffers, or a call that has raised, the executor takes the host's weights to be current.
+        keeps_upload = self._traps_errors or popart.get("updatableNamedBuffers") is not None
+        self.weights = DeviceWeights(lowered, host_weights, wide_weights, self._replicas, keeps_upload)
         self._arguments = [list(weights.values()) for weights in self.weights.of_replica]
         inputs = graph.inputs[:-1] if hyperparameters else graph.inputs
         self._written_inputs = [index for index, value in enumerate(inputs) if value.storage in written]
@@ -92,6 +96,7 @@ class Executable:
                 sliced,
                 scales_loss_automatically(options),
                 round_stochastically if stochastic else round_nearest,
+                heap,
             )
 
     @property
@@ -109,6 +114,20 @@ class Executable:
                 " kind or number of IPUs. Set `rng_state = [seed]` instead."
             )
         self._random_calls, self._has_run = state[0] if state else 0, False
+
+    @native
+    def unload(self) -> None:
+        """A detached device holds nothing. Call ``load``, and then ``push``, before any other use."""
+        free(self.weights.tensors())
+        if self.optimizer is not None:
+            self.optimizer.drop_state()
+
+    @native
+    def load(self) -> None:
+        note_freed(sum(tensor.numel() * tensor.element_size() for tensor in self.weights.tensors()))  # to make room
+        allocate(self.weights.tensors())
+        if self.optimizer is not None:
+            self.optimizer.reset_to_upload()
 
     @native
     def push(self, host_weights: Dict[str, Tensor]) -> None:
@@ -147,6 +166,7 @@ class Executable:
                     for replica, results in enumerate(_side_by_side(list(runs)) if self._exchanges else runs):
                         self._take_results(results, extra, streams, iteration, replica)
                         changed += [(i, positions[replica], inputs[replica][i]) for i in self._written_inputs]
+                        results.clear()  # or these gradients would live through the next micro-batch
                 if self.optimizer is not None:
                     self._update(self.optimizer, streams, iteration)
         for index, position, tensor in changed:

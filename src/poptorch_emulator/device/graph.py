@@ -1,5 +1,6 @@
 """The recorded program: ATen operators on values that may share storage."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
 
@@ -23,6 +24,16 @@ class Value:
     shape: Tuple[int, ...] = ()
     stride: Tuple[int, ...] = ()
     dtype: torch.dtype = torch.float
+
+    @property
+    def size(self) -> int:
+        """About the bytes that it takes."""
+        return 4 * math.prod(self.shape)
+
+    @property
+    def is_large(self) -> bool:
+        """For a smaller one, a new tensor or a copy is as quick as any way around it."""
+        return math.prod(self.shape) >= 1 << 12
 
 
 @dataclass(eq=False)
@@ -126,6 +137,16 @@ class Graph:
 
     def written_storages(self) -> Set[int]:
         return {value.storage for node in self.nodes for value in node.writes}
+
+    def spent_values(self) -> List[List[Value]]:
+        """For each node, the computed values that nothing needs after it."""
+        last_use = {value: index for index, node in enumerate(self.nodes) for value in (*node.results, *node.reads)}
+        kept = {*self.outputs, *self.constants, *self.inputs, *self.weights.values()}
+        spent: List[List[Value]] = [[] for _ in self.nodes]
+        for value, index in last_use.items():
+            if value not in kept:
+                spent[index].append(value)
+        return spent
 
     def prune(self, keep: Callable[[Node], bool] = lambda node: False) -> None:
         """Drops the nodes that reach no output, and change no weight or input."""

@@ -1,6 +1,7 @@
 """float16: each operator computes in float32, and rounds. The CPU's own half kernels are missing or very slow."""
 
 import math
+import weakref
 from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
 
 import torch
@@ -51,6 +52,9 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float()
 
 
+CONVERSIONS = (narrow, round_nearest, widen)
+
+
 def slices(*tensors: Tensor) -> Iterable[Tuple[Tensor, ...]]:
     """The same parts of each tensor, small enough that several passes over them stay in the cache."""
     if tensors[0].numel() <= _SLICE or not all(tensor.is_contiguous() for tensor in tensors):
@@ -70,7 +74,7 @@ def write_rounded(target: Tensor, source: Tensor) -> Tensor:
 
 
 def saturate_writes(graph: Graph) -> None:
-    """For a graph that no other pass will look at."""
+    """Comes after the passes that look for ``copy_`` among the roundings."""
     for node in graph.nodes:
         if node.op is aten.copy_.default and [value.dtype for value in node.reads] == [torch.half, torch.float]:
             node.op, node.args = write_rounded, node.args[:2]
@@ -83,7 +87,9 @@ def mean_in_half(tensor: Tensor, dim: Any = None, keepdim: bool = False) -> Tens
     return total / (count if count <= LARGEST_HALF else math.inf)
 
 
-def _is_view(op: OpOverload) -> bool:
+def is_view(op: Callable) -> bool:
+    if not isinstance(op, OpOverload):
+        return False
     aliases = [each.alias_info for each in op._schema.returns if each.alias_info is not None]
     return torch.Tag.inplace_view in op.tags or any(not alias.is_write for alias in aliases)
 
@@ -100,10 +106,11 @@ def _gives_half(name: str, tensors: List[Tensor], dtypes: List[torch.dtype]) -> 
 class Widening:
     """Runs an operator as conversions and a float32 operator, each of them through ``run``."""
 
-    def __init__(self, run: Callable = call, stochastic: bool = False) -> None:
-        self._run = run
+    def __init__(self, run: Callable = call, stochastic: bool = False, remembers: bool = True) -> None:
+        """If it ``remembers``, a tensor that several operators read is converted once."""
+        self._run, self._remembers = run, remembers
         self._round = round_stochastically if stochastic else round_nearest
-        self._wide: Dict[int, Dict[int, Tuple[Tensor, Tensor]]] = {}  # by storage, then by the half tensor
+        self._wide: Dict[int, Dict[int, Tuple[Tensor, weakref.ref]]] = {}  # by storage, then by the half tensor
 
     def __call__(self, op: OpOverload, args: Tuple[Any, ...], kwargs: Dict[str, Any]) -> Any:
         name = op.__name__.split(".")[0]
@@ -111,10 +118,10 @@ class Widening:
         written = written_tensors(op, args, kwargs)
         if name == "_to_copy" and dtypes == [torch.half] and args[0].dtype == torch.float:
             return self._run(self._round, args, {})
-        if name in _NATIVE or _is_view(op) or torch.half not in (*dtypes, *(each.dtype for each in tensors)):
+        if name in _NATIVE or is_view(op) or torch.half not in (*dtypes, *(each.dtype for each in tensors)):
             result = self._run(op, args, kwargs)
             for tensor in written:
-                self._wide.pop(storage_of(tensor), None)
+                self.forget(tensor)
             return result
 
         wide = {id(tensor): self._widened(tensor) for tensor in tensors}
@@ -135,24 +142,34 @@ class Widening:
     def _widened(self, tensor: Tensor) -> Tensor:
         if tensor.dtype != torch.half:
             return tensor
-        known = self._wide.setdefault(storage_of(tensor), {})
-        if id(tensor) not in known:
-            known[id(tensor)] = tensor, self._run(widen, (tensor,), {})
-        return known[id(tensor)][1]
+        known = self._wide.get(storage_of(tensor), {}).get(id(tensor))
+        return self._remember(tensor, self._run(widen, (tensor,), {})) if known is None else known[0]
+
+    def _remember(self, half: Tensor, wide: Tensor) -> Tensor:
+        """Keeps ``wide`` until ``half`` is changed or freed."""
+        known, identity = self._wide.setdefault(storage_of(half), {}), id(half)
+        if self._remembers:
+            known[identity] = wide, weakref.ref(half, lambda _: known.pop(identity, None))
+        return wide
+
+    def forget(self, tensor: Optional[Tensor] = None) -> None:
+        """Frees the float32 forms of all that shares memory with ``tensor``, or else of everything."""
+        for storage in list(self._wide) if tensor is None else [storage_of(tensor)]:
+            self._wide.pop(storage, {}).clear()
 
     def _write_back(self, tensor: Tensor, wide: Tensor, name: str) -> None:
-        self._wide.pop(storage_of(tensor), None)
+        self.forget(tensor)
         if wide is tensor:
             return
         nearest = name in EXACT or self._round is round_nearest
         self._run(aten.copy_.default, (tensor, wide if nearest else self._run(self._round, (wide,), {})), {})
         if name in EXACT:
-            self._wide[storage_of(tensor)] = {id(tensor): (tensor, wide)}
+            self._remember(tensor, wide)
 
     def _narrowed(self, item: Optional[Tensor], name: str, to_half: bool, position: int) -> Optional[Tensor]:
         if not (to_half and isinstance(item, Tensor) and item.dtype == torch.float) or (name in _NORMS and position):
             return item
         half = self._run(narrow if name in EXACT else self._round, (item,), {})
         if name in EXACT:
-            self._wide[storage_of(half)] = {id(half): (half, item)}
+            self._remember(half, item)
         return half
