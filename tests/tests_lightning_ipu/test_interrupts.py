@@ -1,6 +1,7 @@
 """Wherever a fit is cut short, all that it leaves belongs to one update, equals the CPU's, and no IPU is held."""
 
 import copy
+import gc
 import linecache
 import os
 import random
@@ -44,6 +45,8 @@ SIGNAL_PATHS = {
     "poptorch_emulator/executor.py": {"__call__", "copyWeightsToHost", "_read_optimizer_state", "detachFromDevice"},
     "_ipu/trainer/training_loop.py": None,
     "_ipu/trainer/counting.py": None,
+    "_ipu/base/modes.py": {"_without_modes"},
+    "_ipu/base/watches.py": {"__enter__", "__exit__", "leave"},
     "_ipu/base/interrupts.py": {"begin", "end", "held", "signals_held", "finish"},
 }
 
@@ -93,6 +96,10 @@ def in_file(path):
     return saved["global_step"], essentials(saved["state_dict"], *saved["optimizer_states"], saved["lr_schedulers"])
 
 
+def state_of_the_process():
+    return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack(), sys.gettrace(), gc.isenabled()
+
+
 class Fits:
     """Runs one fit again and again, and compares what each leaves with the CPU's after as many updates."""
 
@@ -131,7 +138,7 @@ class Fits:
         trainer.callbacks = callbacks  # without the `ModelCheckpoint` that comes with them
         with suppress(FileNotFoundError):
             os.remove("rescued.ckpt")
-        on_terminate, kept = signal.getsignal(signal.SIGTERM), []
+        on_terminate, kept, before = signal.getsignal(signal.SIGTERM), [], state_of_the_process()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             with stack:
@@ -140,6 +147,7 @@ class Fits:
             kept.append(error)  # as a notebook does, along with all that its frames refer to
         assert signal.getsignal(signal.SIGINT) in (signal.default_int_handler, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, on_terminate)
+        assert state_of_the_process() == before
 
         self._probe.attachToDevice()  # takes the machine's one IPU
         self._probe.detachFromDevice()

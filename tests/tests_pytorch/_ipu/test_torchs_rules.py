@@ -2,6 +2,8 @@
 
 import inspect
 import threading
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from pytorch_lightning.strategies import IPUStrategy
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests_pytorch.helpers.ipu import Regressor, cpu_trainer, fit_both, ipu_trainer, loader, with_step
+from tests_pytorch.helpers.ipu import Hooks, Regressor, cpu_trainer, fit_both, ipu_trainer, loader, with_step
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
@@ -77,6 +79,36 @@ def test_a_subclass_keeps_its_class_its_attributes_and_its_handler(step, whole_s
     expected, found = (each.lightning_module.kept for each in fit_both(make, data, accumulate_grad_batches=2, ipu=ipu))
     assert [(type(each), each.tag) for each in found] == [(Tagged, index) for index in range(4)]
     torch.testing.assert_close(torch.stack(found), torch.stack(expected))
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * 2 if func is F.linear else result
+
+
+def fit_within_a_mode(make_trainer, model):
+    with Doubling():
+        make_trainer().fit(model, loader())
+
+
+def fit_with_a_mode_between_hooks(make_trainer, model):
+    stack = ExitStack()
+    hooks = Hooks(
+        on_train_batch_start=lambda module, batch, index: index % 3 and stack.enter_context(Doubling()),
+        on_train_batch_end=lambda *_: stack.close(),
+    )
+    make_trainer(callbacks=hooks).fit(model, loader())
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+@pytest.mark.parametrize("fit", [fit_within_a_mode, fit_with_a_mode_between_hooks])
+def test_a_function_mode_from_outside_the_step_changes_its_calls(fit, whole_step):
+    expected, actual = Regressor(), Regressor()
+    fit(cpu_trainer, expected)
+    fit(partial(ipu_trainer, strategy=IPUStrategy(whole_step=whole_step)), actual)
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict())
+    assert torch.overrides._get_current_function_mode_stack() == []
 
 
 def test_bitwise_operators_take_numbers():

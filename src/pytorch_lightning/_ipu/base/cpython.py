@@ -104,7 +104,12 @@ def _stacks_are_as_expected() -> bool:
     first, second = object(), object()
     tops: List[int] = []
 
+    def make_pair(one: object, two: object) -> tuple:
+        return one, two
+
     def trace(frame: FrameType, event: str, _: Any) -> Any:
+        if frame.f_code is not make_pair.__code__:  # the garbage collector may run other code meanwhile
+            return None
         frame.f_trace_opcodes = True
         if event == "opcode" and _is_laid_out_as_expected(frame):
             tops.append(_word_at(_top_of_stack(frame) - _WORD))
@@ -113,7 +118,7 @@ def _stacks_are_as_expected() -> bool:
     before = sys.gettrace()
     sys.settrace(trace)
     try:
-        pair = (lambda one, two: (one, two))(first, second)
+        pair = make_pair(first, second)
     finally:
         sys.settrace(before)
     return tops[-3:] == [id(first), id(second), id(pair)]

@@ -46,6 +46,10 @@ def _is_users(file: str, module: Any) -> bool:
     return os.path.dirname(file) != _STANDARD_LIBRARY and str(module).partition(".")[0] not in _PACKAGES
 
 
+def is_users_class(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] not in _PACKAGES
+
+
 def users_frame() -> Optional[FrameType]:
     """Returns the innermost frame of the user's code, or of a library that we do not build on."""
     frame: Optional[FrameType] = sys._getframe(1)

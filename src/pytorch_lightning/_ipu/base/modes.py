@@ -6,6 +6,7 @@ from typing import Any, Callable, ContextManager, Iterator, TypeVar, cast
 
 import torch
 
+from .interrupts import signals_held
 from .private import (
     count_dispatch_modes,
     count_function_modes,
@@ -32,13 +33,14 @@ def plain_torch() -> ContextManager:
 
 @contextmanager
 def _without_modes() -> Iterator[None]:
-    modes = [pop_function_mode() for _ in range(count_function_modes())]
-    try:
-        with without_dispatch_modes():
-            yield
-    finally:
-        for mode in reversed(modes):
-            push_function_mode(mode)
+    with signals_held():  # Ctrl-C would leave the modes half restored
+        modes = [pop_function_mode() for _ in range(count_function_modes())]
+        try:
+            with without_dispatch_modes():
+                yield
+        finally:
+            for mode in reversed(modes):
+                push_function_mode(mode)
 
 
 @contextmanager

@@ -3,16 +3,15 @@
 Such a tensor is a *loan*. It is *recalled*, which means copied after all, as soon as anything might change it.
 """
 
-from contextlib import contextmanager
-from typing import Any, Callable, Dict, Hashable, Iterator, List, NamedTuple, Set
+from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Set
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..base.calls import SHARE_MEMORY_UNSEEN, function_name, tensors_in, written_by
 from ..base.modes import in_plain_torch
-from ..base.private import DispatchMode, version_of
+from ..base.private import version_of
 from ..base.storages import belongs_to_torch_alone, storage_id
+from ..base.watches import FunctionWatch, OperatorWatch, Watching
 
 
 class _Loan(NamedTuple):
@@ -99,14 +98,12 @@ class Loans:
         if not self._watched.isdisjoint(map(storage_id, tensors)):
             self.recall()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Recalls the loans before any torch call within the block can change a lent tensor."""
-        with _OperatorWatch(self), _FunctionWatch(self):
-            yield
+    def watching(self) -> Watching:
+        """Returns a context that recalls the loans before any torch call within it can change a lent tensor."""
+        return Watching(_LoaderFunctions(self), _LoaderOperators(self))
 
 
-class _OperatorWatch(DispatchMode):
+class _LoaderOperators(OperatorWatch):
     """Tells the loans of each tensor that an operator is about to write to."""
 
     def __init__(self, loans: Loans) -> None:
@@ -118,7 +115,7 @@ class _OperatorWatch(DispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-class _FunctionWatch(TorchFunctionMode):
+class _LoaderFunctions(FunctionWatch):
     """Tells the loans of each tensor that could change without any operator, as after ``.numpy()``."""
 
     def __init__(self, loans: Loans) -> None:

@@ -23,6 +23,7 @@ from ..base.private import (
     without_subclasses,
 )
 from ..base.trust import trusted
+from ..base.watches import beneath_users_modes, users_modes_alone
 from . import numbers, precision, rules, subclass_dispatch, subclasses
 from .autograd import Autograd
 from .decoding import Decoding
@@ -154,7 +155,7 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Records the torch calls that this thread makes within the block."""
-        with self._operators, self.functions:
+        with self._operators, beneath_users_modes(self.functions):
             yield
 
     @staticmethod
@@ -168,7 +169,7 @@ class Recorder:
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """Records again within a paused recorder, so that our own work can call the user's Python."""
-        with plain_torch(), with_torch_functions(), self.recording():
+        with users_modes_alone(), with_torch_functions(), self.recording():
             yield
 
     def uses_device(self, items: Any, counts_leaves: bool = True) -> bool:

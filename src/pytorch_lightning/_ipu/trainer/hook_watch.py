@@ -6,11 +6,11 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Dict, Iterator, List
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ..base.calls import SHARE_MEMORY_UNSEEN, function_name, tensors_in
 from ..base.patching import shadowed, wrapped
-from ..base.private import DispatchMode, ScriptModuleBase
+from ..base.private import ScriptModuleBase
+from ..base.watches import FunctionWatch, OperatorWatch, Watching
 from ..device.weights import Weights
 from ..tape.recorder import active
 from ..tape.stand_ins import StandIn
@@ -48,8 +48,7 @@ class HookWatch:
         self._stages = stages
         self._weights = stages.weights
         self._costs = costs
-        self._functions = _HookFunctions(stages.weights, caster)
-        self._operators = _HookOperators(stages.weights)
+        self._watching_calls = Watching(_HookFunctions(stages.weights, caster), _HookOperators(stages.weights))
         self._kinds: Dict[str, _HookKind] = {}
 
     @contextmanager
@@ -75,7 +74,11 @@ class HookWatch:
         kind = self._kinds[action]
         if kind is _HookKind.OTHER or active() is not None:
             return stock(action)
-        return self._around(stock(action), action, kind)
+        self._stages.recall_loans()
+        if kind is _HookKind.PER_BATCH:
+            return self._watch_calls(stock(action), action)
+        self._weights.expose()
+        return stock(action)
 
     def _kind_of(self, action: str) -> _HookKind:
         hook = action.rpartition(".")[2]
@@ -83,17 +86,13 @@ class HookWatch:
             return _HookKind.OTHER
         return _HookKind.PER_BATCH if "batch" in hook or hook == "lr_scheduler_step" else _HookKind.RARE
 
-    @contextmanager
-    def _around(self, profiled: ContextManager, action: str, kind: _HookKind) -> Iterator[None]:
-        self._stages.recall_loans()
-        if kind is _HookKind.RARE:
-            self._weights.expose()
-            with profiled:
-                yield
-            return
-        with profiled, self._operators, self._functions:
-            yield
-        self._costs.note_copies(action.partition("]")[2])
+    def _watch_calls(self, profiled: ContextManager, action: str) -> ExitStack:
+        """Enters the profiler's context and the watches, and returns the stack that leaves them."""
+        stack = ExitStack()
+        stack.callback(self._costs.note_copies, action.partition("]")[2])
+        stack.enter_context(profiled)
+        stack.enter_context(self._watching_calls)
+        return stack
 
 
 def _make_real(weights: Weights, arguments: Any) -> None:
@@ -105,7 +104,7 @@ def _make_real(weights: Weights, arguments: Any) -> None:
             weights.note_use(tensor)
 
 
-class _HookFunctions(TorchFunctionMode):
+class _HookFunctions(FunctionWatch):
     """Sees the calls that share a tensor's memory without any operator, such as ``kept.data = weight``."""
 
     def __init__(self, weights: Weights, caster: BatchCaster) -> None:
@@ -121,7 +120,7 @@ class _HookFunctions(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _HookOperators(DispatchMode):
+class _HookOperators(OperatorWatch):
     """Sees the operators that TorchScript and torch's own C++ run on a weight or a stand-in."""
 
     def __init__(self, weights: Weights) -> None:

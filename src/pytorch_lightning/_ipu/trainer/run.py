@@ -8,6 +8,7 @@ from ..base import placement
 from ..base.interrupts import finish
 from ..base.options import Geometry
 from ..base.processes import Processes
+from ..base.watches import leaving_no_watch
 from ..batching.batches import count_samples
 from ..device.lockstep import Lockstep
 from ..device.retention import Retention
@@ -91,6 +92,7 @@ class Run:
         strategy.poptorch_models.clear()
         is_shared = self._is_fit and self._processes.count > 1
         lockstep = undo.enter_context(Lockstep(self._processes)) if is_shared else None
+        undo.enter_context(leaving_no_watch())
         undo.enter_context(following_steps())
         stages = Stages(trainer, self._processes, lockstep, self._retention)
         services = self._services = Services(trainer, stages, undo)
