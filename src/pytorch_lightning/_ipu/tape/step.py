@@ -2,7 +2,6 @@
 
 import weakref
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Protocol, Set
 
 import torch
@@ -116,7 +115,7 @@ class Step:
         """Returns the function by which a later step gets one of this step's values."""
         if later.supplier is not self.supplier:
             self._owed.add(value)
-        return partial(self.read, value)
+        return _Debt(self, value)
 
     def release(self) -> None:
         """Lets go of the batch and of its values, once the step has been delivered and its logs have been shown."""
@@ -288,6 +287,34 @@ class Step:
             if type(stand_in) is StandIn:
                 self.fill(stand_in)
         self.stand_ins = []
+
+
+class _Debt(NamedTuple):
+    """A value that a step owes to a later one. Calling the debt returns the value's contents."""
+
+    step: Step
+    value: Value
+
+    def __call__(self) -> Any:
+        # A running average leads back through all steps of a call, which may be too many for recursion.
+        waiting, settled = [self], set()
+        while waiting:
+            earlier = [debt for debt in waiting[-1]._open_debts() if debt not in settled]
+            if earlier:
+                waiting += earlier
+            else:
+                debt = waiting.pop()
+                contents = debt.step.read(debt.value)
+                settled.add(debt)
+        return contents
+
+    def _open_debts(self) -> List["_Debt"]:
+        """Returns the debts of earlier steps from which the value has yet to be computed."""
+        step = self.step
+        if self.value in step.known or not step.promised:
+            return []
+        inputs = (node.results[0] for node in ancestors([self.value], step.known.__contains__) if not node.operands)
+        return [debt for debt in map(step.promised.get, inputs) if type(debt) is _Debt]
 
 
 def is_temporary(memory: Memory) -> bool:

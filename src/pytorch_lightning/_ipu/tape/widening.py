@@ -4,7 +4,7 @@ torch 2.0 lacks most operators for float16 on the CPU, and later versions are sl
 """
 
 from functools import lru_cache
-from typing import Any, Dict, Tuple
+from typing import Any, Dict, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from ..base.private import DispatchMode, schema_of
 _SLOW = {"addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "mm", "mkldnn_rnn_layer"}
 #: torch 2.0 keeps their sum or their count in float16.
 _INEXACT = {"linalg_vector_norm", "mean", "norm"}
+#: The operators that torch has said it lacks for float16. Its error takes a thousand times as long as a small operator.
+_MISSING: Set[Any] = set()
 
 
 @lru_cache(maxsize=None)
@@ -29,16 +31,18 @@ def run_operator(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 def run_and_tell(op: Any, args: Arguments, kwargs: Keywords) -> Tuple[Any, bool]:
     """Returns the operator's result, and whether it had to be widened."""
-    if _is_always_widened(op) and _has_half(args, kwargs):
+    if (op in _MISSING or _is_always_widened(op)) and _has_half(args, kwargs):
         return _widened(op, args, kwargs), True
     try:
         return op(*args, **kwargs), False
-    except RuntimeError:
+    except RuntimeError as error:
         wrapped = _with_wrapped_numbers(op, args)
         if any(new is not old for new, old in zip(wrapped, args)):
             return run_operator(op, wrapped, kwargs), True
         if not _has_half(args, kwargs):
             raise
+        if "not implemented for 'Half'" in str(error):
+            _MISSING.add(op)
     return _widened(op, args, kwargs), True
 
 
