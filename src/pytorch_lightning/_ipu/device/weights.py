@@ -17,7 +17,7 @@ from ..base import cpython
 from ..base.errors import Line, users_line
 from ..base.interrupts import uninterrupted
 from ..base.modes import in_plain_torch
-from ..base.private import own_buffers, own_modules, own_parameters, without_subclasses
+from ..base.private import BatchNorm, own_buffers, own_modules, own_parameters, without_subclasses
 from ..base.tensors import is_same
 from ..tape.stand_ins import StandIn
 from .registrations import Registration, device_modules, is_for_device
@@ -59,6 +59,7 @@ class Weights:
         self._layout: Dict[str, Any] = {}  # the shape, the dtype and the class for which each mirror was made
         self._overlaps: List[Tuple[str, str]] = []  # the pairs of weights that share memory
         self._registrations: List[Registration] = []
+        self._norms: Dict[str, Any] = {}  # the batch norm that each weight belongs to, if any
         self._stores: List[Dict[str, Any]] = []  # the modules' dictionaries of parameters, buffers and children
         self._empty_stores: List[Dict[str, Any]] = []
         self._contents: List[Any] = []  # what those held when the weights were collected
@@ -122,6 +123,10 @@ class Weights:
         self._watch_too(tensor)
         self._contents = [tensor if each is old else each for each in self._contents]
         self._identities = list(map(id, self._contents))
+
+    def is_moving_average(self, name: str) -> bool:
+        """Tells whether a running statistic follows the latest batches. With ``momentum=None`` it counts all alike."""
+        return name not in self._norms or self._norms[name].momentum is not None
 
     def count_registrations(self, name: str) -> int:
         return sum(place.name == name for place in self._registrations)
@@ -200,7 +205,7 @@ class Weights:
 
     def _collect(self) -> None:
         """Finds the module's weights anew, and notes what :meth:`_has_new_contents` compares with."""
-        tensors, registrations = {}, []
+        tensors, registrations, norms = {}, [], {}
         names: Dict[int, str] = {}
         modules = device_modules(self.module)
         for path, module in modules.items():
@@ -212,9 +217,11 @@ class Weights:
                     if tensor is not None and name not in self._on_host and is_for_device(name, tensor):
                         tensors[name], names[id(tensor)] = tensor, name
                         registrations.append(Registration(store, key, name))
+                        if isinstance(module, BatchNorm):
+                            norms[name] = module
         tensors.update(self.added)
         names.update({id(tensor): name for name, tensor in self.added.items()})
-        self.tensors, self.names, self._registrations = tensors, names, registrations
+        self.tensors, self.names, self._registrations, self._norms = tensors, names, registrations, norms
         # Assigning a new weight or module touches no old one, so each step compares their identities.
         stores = [own(each) for each in modules.values() for own in (own_parameters, own_buffers, own_modules)]
         self._stores, self._empty_stores = list(filter(None, stores)), [store for store in stores if not store]

@@ -18,7 +18,9 @@ class RecorderProtocol(Protocol):
     autograd: Autograd
     tails: Tails
     precision: str
+    trains: bool
     is_native: bool
+    may_fuse_norms: bool
     note_state: Optional[Callable[[Tensor], None]]
     functions: TorchFunctionMode
 

@@ -143,6 +143,7 @@ class Recorder:
         self.rounds: Optional[Callable[[], ContextManager[Callable]]] = None
         self.trains = False  #: whether the running step is one of training
         self.is_native = False  #: whether PopART is going to train on the running step
+        self.may_fuse_norms = True  #: whether PopART may then update the statistics of batch norms itself
         #: This is set while an optimizer runs. It gets each tensor that the optimizer makes in the likeness of another.
         self.note_state: Optional[Callable[[Tensor], None]] = None
         #: The mode that sees torch functions. A rule enters it to have its own torch calls recorded.

@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Protocol, Set
 
 import torch
@@ -289,7 +290,8 @@ class Step:
         self.stand_ins = []
 
 
-class _Debt(NamedTuple):
+@dataclass(frozen=True)
+class _Debt:
     """A value that a step owes to a later one. Calling the debt returns the value's contents."""
 
     step: Step

@@ -27,6 +27,7 @@ class Tracker(WriteTracker):
         self._weight_values = {}
         self._adopted = {}
         self.results = WeakValueDictionary()
+        self.statistics = set()
         self.wrappers = {}
         self.undecided = {}
         self.inputs = Inputs(self, self.results)

@@ -48,6 +48,8 @@ class Updates:
         self._trainer, self._queue, self._native_packing = trainer, queue, packing
         self._recorder, self._weights, self._scale = queue.recorder, queue.weights, packing.update.scale
         self._is_automatic = trainer.lightning_module.automatic_optimization
+        # Steps that the replicas take together must be alike, also if the whole step takes over within the first.
+        self._recorder.may_fuse_norms = self._is_automatic or packing.geometry.input_groups == 1
         self._dropped = DroppedGradients()
         self._popart = PopARTUpdate(trainer, queue, packing, self._dropped)
         self._current: Update = self._popart

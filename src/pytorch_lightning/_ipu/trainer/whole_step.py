@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, List, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, List, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from ..base.errors import refusal
 from ..base.imports import import_poptorch
 from ..base.modes import plain_torch
 from ..base.options import Geometry, for_whole_step
+from ..base.private import without_subclasses
 from ..device.whole_step_cache import WholeStepCache
 from ..schedule.queue import StepQueue
 from ..schedule.row_packing import RowPacking, StepNotes
@@ -32,6 +33,11 @@ from .update_protocol import DroppedGradients
 
 if TYPE_CHECKING:
     from ... import Trainer
+
+
+def _weights_in(values: Sequence[Value]) -> Set[str]:
+    """Returns the names of the weights that the values follow from."""
+    return {node.name for node in ancestors(values) if node.kind is Kind.WEIGHT}
 
 
 class WholeStepUpdate:
@@ -129,6 +135,21 @@ class WholeStepUpdate:
             return True
         return self._packing.are_steps_parallel and self._recorder.tracker.graph.once(("is alike", value), is_alike)
 
+    def _move_used_statistics(self) -> None:
+        """Moves the running statistics to the host if the step computes with any, so that replicas find the same."""
+        tracker = self._recorder.tracker
+        if tracker.writes_weights or not tracker.statistics:
+            return
+        others = [memory for name, memory in tracker.weight_memories.items() if name not in tracker.statistics]
+        results = tuple(memory.value for memory in (*others, *tracker.step.on_host))
+        if tracker.statistics.isdisjoint(tracker.graph.once((_weights_in, results), _weights_in, results)):
+            return
+        self._packing.settle()
+        with without_subclasses():
+            for name in sorted(tracker.statistics & self._weights.tensors.keys()):
+                tracker.leave_on_host(name)
+        tracker.statistics.clear()
+
     def finish(self) -> Optional[Tensor]:
         """Tells the packing what the step has done. PopART gets no loss.
 
@@ -137,6 +158,7 @@ class WholeStepUpdate:
         """
         step = self._recorder.tracker.step
         self._packing.note(step, StepNotes(self._gradients.finish(), self._optimizers.creates_state, self._before))
+        self._move_used_statistics()
         if not (self._is_automatic or step.ends_update):
             for state in reversed(self._before):
                 state.restore()

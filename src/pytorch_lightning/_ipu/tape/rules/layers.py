@@ -33,8 +33,9 @@ def _norm(recorder: RecorderProtocol, func: Any, name: str, args: Arguments, kwa
         return recorder.call(functional, input, mean, variance, weight, bias, *settings[:3])
     given = bound(func, args, kwargs)
     input, mean, variance = (given.pop(key) for key in ("input", "running_mean", "running_var"))
-    is_kept = name == "batch_norm" and recorder.is_native and recorder.tracker.is_weight(mean)
-    if is_kept or mean is None or not given.get("training", given.get("use_input_stats")):
+    updates = mean is not None and given.get("training", given.get("use_input_stats"))
+    is_kept = updates and name == "batch_norm" and recorder.trains and recorder.tracker.note_statistics(mean, variance)
+    if not updates or (is_kept and recorder.is_native and recorder.may_fuse_norms):
         return recorder.record(func, name, (input, mean, variance), given)
     with recorder.functions, torch.no_grad():
         samples = input.float().transpose(0, 1)

@@ -23,6 +23,9 @@ class DeviceWeights(Protocol):
     def note_use(self, tensor: Tensor) -> None:
         """Brings a host tensor up to date if it is a view of a weight."""
 
+    def is_moving_average(self, name: str) -> bool:
+        """Tells whether a running statistic follows the latest batches, so that one replica's share of them will do."""
+
     def leave_on_host(self, name: str) -> Tensor:
         """Makes a weight a plain host tensor from now on, and returns that tensor."""
 

@@ -24,6 +24,8 @@ class WriteTracker(ValueTracker):
     writes_weights: bool  #: whether the step's program can keep what is written to a buffer
     #: Tells whether a weight may get a new value on the device although ``writes_weights`` is off.
     may_write: Callable[[str, Value], bool]
+    #: The names of the running statistics that each replica keeps for itself. The module gets the first's.
+    statistics: Set[str]
     #: The inputs whose ``.data`` the step has taken since it used them.
     _exposed: List[Tuple[Tensor, Value]]
     #: The memories of the tensors whose ``.data`` has been assigned.
@@ -41,6 +43,17 @@ class WriteTracker(ValueTracker):
             return
         is_known = self.is_on_device(tensor) or (tensor.requires_grad and self._weight_under(tensor) is not None)
         self._assign(self.handle(tensor) if is_known else self.adopt(tensor), new, is_statistic)
+
+    def note_statistics(self, mean: Tensor, variance: Tensor) -> bool:
+        """Notes the statistics that a batch norm is about to update, and tells whether the device keeps them."""
+        if not (self.is_weight(mean) and self.is_weight(variance)):
+            return False
+        names = [self._weights.names[id(each)] for each in (mean, variance)]
+        if self.writes_weights or all(map(self._weights.is_moving_average, names)):
+            self.statistics.update(names)
+            return True
+        self.statistics.difference_update(names)
+        return False
 
     def overwrite_weight(self, weight: Tensor, new: Value) -> None:
         """Does what :meth:`assign` does under ``no_grad``, but works the result out only once for all steps."""
@@ -107,7 +120,8 @@ class WriteTracker(ValueTracker):
         is_trained = self._weights.tensors[name].requires_grad
         if is_trained and self.take_over_update is not None:
             self.take_over_update(f"the step changes the trained parameter `{name}`")
-        if not (self.writes_weights or is_statistic or is_trained or self.may_write(name, new)):
+        may_differ = is_statistic or name in self.statistics
+        if not (self.writes_weights or may_differ or is_trained or self.may_write(name, new)):
             self.leave_on_host(name)
 
     def drop_torchs_histories(self) -> None:
