@@ -1,5 +1,6 @@
 """Configurations that Graphcore has published as fitting must come out below the chip."""
 
+import gc
 import re
 from unittest import mock
 
@@ -21,17 +22,23 @@ from .programs import Trained
 LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
 
 
+@pytest.fixture(autouse=True)
+def _free_the_model():
+    yield
+    gc.collect()  # a run's objects refer to each other, and BERT-large's take several gigabytes
+
+
 class Shown(BaseException):
     """The table comes before the compile, which these models can do without."""
 
 
-def largest_total(module, batch, accumulation=1, state_is_on_chip=True):
+def largest_total(module, batch, accumulation=1, state_is_on_chip=True, **arguments):
     def stop(message):
         raise Shown(message)
 
     options = poptorch.Options()
     options.TensorLocations.setOptimizerLocation(poptorch.TensorLocationSettings().useOnChipStorage(state_is_on_chip))
-    strategy = IPUStrategy(training_opts=options, compile_only=True)
+    strategy = IPUStrategy(training_opts=options, compile_only=True, **arguments)
     trainer = ipu_trainer(
         strategy=strategy, precision="16-true", accumulate_grad_batches=accumulation, limit_val_batches=0
     )
@@ -71,4 +78,4 @@ def test_gpt_2_fits_four_ipus():
 
 def test_bert_large_with_adam_exceeds_one_ipu():
     module = language(hf.BertForMaskedLM(hf.BertConfig(**LARGE)))
-    assert largest_total(module, torch.ones(1, 8, dtype=torch.long)) > 335 * (2 + 2 + 8)
+    assert largest_total(module, torch.ones(1, 8, dtype=torch.long), ipus_per_replica=1) > 335 * (2 + 2 + 8)
