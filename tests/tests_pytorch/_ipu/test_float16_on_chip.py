@@ -236,3 +236,20 @@ def test_optimizers_have_float32_state_for_float16_weights(optimizer, tmp_path):
         return second.lightning_module.float().state_dict(), second.optimizers[0].state_dict()["state"]
 
     torch.testing.assert_close(run(ipu_trainer, precision="16-true"), run(cpu_trainer), atol=4e-3, rtol=0)
+
+
+def test_a_grid_finds_its_pixels_in_a_wide_image():
+    torch.manual_seed(0)
+    image, grid = torch.rand(1, 1, 2, 1000).half(), (torch.rand(1, 1, 50, 2) * 2 - 1).half()
+
+    class Sampling(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.image = nn.Parameter(image.float())
+
+        def predict_step(self, batch, batch_idx):
+            return F.grid_sample(self.image, batch, align_corners=False)
+
+    (actual,) = ipu_trainer(precision="16-true").predict(Sampling(), DataLoader([grid], batch_size=None))
+    expected = F.grid_sample(image.float(), grid.float(), align_corners=False)
+    torch.testing.assert_close(actual.float(), expected, atol=3e-3, rtol=0)

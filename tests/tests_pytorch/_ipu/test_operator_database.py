@@ -28,6 +28,8 @@ ENTRIES_IN_A_SAMPLE = {"32-true": 30, "16-mixed": 10, "16-true": 10}
 LARGEST = {"32-true": torch.inf, "16-mixed": 65504, "16-true": 65504}
 TORCH_REFUSES_FLOAT16 = ("Low precision dtypes not supported", "types other than float and", "either float or double")
 NO_FUNCTIONS_OF_VALUES = ("empty", "jiterator", "resize", "as_strided.partial_views")
+# It inverts a singular product of two matrices. Rounded to float16 that is regular, with another inverse in torch too.
+ILL_POSED_IN_16_BITS = "linalg.pinv.singular"
 
 
 def tensors_in(tree):
@@ -151,6 +153,7 @@ def test_no_entry_is_wrong_and_most_are_right(precision, request, monkeypatch):
     named = {f"{entry.name}.{entry.variant_test_name}".rstrip("."): entry for entry in op_db}
     names = [name for name, entry in named.items() if torch.float in entry.supported_dtypes("cpu")]
     names = [name for name in names if not any(part in name for part in NO_FUNCTIONS_OF_VALUES)]
+    names = [name for name in names if precision == "32-true" or name != ILL_POSED_IN_16_BITS]
     is_whole = request.config.getoption("--all-operators", False)
     outcomes = {"native": {}, "whole step": {}}
     for name in names if is_whole else random.Random(0).sample(names, ENTRIES_IN_A_SAMPLE[precision]):

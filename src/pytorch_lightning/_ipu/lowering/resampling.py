@@ -290,7 +290,7 @@ def _grid_sample(tensor: Tensor, grid: Tensor, interpolation: int, padding: int,
         raise Unsupported("An IPU has no bicubic `grid_sample`. Use the bilinear one.")
     sides = []  # for each dimension, the neighbours and their weights
     for size, coordinate in zip(tensor.shape[2:], grid.flatten(1, -2).unbind(-1)[::-1]):
-        pixel = _coordinate(coordinate, size, padding, align_corners)
+        pixel = _coordinate(coordinate.float(), size, padding, align_corners)  # float16 would miss the pixel
         below = pixel.floor()
         pairs: List[Tuple[Tensor, Any]]
         if interpolation == _NEAREST:
@@ -310,7 +310,7 @@ def _grid_sample(tensor: Tensor, grid: Tensor, interpolation: int, padding: int,
         for neighbour, share, size in corner:
             index, weight = index * size + neighbour, weight * share
         picked = tensor.flatten(2).gather(2, index.unsqueeze(1).expand(-1, tensor.shape[1], -1))
-        total = total + picked * weight.unsqueeze(1)
+        total = total + picked * weight.to(tensor.dtype).unsqueeze(1)
     return total.unflatten(2, grid.shape[1:-1])
 
 
