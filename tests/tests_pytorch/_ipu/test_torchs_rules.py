@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from pytorch_lightning._ipu.base import errors
 from pytorch_lightning._ipu.tape.patches import without_torch_compile
 from pytorch_lightning.strategies import IPUStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from tests_pytorch.helpers.ipu import Hooks, Regressor, cpu_trainer, fit_both, ipu_trainer, loader, with_step
@@ -109,6 +111,42 @@ def test_a_function_mode_from_outside_the_step_changes_its_calls(fit, whole_step
     fit(partial(ipu_trainer, strategy=IPUStrategy(whole_step=whole_step)), actual)
     torch.testing.assert_close(actual.state_dict(), expected.state_dict())
     assert torch.overrides._get_current_function_mode_stack() == []
+
+
+class CountingProducts(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op is torch.ops.aten.addmm.default
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("counted_batch", [0, 6])
+def test_a_dispatch_mode_that_would_miss_the_devices_operators_is_refused(counted_batch):
+    def step(self, batch, batch_idx):
+        with CountingProducts() if batch_idx == counted_batch else ExitStack():
+            return F.mse_loss(self(batch[0]), batch[1])
+
+    expected, actual = Regressor(), with_step(step)()
+    cpu_trainer(limit_train_batches=counted_batch).fit(expected, loader())
+    with pytest.raises(MisconfigurationException, match=r"(?s)`CountingProducts` is a `TorchDispatchMode`.*\.py:\d+"):
+        ipu_trainer().fit(actual, loader())
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict())
+
+
+def test_a_dispatch_mode_in_a_hook_counts_as_on_the_cpu():
+    def count_products(make_trainer):
+        mode = CountingProducts()
+
+        def forward_in_mode(module, *_):
+            with mode:
+                module(next(iter(loader()))[0])
+
+        hooks = Hooks(on_train_start=forward_in_mode, on_train_batch_end=forward_in_mode)
+        make_trainer(callbacks=hooks).fit(Regressor(), loader())
+        return mode.count
+
+    assert count_products(ipu_trainer) == count_products(cpu_trainer) > 0
 
 
 def test_bitwise_operators_take_numbers():

@@ -15,6 +15,8 @@ from ..base.modes import plain_torch, with_autograd, with_torch_functions
 from ..base.private import (
     DispatchMode,
     OpOverload,
+    count_dispatch_modes,
+    dispatch_modes,
     function_modes,
     is_transformed,
     no_dispatch,
@@ -103,6 +105,17 @@ class _OperatorMode(DispatchMode):
                 result, is_widened = run_and_tell(op, args, kwargs)
         recorder.tracker.log.add_operator(op, args, kwargs, result, is_widened)
         return result
+
+
+def _refuse_other_dispatch_modes() -> None:
+    """Refuses a mode that would miss the device's operators. Those of checkpointing only save memory, and may stay."""
+    for mode in dispatch_modes():
+        if not isinstance(mode, DispatchMode) and type(mode).__module__ != "torch.utils.checkpoint":
+            raise refusal(
+                f"`{type(mode).__name__}` is a `TorchDispatchMode`, and would miss this call, since the IPU runs none"
+                " of torch's operators. Enter it outside of the step, as in `on_train_start`, or use a"
+                " `TorchFunctionMode`."
+            )
 
 
 @trusted
@@ -212,6 +225,8 @@ class Recorder:
 
     def on_device(self, func: Callable, name: str, args: Arguments, kwargs: Keywords) -> Any:
         """Handles a torch function that has a tensor on the device, and returns what the step gets."""
+        if count_dispatch_modes() > 1:
+            _refuse_other_dispatch_modes()
         if type(func) is types.FunctionType and func.__module__ == torch.nn.init.__name__:
             return self.step_into(func, args, kwargs)  # they share their names with methods
         if kwargs.get("out") is not None:
