@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from pytorch_lightning.strategies import IPUStrategy
 from torch import nn
+from torch.utils.data import DataLoader
 
-from tests_pytorch.helpers.ipu import Regressor, assert_refused, fit_both, loader
+from tests_pytorch.helpers.ipu import Regressor, assert_refused, fit_both, loader, with_step
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
@@ -158,6 +159,38 @@ CUT_OFF = {
 @pytest.mark.parametrize("name", CUT_OFF)
 def test_an_infinite_gradient_stops_at_a_mask(name):
     fit_both(through(lambda _, hidden: CUT_OFF[name](hidden)), lambda: loader(8), atol=1e-4)
+
+
+def with_gaps():
+    """Returns batches whose targets are NaN where they are unknown, at other places in each batch."""
+    batches = [(inputs, targets.clone()) for inputs, targets in loader(16)]
+    for index, (_, targets) in enumerate(batches):
+        targets[index % 4, index % 2] = math.nan
+    return DataLoader(batches, batch_size=None)
+
+
+def masked_twice(loss_of_each):
+    def loss(outputs, targets):
+        is_known = ~targets.isnan()
+        losses = loss_of_each(torch.where(is_known, outputs, 0), targets)
+        return torch.where(is_known, losses, 0).sum() / is_known.sum()
+
+    return loss
+
+
+OF_UNKNOWN_TARGETS = {
+    "square": masked_twice(lambda outputs, targets: (outputs - targets).square()),
+    "product": masked_twice(lambda outputs, targets: outputs.tanh() * (targets * 2)),
+    "cross entropy": masked_twice(lambda *pair: F.binary_cross_entropy_with_logits(*pair, reduction="none")),
+    "nansum": lambda outputs, targets: (outputs.masked_fill(targets.isnan(), 0) - targets).square().nansum(),
+    "selection": lambda outputs, targets: (outputs.masked_fill(targets.isnan(), 0) * targets)[~targets.isnan()].mean(),
+    "no second mask": lambda outputs, targets: (outputs.masked_fill(targets.isnan(), 0) - targets).square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", OF_UNKNOWN_TARGETS)
+def test_the_gradient_of_an_unknown_target_stops_at_a_mask(name):
+    fit_both(with_step(lambda self, batch, batch_idx: OF_UNKNOWN_TARGETS[name](self(batch[0]), batch[1])), with_gaps)
 
 
 def test_the_index_of_a_maximum_may_be_logged():

@@ -231,7 +231,8 @@ class Code:
         numbers.update({term: (-1, count) for count, term in enumerate(self._floats.terms)})
 
         def number(table: int, position: int) -> Tensor:
-            return inputs[table].narrow(1, position, 1).reshape(())
+            row = inputs[table]
+            return (row.narrow(1, position, 1) if row.shape[1] > 1 else row).reshape(())
 
         def feed(term: Term) -> Tensor:
             if term in self._gates:

@@ -33,6 +33,15 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.neg().neg() if tensor.is_floating_point() else tensor.clone()
 
 
+def _select(condition: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Returns what ``where`` does. Its gradient goes to the chosen element alone, and the other is not multiplied."""
+    shape = torch.broadcast_shapes(condition.shape, first.shape, second.shape)
+    both = torch.cat([each.expand(shape).reshape(-1) for each in (second, first)])
+    positions = torch.arange(shape.numel(), dtype=torch.int).to(both.device)
+    index = condition.expand(shape).reshape(-1).to(torch.int) * shape.numel() + positions
+    return both.index_select(0, index).reshape(shape)
+
+
 def _pool(kind: str, tensor: Tensor, kernel: Sequence[int], *settings: Any) -> Tensor:
     return getattr(F, f"{kind}_pool{len(kernel)}d")(tensor, kernel, *settings)
 
@@ -92,6 +101,7 @@ CORE: Dict[str, Callable[..., Any]] = {
     "copy": _copy,
     "same": lambda tensor: tensor,  # marks where a derivative ends
     "expand": lambda tensor, shape: tensor.expand(shape),
+    "select": _select,
     "slice": _slice,
     "pad": lambda tensor, widths, value: F.pad(tensor, widths, value=value),
     "top_indices": lambda tensor, count, dim, largest: tensor.topk(count, dim, largest)[1],

@@ -5,7 +5,7 @@ Where a mask or a clamp drops an element, torch sets its gradient to zero, and P
 """
 
 from functools import reduce
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Set
 
 import torch
 
@@ -17,6 +17,7 @@ _WITH_POLES = {*_FINITE_ABOVE_ZERO, "acos", "acosh", "asin", "atanh", "div", "lo
 _MOVING = {"expand", "flip", "permute", "reshape", "slice"}
 _ELEMENTWISE = {*UNARY, "add", "cast", "copy", "div", "dropout", "gelu", "mul", "pow", "sub"}
 _ALONG_DIMENSIONS = {"log_softmax", "mean", "softmax", "sum"}
+_LAYERS = {"convolution", "lstm", "matmul"}
 _FOLLOWED = {*_MOVING, *_ELEMENTWISE, *_ALONG_DIMENSIONS, "hardtanh", "where"}
 
 
@@ -65,6 +66,8 @@ class Cutoffs:
         first = term.args[0]
         if term.op == "div":
             divisor = _source(term.args[1])
+            if divisor.op == "maximum" and any(_lies_above(each, 0) for each in divisor.args):
+                return False
             return divisor.op != "constant" or not divisor.args[0].all()
         if term.op in ("log_softmax", "softmax"):
             masked = (each for each in needed_for([first], _ends_search) if each.op == "where")
@@ -126,6 +129,37 @@ class Cutoffs:
     def _like(self, term: Term, args: List[Any]) -> Term:
         """Returns the same operator on other arguments."""
         return term if tuple(args) == term.args else self._terms.make(term.op, args, term.shape, term.dtype)
+
+
+def select_at_masks(loss: Term) -> None:
+    """Has each mask from the batch stop even a NaN gradient, if floats of the batch follow it on the way to the loss.
+
+    Those may be NaN where the mask holds, as unknown targets are. Only masks behind the last layer are changed: a
+    layer would take the NaN on the CPU too.
+    """
+    terms = needed_for([loss])
+    from_weights: Set[Term] = set()
+    from_batch: Set[Term] = set()  # the floats that follow from the batch alone
+    for term in terms:
+        if term.op == "weight" or not from_weights.isdisjoint(term.operands):
+            from_weights.add(term)
+        elif term.dtype.is_floating_point and (_is_input_tensor(term) or not from_batch.isdisjoint(term.operands)):
+            from_batch.add(term)
+    behind_layers = needed_for([loss], lambda each: not each.has_gradient or each.op in _LAYERS)
+    exposed: Set[Term] = set()  # the terms whose gradient follows from those floats
+    with_floats = set(from_batch)
+    for term in behind_layers:
+        if not with_floats.isdisjoint(term.operands):
+            with_floats.add(term)
+    for term in reversed(behind_layers):
+        if term.op == "where" and term in exposed and term.args[0] not in from_weights:
+            term.op = "select"
+        if term in exposed or (term.op != "where" and not with_floats.isdisjoint(term.operands)):
+            exposed.update(term.operands)
+
+
+def _is_input_tensor(term: Term) -> bool:
+    return term.op == "input" and bool(term.shape)
 
 
 def _ends_search(term: Term) -> bool:

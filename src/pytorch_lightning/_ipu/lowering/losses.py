@@ -26,15 +26,22 @@ def reduced(losses: Tensor, reduction: int, weight: Optional[Tensor] = None) -> 
     return losses.mean() if reduction == _MEAN else losses.sum()
 
 
+def _picked(scores: Tensor, labels: Tensor) -> Tensor:
+    """Returns the score of each label. The classes are the second dimension, or the only one."""
+    if scores.dim() == 2:
+        return scores.reshape(-1).index_select(0, labels + torch.arange(len(scores)) * scores.shape[1])
+    dim = min(1, scores.dim() - 1)
+    return scores.gather(dim, labels.unsqueeze(dim) if labels.dim() < scores.dim() else labels).reshape(labels.shape)
+
+
 @rewrite("nll_loss_forward nll_loss2d_forward")
 def _nll_loss(
     scores: Tensor, target: Tensor, weight: Optional[Tensor], reduction: int, ignored: int
 ) -> Tuple[Tensor, Tensor]:
     """Returns the loss, and the total weight of the targets that are not ignored."""
-    dim = min(1, scores.dim() - 1)  # the classes
     is_counted = target != ignored
     labels = torch.where(is_counted, target.long(), 0)
-    losses = -scores.gather(dim, labels.unsqueeze(dim) if labels.dim() < scores.dim() else labels).reshape(target.shape)
+    losses = -_picked(scores, labels)
     losses = losses if reduction == _NONE else widened(losses)
     shares = is_counted if weight is None else weight.take(labels.reshape(-1)).reshape(labels.shape) * is_counted
     shares = shares.to(losses.dtype)
