@@ -166,6 +166,34 @@ def test_a_hook_may_change_a_batch_after_its_step():
     fit_both(Pictures, Slices, callbacks=hooks, accumulate_grad_batches=4)
 
 
+class Counting(Pictures):
+    steps = 0
+
+    def training_step(self, batch, batch_idx):
+        self.steps += 1
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("make_model", [Pictures, Counting])
+@pytest.mark.parametrize(("hook", "offset"), [("start", 0), ("end", -1), ("end", 0), ("end", 1)])
+def test_a_hook_may_change_a_large_batch_that_a_forecast_has_taken(make_model, hook, offset):
+    def fit(make_trainer):
+        images, labels = pictures(torch.float)
+        batches, losses = list(zip(images.split(ROWS), labels.split(ROWS))), []
+
+        def change(module, *arguments):
+            if arguments[-1] == 13:
+                batches[13 + offset][0].mul_(-3)
+
+        model, loader = make_model(), DataLoader(batches, batch_size=None)
+        reading = Hooks(on_train_batch_end=lambda module, outputs, *_: losses.append(outputs["loss"].item()))
+        changing = Hooks(**{f"on_train_batch_{hook}": change})
+        make_trainer(callbacks=[reading, changing], accumulate_grad_batches=4).fit(model, loader)
+        return losses, model.state_dict()
+
+    torch.testing.assert_close(fit(ipu_trainer), fit(cpu_trainer), atol=1e-5, rtol=0)
+
+
 def test_a_thread_that_begins_to_overwrite_batches_gets_an_error():
     def in_a_thread(images):
         thread = threading.Thread(target=images.neg_)

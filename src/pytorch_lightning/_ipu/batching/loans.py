@@ -19,6 +19,7 @@ class _Loan(NamedTuple):
 
     store: Dict[Any, Tensor]
     key: Hashable
+    tensor: Tensor  #: if the store holds another by now, the loan is over
     version: int  #: the tensor's count of changes when it was lent, or -1 if the loader cannot change it
 
 
@@ -50,7 +51,7 @@ class Loans:
         if not (is_safe or self._can_be_watched(tensor)):
             return False
         store[key] = tensor
-        self._loans.append(_Loan(store, key, -1 if is_safe else version_of(tensor)))
+        self._loans.append(_Loan(store, key, tensor, -1 if is_safe else version_of(tensor)))
         return True
 
     def _can_be_watched(self, tensor: Tensor) -> bool:
@@ -72,18 +73,19 @@ class Loans:
         """Replaces each lent tensor with a copy."""
         if self._loans:
             self.check()
-            for store, key, _ in self._loans:
-                store[key] = self._copy(key, store[key])
+            for store, key, tensor, _ in self._loans:
+                if store.get(key) is tensor:
+                    store[key] = self._copy(key, tensor)
             self._loans, self._watched = [], set()
 
     def check(self) -> None:
         """Raises an error if a lent tensor has been changed behind the watch's back."""
         if not self._watched:
             return
-        for store, key, version in self._loans:
-            if version >= 0 and version_of(store[key]) != version:
+        for store, key, tensor, version in self._loans:
+            if version >= 0 and store.get(key) is tensor and version_of(tensor) != version:
                 raise RuntimeError(
-                    f"Another thread has written to the memory of a batch of shape {tuple(store[key].shape)} that was"
+                    f"Another thread has written to the memory of a batch of shape {tuple(tensor.shape)} that was"
                     " waiting for the IPU. Have the loader yield a `.clone()` of each batch."
                 )
 

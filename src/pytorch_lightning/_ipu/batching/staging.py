@@ -12,6 +12,7 @@ from .loans import Loans
 
 _LARGE_BYTES = 2**14  # below that, a copy takes less time than avoiding it
 _MOST_BYTES = 2**31  # of one block
+_MOST_BLOCKS = 64  # that are kept for one key
 
 
 class _StagingBlock:
@@ -65,9 +66,9 @@ class Staging:
         if block is None:
             block = _StagingBlock(rows, like, dtype)
         block.used = 0
-        # Lightning holds a call's last batch into the next call, so two blocks may have to take turns.
+        # Blocks take turns: Lightning holds a call's last batch into the next call, and a journal holds many calls.
         others = [each for each in fitting if each is not block]
-        self._blocks[key] = [block, *others[:1]]
+        self._blocks[key] = [block, *others[: _MOST_BLOCKS - 1]]
         self._own = {storage_id(each.memory) for blocks in self._blocks.values() for each in blocks}
         return block
 

@@ -1,11 +1,12 @@
 """Takes an update back, which PopART cannot: from a copy of the device's state and the inputs of all calls since."""
 
-import copy
 from typing import Any, Dict, List, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
+from ..base.calls import map_tensors
+from ..base.tensors import copy_of
 from .program import Program
 
 # A new copy costs a transfer. It is due once the inputs since the last outweigh it many times, or a replay gets long.
@@ -36,7 +37,7 @@ class Journal:
         assert program.twin is not None
         self.program, self._optimizer = program, program.twin.optimizer
         self._mirrors = [(mirrors[name], mirrors[name].clone()) for name in program.changed_weights]
-        self._state, self._first_settings = copy.deepcopy(self._optimizer.state_dict()), self._settings()
+        self._state, self._first_settings = map_tensors(self._optimizer.state_dict(), copy_of), self._settings()
         self._entries: List[Entry] = []
         copied = _bytes(saved for _, saved in self._mirrors) + _bytes((self._state["ipu_state"] or {}).values())
         self._room = max(_LEAST_BYTES, _INPUTS_PER_COPY * copied)
@@ -66,7 +67,7 @@ class Journal:
                 mirror.copy_(saved)
         executor.copyWeightsToDevice()
         self._send(self._first_settings)
-        self._optimizer.load_state_dict(copy.deepcopy(self._state))
+        self._optimizer.load_state_dict(map_tensors(self._state, copy_of))
         for entry in self._entries:
             self._send(entry.settings)
             if entry.seed is not None:

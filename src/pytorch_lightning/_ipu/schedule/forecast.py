@@ -49,6 +49,8 @@ class Forecast:
                     is_equal = actual == expected
                 if not is_equal:
                     return False
+                if leaf.node.kind is Kind.INPUT and actual.dtype == expected.dtype:
+                    step.known[leaf] = expected  # so the step's own, if that is only lent, is never copied
                 self._checked.add(leaf)
         return True
 
@@ -77,6 +79,8 @@ class Forecaster:
 
     def begin(self, step: Step) -> None:
         self._current = self._ahead.popleft() if self._ahead else None
+        if self._current is not None:
+            step.foreseen = self._current.known
         self._steps_to_rest = max(self._steps_to_rest - 1, 0)
         self._states_at_start = _states_of(self._generators)
         if self._has_called and self._current is None:
@@ -103,7 +107,7 @@ class Forecaster:
             _hand_over(self._current, step, wanted)
 
     def finish(self, step: Step, recorded: RecordedStep) -> None:
-        forecast, self._current = self._current, None
+        forecast, self._current, step.foreseen = self._current, None, {}
         if forecast is not None and self._holds(forecast, step) and forecast.covers(step.plan):
             step.known.update({value: forecast.known[value] for value in step.plan.outputs if value not in step.known})
         elif forecast is not None:
@@ -177,10 +181,15 @@ class Forecaster:
                 is_needed = (generators and batches) or len({*numbers, *shown}) < len(plan.leaves)
                 # Running the host work again also takes the generators to where the next batch will find them.
                 foreseen = usual.inputs_for(step.batch) if is_needed else {}
-                found.append({**foreseen, **numbers, **shown})
-            found += [{**usual.inputs_for(batch), **numbers} for batch in batches]
+                unseen = {leaf: tensor for leaf, tensor in foreseen.items() if leaf not in shown}
+                found.append({**self._copies(unseen), **numbers, **shown})
+            found += [{**self._copies(usual.inputs_for(batch)), **numbers} for batch in batches]
         complete = takewhile(lambda leaves: plan.leaves.keys() <= leaves.keys(), found)
         return [Forecast(plan, {leaf: leaves[leaf] for leaf in plan.leaves}) for leaves in complete]
+
+    def _copies(self, inputs: Dict[Value, Tensor]) -> Dict[Value, Tensor]:
+        """Returns copies that nobody will change. They lie beside the earlier steps' inputs, as the call takes them."""
+        return {leaf: self._caller.staging.copy(leaf, tensor) for leaf, tensor in inputs.items()}
 
 
 def _hand_over(forecast: Forecast, step: Step, wanted: Value) -> None:

@@ -9,7 +9,7 @@ from ..base.errors import users_line
 from ..base.private import no_dispatch, to_dense
 from ..base.storages import storage_id
 from ..base.tensors import is_same
-from ..batching.staging import Staging
+from ..batching.staging import Staging, is_large
 from .graph import Kind, Node, TensorMetadata, Value
 from .host_log import HostLog
 from .matching import Matcher
@@ -139,7 +139,10 @@ class Inputs:
         if copy is None:
             plain = as_plain(tensor)
             copy = constant_for(value, plain)
-            copy = self.staging.copy(value, plain) if copy is None else copy
+            if copy is None:
+                foreseen = step.foreseen.get(value)
+                is_foreseen = foreseen is not None and is_large(plain) and is_same(foreseen, plain)
+                copy = foreseen if is_foreseen else self.staging.copy(value, plain)
             if id(tensor) in self._halved and not self.log.count_writes(tensor):
                 step.halved[value] = self._halved[id(tensor)]
         step.known[value], self._taken[id(tensor), purpose] = copy, (tensor, value)

@@ -157,13 +157,18 @@ class Preview:
         for entry in entries:
             if isinstance(entry, HostCall):
                 self._script.append(entry._replace(outcome=None))
-            else:
+            elif self._changes_tensors:
                 self._inputs[entry.value] = self._script.append_on_slots(copy_of, [table.of_operand(entry.tensor)])
+            else:
+                self._inputs[entry.value] = table.of_operand(entry.tensor)
         self._tensors = list(map(table.of_operand, tensors))
         self.generators = self._script.generators
 
     def run(self, arguments: Sequence[Tensor]) -> Optional[Tuple[Dict[Value, Tensor], List[Tensor]]]:
-        """Returns the inputs and the tensors, or ``None`` if a call fails for these arguments."""
+        """Returns the inputs and the tensors, or ``None`` if a call fails for these arguments.
+
+        They may lie in the memory of the arguments, or of a tensor from outside.
+        """
         slots = self._table.filled_with(arguments)
         with without_subclasses(), torch.no_grad():
             if self._changes_tensors:

@@ -88,6 +88,7 @@ class Step:
         self.carried: Set[Value] = set()  #: the inputs that stem from results of the device
         self.crossings: Dict[Value, Value] = {}  #: the promised inputs that its own tail gives, with their sources
         self.halved: Dict[Value, Tensor] = {}  #: inputs that the host has cast already
+        self.foreseen: Dict[Value, Any] = {}  #: while it runs, the inputs that a forecast has taken for it
         self.reads: Dict[Value, None] = {}  #: the results that its Python has read, in order
         self.effects: List[Effect] = []
         self.logs: List[Any] = []  #: each a ``Log``, or a mark of the Trainer's between them
