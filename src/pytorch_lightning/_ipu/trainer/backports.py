@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Iterator, List
 
+from ...callbacks import RichProgressBar
 from ...strategies.strategy import Strategy
 from ...trainer.states import RunningStage
 from ..base.patching import replaced, shadowed, wrapped
@@ -31,7 +32,17 @@ def extension_points(trainer: "Trainer", stages: List[RunningStage]) -> Iterator
                 stack.enter_context(shadowed(part, run=partial(_optimize_batch, strategy, part.run)))
         if not hasattr(Strategy, "select_dataloaders"):
             _follow_loaders(trainer, strategy, stages, stack)
+        bar = trainer.progress_bar_callback
+        if isinstance(bar, RichProgressBar):
+            stack.enter_context(shadowed(bar, _update=partial(_set_rich_count, bar, bar._update)))
         yield
+
+
+def _set_rich_count(bar: Any, stock: Callable, task: Any, current: int, *args: Any, **kwargs: Any) -> None:
+    """Gives a rich progress bar its count. Lightning 2.3 adds one for each update, and so misses skipped batches."""
+    stock(task, current, *args, **kwargs)
+    if bar.progress is not None and bar.is_enabled and task is not None:
+        bar.progress.update(task, completed=current)
 
 
 def _optimize_batch(strategy: Any, stock: Callable, *args: Any) -> Any:

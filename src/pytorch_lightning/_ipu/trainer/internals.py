@@ -25,6 +25,7 @@ from typing import (
 import torch
 from torchmetrics import SumMetric
 
+from ... import callbacks
 from ...strategies.launchers.launcher import _Launcher
 from ...trainer.states import RunningStage
 from ...utilities.combined_loader import CombinedLoader
@@ -41,6 +42,7 @@ Launcher = _Launcher
 ROOT = __name__.rsplit(".", 3)[0]
 #: The tables that begin with ``_NEEDED`` list what :func:`require_names` looks for at the start of a run.
 _NEEDED = {
+    "callbacks": ["RichProgressBar._update"],
     "core.module": ["LightningModule._on_before_batch_transfer", "LightningModule._apply_batch_transfer_handler"],
     "overrides.distributed": ["_IndexBatchSamplerWrapper"],
     "strategies.launchers.launcher": ["_Launcher"],
@@ -65,6 +67,7 @@ _NEEDED_ON_TRAINER = [
     "fit_loop._data_source",
     "fit_loop._should_accumulate",
     "fit_loop.epoch_loop._accumulated_batches_reached",
+    "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop._build_kwargs",
     "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn",
@@ -81,6 +84,7 @@ _NEEDED_ON_TRAINER = [
     "validate_loop._store_dataloader_outputs",
 ]
 _NEEDED_ON_LOADER = ["_mode"]
+_NEEDED_ON_CHECKPOINT = ["_every_n_train_steps", "_train_time_interval"]
 _NEEDED_ON_METRIC = ["_defaults", "_forward_cache", "_update_count"]
 #: What a loop calls for each batch, and when a loader has ended.
 PREDICTION_METHODS = "_predict_step", "on_run_end"
@@ -107,6 +111,10 @@ def _lacking(example: Any, names: List[str]) -> List[str]:
     return [f"{type(example).__name__}.{name}" for name in names if not _exists(attrgetter(name), example)]
 
 
+def _lacking_on_checkpoint(callback: Any) -> List[str]:
+    return _lacking(callback, _NEEDED_ON_CHECKPOINT) if isinstance(callback, callbacks.ModelCheckpoint) else []
+
+
 def require_names(trainer: Any = None) -> None:
     """Refuses a torch or a Lightning that lacks a private name. With a Trainer, it also checks instances."""
     if torch_private.MISSING:
@@ -120,6 +128,7 @@ def require_names(trainer: Any = None) -> None:
     if trainer is not None:
         missing += _lacking(trainer, _NEEDED_ON_TRAINER) + _lacking(CombinedLoader([[]]), _NEEDED_ON_LOADER)
         missing += _lacking(SumMetric(), _NEEDED_ON_METRIC)
+        missing += [name for each in trainer.checkpoint_callbacks for name in _lacking_on_checkpoint(each)]
     if missing:
         raise MisconfigurationException(
             f"IPU support does not work with {ROOT} {import_module(ROOT).__version__}, which lacks"
@@ -224,6 +233,40 @@ def count_whole_batch(trainer: "Trainer", progress: Any, batch: Any, dataloader_
         counts.started += 1
         counts.processed += 1
         counts.completed += 1
+
+
+def begin_counting_batch(trainer: "Trainer", progress: Any, batch: Any) -> None:
+    """Leaves the counts and the logging as Lightning's loop would just before a training batch's step."""
+    trainer._logger_connector.on_batch_start(batch)
+    progress.increment_ready()
+    progress.increment_started()
+
+
+def end_counting_update(trainer: "Trainer") -> None:
+    """Counts a batch that has made an update, as Lightning's ``on_advance_end`` does."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped += 1
+
+
+def send_training_logs(trainer: "Trainer") -> None:
+    """Gives the loggers the batch's values if they are due, as they are when the Trainer is told to stop."""
+    trainer._logger_connector.update_train_step_metrics()
+
+
+def is_log_due(trainer: "Trainer") -> bool:
+    """Tells whether the loggers get the values of the next batch that makes an update."""
+    period = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return bool(period) and (trainer.fit_loop.epoch_loop._batches_that_stepped + 1) % period == 0
+
+
+def validates_by_the_clock(trainer: "Trainer") -> bool:
+    """Tells whether ``val_check_interval`` is a time, which Lightning allows from 2.6 on."""
+    return getattr(trainer, "_val_check_time_interval", None) is not None
+
+
+def may_save_after(checkpoint: Any, step: int) -> bool:
+    """Tells whether a ``ModelCheckpoint`` may save at the end of the batch that leads to this ``global_step``."""
+    period = checkpoint._every_n_train_steps
+    return checkpoint._train_time_interval is not None or (period >= 1 and step % period == 0)
 
 
 def note_evaluated_batch(trainer: "Trainer", loop: Any, dataloader_idx: int, result: Any) -> None:

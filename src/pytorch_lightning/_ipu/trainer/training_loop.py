@@ -6,7 +6,7 @@ waits in the queue. The update of the call's last batch has the device run them 
 
 from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -26,6 +26,7 @@ from .closure import PlainClosure
 from .counting import CallCounter
 from .log_folding import BatchContext
 from .services import Services
+from .shortcut import Shortcut
 from .updates import Updates
 
 if TYPE_CHECKING:
@@ -40,16 +41,6 @@ class _BatchInCall(NamedTuple):
     step: Step
     ends_call: bool
     ends_epoch: bool
-
-
-class _Fetched:
-    """Gives Lightning's loop a batch that has been taken from its fetcher already."""
-
-    def __init__(self, item: Any, done: bool) -> None:
-        self._item, self.done = item, done
-
-    def __next__(self) -> Any:
-        return self._item
 
 
 class TrainingLoop:
@@ -75,6 +66,7 @@ class TrainingLoop:
         self._forward_only: Optional[StepQueue] = None  # the queue for steps that no update follows
         self._until_batch_ends = ExitStack()
         self._is_new_pass = True
+        self._shortcut = Shortcut(trainer, self._queue, self._closure, self._counter, self)
         self._follow_hooks()
         loop = self._loop
         undo.enter_context(shadowed(trainer.fit_loop, run=partial(self._run_fit, trainer.fit_loop.run)))
@@ -120,7 +112,9 @@ class TrainingLoop:
         self._queue.staging.rows = self.geometry.micro_batches
         self._queue.repeater.note_users_python()
         if self._may_skip_loop and self._queue.repeater:
-            fetcher = self._repeat_uneventful_batches(fetcher)
+            fetcher = self._shortcut.take_batches(fetcher)
+            if fetcher is None:
+                return
             self._queue.repeater.note_users_python()
         self._counter.begin_batch()
         self._services.costs.ignore_copies()
@@ -130,38 +124,10 @@ class TrainingLoop:
         if self._backlog.steps:
             self._after_missing_batch()
 
-    def _repeat_uneventful_batches(self, fetcher: Any) -> Any:
-        """Leaves out Lightning's loop for the batches that no call, validation or hook follows, if their steps repeat.
-
-        Returns the fetcher from which Lightning is to take the next batch.
-        """
-        trainer, progress, repeater = self._trainer, self._loop.batch_progress, self._queue.repeater
-        geometry, ready = self.geometry, progress.current.ready
-        count = -(ready + 1) % geometry.micro_batches  # the batches before the call's last
-        if count:
-            count = min(count, internals.count_uneventful_batches(trainer, fetcher))
-        if count:
-            self._counter.begin_batch()
-        for batch_idx in range(ready, ready + count):
-            if trainer.should_stop or trainer.received_sigterm:
-                break
-            item = next(fetcher)
-            if not repeater.is_loader_plain:
-                repeater.note_users_python()
-            batch = trainer.strategy.batch_to_device(item[0]) if item[0] is not None and not fetcher.done else None
-            step = self._queue.new_step(batch)
-            step.context = BatchContext(batch, None, not internals.is_between_batches(trainer))
-            step.ends_update = (batch_idx + 1) % geometry.per_update == 0
-            step.later_batches = ready + count - batch_idx
-            if batch is None or self._closure.repeat(step, (batch,), batch_idx, geometry.per_update) is None:
-                return _Fetched(item, fetcher.done)
-            internals.count_whole_batch(trainer, progress, step.batch, None)
-        return fetcher
-
     @uninterrupted
     def optimize(self, stock: Callable[[], Any], arguments: Dict[str, Any]) -> Any:
         """Takes the place of Lightning's automatic or manual optimization, which takes its batch from ``arguments``."""
-        self._refuse_changes()
+        self.refuse_changes()
         self.updates.follow_weights()
         if internals.skips_backward(self._trainer):
             return self._run_forward_only(stock, arguments["batch"])
@@ -170,6 +136,8 @@ class TrainingLoop:
             self._hold_schedulers()
         try:
             outputs = self._repeat(arguments, in_call) if self._is_plain and self._queue.repeater else None
+            if in_call.ends_call:
+                self._shortcut.takes_call_ends = outputs is not None
             if outputs is not None:
                 return outputs
             with self._counter.counting_on_a_copy():
@@ -187,6 +155,17 @@ class TrainingLoop:
         if outputs is not None and in_call.ends_call:
             self._trainer.strategy.optimizer_step(self._trainer.optimizers[0], lambda: None)
         return outputs
+
+    def update_after(self, step: Step) -> None:
+        """Makes and counts the call that this repeated step ends, for a batch that goes without Lightning's loop."""
+        self._in_call = _BatchInCall(step, ends_call=True, ends_epoch=False)
+        try:
+            self._trainer.strategy.optimizer_step(self._trainer.optimizers[0], lambda: None)
+        finally:
+            self._in_call = None
+            if self._backlog.has_run(step):
+                self._counter.count_batch_and_call()
+        self.updates.follow_weights()
 
     @property
     def has_repeated_step(self) -> bool:
@@ -265,7 +244,8 @@ class TrainingLoop:
         for scheduler in (*configured, *hook_scan.held(self._trainer, (LRScheduler, ReduceLROnPlateau))):
             self._until_batch_ends.enter_context(shadowed(scheduler, step=lambda *args, **kwargs: None))
 
-    def _refuse_changes(self) -> None:
+    def refuse_changes(self) -> None:
+        """Refuses a change of the Trainer's or the module's flags that the waiting steps cannot follow."""
         trainer = self._trainer
         if trainer.lightning_module.automatic_optimization != self._is_automatic:
             raise MisconfigurationException(
@@ -334,9 +314,7 @@ class TrainingLoop:
                 hooks = {name: partial(self._once_a_call, getattr(finder, name)) for name in hook_scan.BATCH_HOOKS}
                 stack.enter_context(shadowed(finder, **hooks))
             stack.enter_context(internals.with_cached_signature(self._trainer))
-            bar = self._trainer.progress_bar_callback
-            if bar is not None and hook_scan.is_content_with_calls(bar.on_train_batch_end):
-                stack.enter_context(shadowed(bar, on_train_batch_end=self._at_end_of_call(bar.on_train_batch_end)))
+            stack.enter_context(self._shortcut.agenda.sparing_the_bar())
             try:
                 stock(*args)
                 if self._backlog.steps:  # it was told to stop, or its loader was shorter than it said
@@ -353,19 +331,6 @@ class TrainingLoop:
         self.updates.expect_batches(trainer.num_training_batches, self.geometry)
         if may_yield_none(internals.combined_loader_of(trainer, _STAGE).iterables):
             self.note_missing_batch()
-
-    def _at_end_of_call(self, hook: Callable) -> Callable:
-        """Returns a progress bar's hook that runs only after a call.
-
-        Drawing a bar takes as long as a pod needs for a small batch, and the bar has no news in between.
-        """
-
-        @wraps(hook)
-        def unless_steps_wait(*args: Any) -> None:
-            if not self._backlog.steps:
-                hook(*args)
-
-        return unless_steps_wait
 
     def _once_a_call(self, hook: Callable, *args: Any) -> None:
         """Calls a hook of the learning rate finder so that it takes one reading for each call.

@@ -11,7 +11,7 @@ from ..base.options import Geometry
 from .gradients import WeightStore
 from .loss_scale import LossScale
 from .twin import Recipe, make_recipe
-from .watch import HyperparameterWatch
+from .watch import Change, HyperparameterWatch
 
 
 class OptimizerOwner(Protocol):
@@ -118,8 +118,10 @@ class NativeUpdate:
 
     def follow_optimizer(self) -> None:
         """Notices whether the optimizer has been replaced, or its settings changed, since the last look."""
-        if self._watch.has_changed(self.optimizer, self.groups):
+        change = self._watch.find_change(self.optimizer, self.groups)
+        if change is not Change.NONE:
             self.has_unsent_settings = True
+        if change is Change.MORE:
             self._recipe = None
 
     def follow_weights(self, has_gradients: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Notices when the user's code reads or changes the host optimizer, whose real state lives on the device."""
 
 from collections import defaultdict
+from enum import Enum
 from operator import itemgetter
 from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Optional, Tuple
 
@@ -13,6 +14,14 @@ from . import kinds
 from .state import State
 
 
+class Change(Enum):
+    """Says what is new about an optimizer."""
+
+    NONE = "nothing"
+    RATES = "only learning rates, on which no program depends"
+    MORE = "anything may be"
+
+
 class HyperparameterWatch:
     """Tells cheaply whether a scheduler or the user has changed the optimizer since the last look."""
 
@@ -23,24 +32,25 @@ class HyperparameterWatch:
         #: Whether a setting is a tensor, or nothing is known yet.
         self.may_hold_tensors = True
 
-    def has_changed(self, optimizer: Any, groups: List[Dict[str, Any]]) -> bool:
-        """Tells whether the optimizer, or the settings in ``groups``, differ from the last call's."""
+    def find_change(self, optimizer: Any, groups: List[Dict[str, Any]]) -> Change:
+        """Tells how the optimizer, or the settings in ``groups``, differ from the last call's."""
         if optimizer is not self._optimizer:
             self._optimizer, self._values = optimizer, None
             names = kinds.SETTINGS[kinds.kind_of(optimizer)]
             switches = [name for name in kinds.SWITCHES if all(name in group for group in groups)]
-            self._read = itemgetter(*names, *switches)
+            self._read = itemgetter(*names, *switches)  # the rate comes first
             self.may_hold_tensors = any(
                 isinstance(group[name], Tensor) for group in optimizer.param_groups for name in names
             )
-        values = (
-            *map(self._read, groups),
-            *map(len, map(itemgetter("params"), groups)),
-            kinds.has_more_than_step(optimizer),
-        )
-        changed = self.may_hold_tensors or values != self._values  # a scheduler changes a tensor in place
-        self._values = values
-        return changed
+        settings = list(map(self._read, groups))
+        rest = list(map(len, map(itemgetter("params"), groups))), kinds.has_more_than_step(optimizer)
+        before, self._values = self._values, (settings, rest)
+        if self.may_hold_tensors or before is None:  # a scheduler changes a tensor in place
+            return Change.MORE
+        if before == self._values:
+            return Change.NONE
+        are_others_equal = before[1] == rest and all(old[1:] == new[1:] for old, new in zip(before[0], settings))
+        return Change.RATES if are_others_equal else Change.MORE
 
 
 class _WatchedState(defaultdict):
