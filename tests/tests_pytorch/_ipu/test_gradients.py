@@ -1,6 +1,7 @@
 """Code that reads, changes or defines gradients gives the CPU's weights."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -137,6 +138,16 @@ def test_hooks_on_the_module(attach):
         return made
 
     fit_both(model, accumulate_grad_batches=2)
+
+
+@pytest.mark.parametrize("accumulation", [1, 4])
+def test_a_weights_hook_runs_for_each_batch_of_a_replayed_step(accumulation):
+    def make_model():
+        model, calls = Regressor(), itertools.count()
+        model.net[0].weight.register_hook(lambda gradient: gradient * (1 + next(calls) % 3))
+        return model
+
+    fit_both(make_model, lambda: loader(4 * 24), accumulate_grad_batches=accumulation)
 
 
 def test_a_hook_that_needs_torchs_graph_is_refused():

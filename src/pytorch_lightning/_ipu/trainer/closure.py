@@ -77,7 +77,9 @@ class PlainClosure:
                 return None
             loss = _checked(loss_in(result))
             request = updates.backward_from(loss, divisor)
-        if not (ends_update and updates.optimizer_sees_loss):  # else the optimizer's Python is yet to come
+        if request is not None and not (
+            ends_update and updates.optimizer_sees_loss
+        ):  # else the optimizer's Python is yet to come
             self._queue.repeater.offer = Offer({} if outputs is None else outputs, request)
         if outputs is None and not updates.optimizer_sees_loss:
             return None

@@ -236,15 +236,19 @@ class Updates:
         if self._returned is not None and self._current is self._popart:
             self._popart.undivided[self._recorder.template(divided, "operand")] = self._returned
 
-    def backward_from(self, loss: Tensor, divisor: int) -> Pass:
-        """Does what Lightning would with ``loss / divisor``, and returns that backward pass."""
+    def backward_from(self, loss: Tensor, divisor: int) -> Optional[Pass]:
+        """Does what Lightning would with ``loss / divisor``.
+
+        Returns that backward pass, or ``None`` if it calls the user's Python and so cannot be repeated.
+        """
         with self._recorder.paused():
             root = self._recorder.tracker.value(loss)
             if self._current is self._popart:
                 self._popart.undivided[root] = loss
             request = Pass({root: None}, None, False, divisor)
             self.backward(request)
-        return request
+            is_plain = self._current is self._popart or not self._recorder.autograd.python_on_the_way(request.seeds)
+        return request if is_plain else None
 
     def may_repeat(self, step: Step, request: Pass) -> bool:
         return self._current.may_repeat(step, request)
