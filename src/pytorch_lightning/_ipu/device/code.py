@@ -4,6 +4,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any, Dict, FrozenSet, List, NamedTuple, Optional, Sequence, Set, Tuple, Union
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -155,8 +156,8 @@ class Code:
         fed = [_Input(count, value, term) for count, each in enumerate(separate) for value, term in each.inputs.items()]
         self._tensors = [each for each in fed if each.value.node.kind is Kind.INPUT]
         numbers = [each for each in fed if each.value.node.kind is Kind.NUMBER]
-        self._floats = NumberTable([each for each in numbers if each.term.dtype == torch.float], self._examples)
-        self._integers = NumberTable([each for each in numbers if each.term.dtype != torch.float], self._examples)
+        self._floats = NumberTable([each for each in numbers if each.term.dtype == torch.float], self._examples, float)
+        self._integers = NumberTable([each for each in numbers if each.term.dtype != torch.float], self._examples, int)
 
     def _find_index_checks(self, nodes: List[Node]) -> List[_IndexCheck]:
         own_nodes = [self.nodes]
@@ -211,14 +212,15 @@ class Code:
             if indices.numel():
                 _check_indices(indices, node, limits)
         if self._integers.terms:
-            inputs.append(within_32_bits(torch.tensor(self._integers.rows(slots, own))))
-        floats = self._floats.rows(slots, own)
+            inputs.append(within_32_bits(torch.from_numpy(self._integers.rows(slots, own))))
+        floats = [self._floats.rows(slots, own)] if self._floats.terms else []
         if self._is_masked:
             variants = range(len(self.variants))
-            for row, count in zip(floats, own):
-                row += [float(commits and count == variant) for variant in variants]
-        if floats[0] or not inputs:  # PopTorch builds no program without an input
-            inputs.append(torch.tensor([row or [0.0] for row in floats], dtype=torch.float))
+            floats.append(np.array([[commits and count == variant for variant in variants] for count in own]))
+        if floats:
+            inputs.append(torch.from_numpy(np.concatenate(floats, axis=1)).float())
+        elif not inputs:  # PopTorch builds no program without an input
+            inputs.append(torch.zeros(len(slots), 1, dtype=torch.float))
         return inputs
 
     def trace(

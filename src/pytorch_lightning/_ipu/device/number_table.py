@@ -3,6 +3,8 @@
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from ..lowering.terms import Term
 from ..tape.graph import Value
 from ..tape.plan import Plan
@@ -12,37 +14,44 @@ from .slot import Slot
 class NumberTable:
     """The numbers of one type that a program takes. An optimizer in a whole step has thousands of them."""
 
-    def __init__(self, columns: Sequence[Tuple[int, Value, Term]], examples: List[Dict[Value, Any]]) -> None:
+    def __init__(
+        self, columns: Sequence[Tuple[int, Value, Term]], examples: List[Dict[Value, Any]], dtype: Any
+    ) -> None:
         """Takes a column for each number: its variant's position, its value and its term.
 
-        ``examples`` has an entry for each variant, or a single one if the variants share their inputs.
+        ``examples`` has an entry for each variant, or a single one if the variants share their inputs. ``dtype``
+        is NumPy's type for the numbers.
         """
         self.terms = [term for _, _, term in columns]
         self._columns, self._is_shared = columns, len(examples) == 1
-        self._examples = {position: examples[variant][value] for position, (variant, value, _) in enumerate(columns)}
-        self._used: WeakKeyDictionary[Plan, List[Tuple[int, Value]]] = WeakKeyDictionary()
+        self._examples = np.array([examples[variant][value] for variant, value, _ in columns], dtype)
+        self._used: WeakKeyDictionary[Plan, Tuple[np.ndarray, List[Value]]] = WeakKeyDictionary()
 
-    def rows(self, slots: Sequence[Optional[Slot]], variants: Sequence[Optional[int]]) -> List[List[Any]]:
+    def rows(self, slots: Sequence[Optional[Slot]], variants: Sequence[Optional[int]]) -> np.ndarray:
         """Returns a row for each slot. A number that a slot does not use is another slot's, or else an example."""
+        rows = np.empty((len(slots), len(self._columns)), self._examples.dtype)
         if not self._columns:
-            return [[] for _ in slots]
-        given: List[Dict[int, Any]] = []
-        for slot, variant in zip(slots, variants):
-            if slot is None:
-                given.append({})
-            else:
-                given.append({position: slot.leaf(value) for position, value in self._used_by(slot.plan, variant)})
-        spare = dict(self._examples)
-        for numbers in reversed(given):
-            spare.update(numbers)
-        return [list({**spare, **numbers}.values()) for numbers in given]
+            return rows
+        given = []
+        for row, (slot, variant) in enumerate(zip(slots, variants)):
+            if slot is not None:
+                positions, values = self._used_by(slot.plan, variant)
+                given.append((row, positions, np.array(list(map(slot.leaf, values)), rows.dtype)))
+        spare = self._examples.copy()
+        for _, positions, numbers in reversed(given):
+            spare[positions] = numbers
+        rows[:] = spare
+        for row, positions, numbers in given:
+            rows[row, positions] = numbers
+        return rows
 
-    def _used_by(self, plan: Plan, variant: Optional[int]) -> List[Tuple[int, Value]]:
-        """Returns the position and the value of each column for which a step with this plan has a number."""
+    def _used_by(self, plan: Plan, variant: Optional[int]) -> Tuple[np.ndarray, List[Value]]:
+        """Returns the positions and the values of the columns for which a step with this plan has a number."""
         if plan not in self._used:
-            self._used[plan] = [
-                (position, value)
+            used = {
+                position: value
                 for position, (owner, value, _) in enumerate(self._columns)
                 if (self._is_shared or owner == variant) and value in plan.leaves
-            ]
+            }
+            self._used[plan] = np.array(list(used), np.intp), list(used.values())
         return self._used[plan]

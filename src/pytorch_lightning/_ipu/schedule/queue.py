@@ -88,6 +88,21 @@ class StepQueue:
             finally:
                 step.is_running, backlog.running = False, None
 
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Matches torch calls with the tape, for a step that never joins the queue. The recorder begins paused."""
+        recorder = self.recorder
+        with signals_held():
+            self._begin(Step(self, None, None), {})
+            try:
+                with without_torch_compile(), recorder.paused():
+                    yield
+            finally:
+                recorder.autograd.reset()
+                with without_subclasses():
+                    recorder.tracker.end()
+                self.backlog.running = None
+
     def add_repeated(self, step: Step, match: Match) -> None:
         """Adds a step that the repeater has filled to those that wait."""
         self.reader.begin(step)

@@ -1,6 +1,7 @@
 """Repeats a step that is replayed as a whole. That takes no tape: its plan is known, and only its inputs are new."""
 
-from typing import Any, Dict, Hashable, List, NamedTuple, Optional, Sequence, Tuple
+from operator import attrgetter
+from typing import Any, Dict, Hashable, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -23,7 +24,9 @@ class Offer(NamedTuple):
     """A loop's statement that it has only called the module's step, and done what it can repeat by itself."""
 
     result: Any  #: what the loop hands on to Lightning
-    note: Any  #: what the loop needs to repeat its own part: the backward pass in training, and else ``None``
+    note: Any  #: what the loop needs to repeat its own part, which is ``None`` in evaluation
+    has_update: bool = False  #: whether the step's plan includes an optimizer's work, as a whole step's may
+    effects: int = 0  #: how many of the step's effects are the loop's own
 
 
 class Repetition:
@@ -37,7 +40,7 @@ class Repetition:
         places = {id(each): place for place, each in enumerate(replayed.slots) if each is not None}
         self.result = ResultPattern(offer.result, lambda item: places.get(id(item)), self.region.older)
         self.inputs: List[HostInput] = [each for each in self.region.work.inputs if each.value in step.plan.inputs]
-        self.carried, self.draws = step.carried, step.draws
+        self.carried, self.draws, self.has_update = step.carried, step.draws, offer.has_update
         #: It has the shapes of the batch, which is all that logs and messages need of one, and takes no memory.
         self.outline = trees.map_leaves(step.batch, _outline)
         self.checked_in = -1  #: the last period of quiet in which its guards have held
@@ -100,7 +103,7 @@ class Repeater:
         if replayed is None or self._state != self._current_state():
             self.forget()
         self._state = self._current_state()
-        if replayed is None or offer is None or not _is_all_of(step, replayed):
+        if replayed is None or offer is None or not _is_all_of(step, replayed, offer):
             return
         try:
             with private.without_subclasses():
@@ -108,24 +111,23 @@ class Repeater:
         except Unproven:
             return
         known = self._repetitions.setdefault((replayed.signature.key, replayed.switches), [])
-        known[:] = [*(each for each in known if each.region is not replayed.region), repetition]
+        others = [each for each in known if each.region is not replayed.region or each.has_update != offer.has_update]
+        known[:] = sorted([*others, repetition], key=attrgetter("has_update"))  # most steps make no update
 
-    def matches(self, arguments: Sequence[Any]) -> List[Match]:
-        """Returns the repetitions that may suit a step with these arguments. It changes nothing."""
+    def matches(self, arguments: Sequence[Any]) -> Iterator[Match]:
+        """Yields the repetitions that may suit a step with these arguments. It changes nothing."""
         word = self._replayer.word
         if not self._repetitions or private.count_function_modes() or private.count_dispatch_modes():
-            return []
+            return
         try:
             signature = Signature(arguments_without_index(arguments), None)
         except Unproven:
-            return []
-        found = []
+            return
         for repetition in self._repetitions.get((signature.key, switches()), ()):
             region, is_undisturbed = repetition.region, repetition.checked_in == self._period
             is_allowed = can_prove() if region.is_proven else word is not None and not word.is_next_step_checked
             if is_allowed and region.takes(signature) and (is_undisturbed or self._still_holds(repetition)):
-                found.append(Match(repetition, list(signature.found.values()), is_undisturbed))
-        return found
+                yield Match(repetition, list(signature.found.values()), is_undisturbed)
 
     def _still_holds(self, repetition: Repetition) -> bool:
         is_current = self._state == self._current_state() and self._weights.is_untouched()
@@ -167,9 +169,9 @@ class Repeater:
         return (repetition.result.build(step, slots),)
 
 
-def _is_all_of(step: Step, replayed: Replayed) -> bool:
-    """Tells whether the step has no input, log or effect but the region's."""
+def _is_all_of(step: Step, replayed: Replayed, offer: Offer) -> bool:
+    """Tells whether the step has no input, log or effect but the region's and the loop's."""
     change, inputs = replayed.region.change, {each.value for each in replayed.region.work.inputs}
     has_others = any(value.node.kind is Kind.INPUT and value not in inputs for value in step.known)
     is_plain = not (has_others or step.reads or step.on_host or replayed.region.work.earlier_inputs)
-    return is_plain and (len(step.logs), len(step.effects)) == (len(change.logs), len(change.effects))
+    return is_plain and (len(step.logs), len(step.effects)) == (len(change.logs), len(change.effects) + offer.effects)

@@ -36,6 +36,13 @@ class StepNotes(NamedTuple):
     host_states: List[HostState]  #: of the optimizers before the step, in case the device never makes its update
 
 
+class _Comparison(NamedTuple):
+    """How the plan of a step relates to the plan of its row's leader."""
+
+    unshared: Set[str]  #: the weights that it writes and that the replicas share, or that the leader writes otherwise
+    common: List[Value]  #: its inputs and numbers that must equal the leader's
+
+
 def are_equal(first: Any, second: Any) -> bool:
     """Compares two inputs or two numbers."""
     return first is second or (is_same(first, second) if isinstance(first, Tensor) else first == second)
@@ -97,6 +104,7 @@ class RowPacking:
         self._notes: WeakKeyDictionary[Step, StepNotes] = WeakKeyDictionary()
         self._keeps: WeakKeyDictionary[Plan, List[Value]] = WeakKeyDictionary()  # remembers `_keeps_of`
         self._local: WeakKeyDictionary[Plan, Dict[Value, None]] = WeakKeyDictionary()  # remembers `_before_exchange`
+        self._comparisons: WeakKeyDictionary[Plan, Any] = WeakKeyDictionary()  # remembers `_compare`
 
     def note(self, step: Step, notes: StepNotes) -> None:
         self._notes[step] = notes
@@ -128,23 +136,33 @@ class RowPacking:
             self._local[plan] = dict.fromkeys(leaf for leaf in leaves if leaf not in self.gradients.keeps)
         return self._local[plan]
 
+    def _compare(self, plan: Plan, leading: Plan) -> _Comparison:
+        """Returns what follows for a step with ``plan`` from sharing a row with a leader that has ``leading``."""
+        known = self._comparisons.setdefault(leading, WeakKeyDictionary())
+        if plan not in known:
+            shared = self.shared_weights
+            unshared = {
+                name for name, value in plan.writes.items() if name in shared or leading.writes.get(name) is not value
+            }
+            common = [leaf for leaf in self._before_exchange(leading) if leaf in plan.leaves]
+            known[plan] = _Comparison(unshared, common)
+        return known[plan]
+
     def _differing_input(self, step: Step, leader: Step) -> Optional[Node]:
         """Returns an input or a number of the update in which the step differs from the leader, or ``None``."""
-        own = filter(step.plan.leaves.__contains__, self._before_exchange(leader.plan))
-        return next((leaf.node for leaf in own if not are_equal(step.leaf(leaf), leader.leaf(leaf))), None)
+        common = self._compare(step.plan, leader.plan).common
+        return next((leaf.node for leaf in common if not are_equal(step.leaf(leaf), leader.leaf(leaf))), None)
 
     def _may_share_row(self, steps: Sequence[Step], leader: Step) -> bool:
         """Tells whether ``steps`` only add to the gradients, and ``leader`` adds in the same way."""
         sums, keeps = self._notes[leader].accumulation.sums, self._keeps_of(leader.plan)
 
         def only_adds(step: Step) -> bool:
-            if self._notes[step].accumulation != (sums, True):
-                return False
-            others = [(name, step.plan.writes[name]) for name in step.plan.writes.keys() - sums.keys()]
-            for name, value in others:
-                if name in self.shared_weights or leader.plan.writes.get(name) is not value:
-                    return False
-            return self._differing_input(step, leader) is None
+            return (
+                self._notes[step].accumulation == (sums, True)
+                and self._compare(step.plan, leader.plan).unshared <= sums.keys()
+                and self._differing_input(step, leader) is None
+            )
 
         return (
             bool(sums)
@@ -199,7 +217,10 @@ class RowPacking:
             plan = self._caller.plans.get(None, plan.writes, list(wanted), leader)
         # The row adds to the gradients, or replaces them, as its first step would.
         keeps = {leaf: row[0].known[leaf] for leaf in self._keeps_of(plan)} if len(row) > 1 else {}
-        others = {leaf: step.leaf(leaf) for step in row for leaf in step.plan.leaves.keys() - leader.plan.leaves.keys()}
+        unlike = [step for step in row if step.plan is not leader.plan]
+        others = {
+            leaf: step.leaf(leaf) for step in unlike for leaf in step.plan.leaves if leaf not in leader.plan.leaves
+        }
         slots = []
         for step in row:
             borrowed = {leaf: each for leaf, each in others.items() if leaf not in step.plan.leaves}

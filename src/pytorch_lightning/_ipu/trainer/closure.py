@@ -14,6 +14,7 @@ from ..tape.step import Step
 from ..update.optimizers import parameters_of
 from . import internals
 from .casting import BatchCaster
+from .update_protocol import Pattern
 from .updates import Updates
 
 if TYPE_CHECKING:
@@ -33,11 +34,11 @@ class PlainClosure:
     def repeat(self, step: Step, arguments: Sequence[Any], batch_idx: int, divisor: int) -> Optional[Dict[str, Any]]:
         """Fills the step without the tape, and returns the batch-end hooks' outputs, or ``None`` if it cannot."""
         for match in self._queue.repeater.matches(arguments):
-            request = match.repetition.note
-            if request.divisor == divisor and self._updates.may_repeat(step, request):
+            pattern = match.repetition.note
+            if pattern.backward.divisor == divisor and self._updates.may_repeat(step, pattern):
                 found = self._queue.repeater.fill(step, match, self._caster.halves())
                 if found is not None:
-                    self._updates.repeat(step, request, is_first=batch_idx % divisor == 0)
+                    self._updates.repeat(step, pattern, is_first=batch_idx % divisor == 0)
                     self._queue.add_repeated(step, match)
                     return found[0]
         return None
@@ -51,7 +52,7 @@ class PlainClosure:
         """
         optimizer: Any = self._trainer.optimizers[0]
         outputs: Dict[str, Any] = {}
-        closure = partial(self._run, arguments, batch_idx, divisor, outputs if has_listeners else None, ends_update)
+        closure = partial(self._run, arguments, batch_idx, divisor, outputs if has_listeners else None)
         if ends_update:
             self._trainer.strategy.optimizer_step(optimizer, closure)
         else:
@@ -59,12 +60,7 @@ class PlainClosure:
         return outputs
 
     def _run(
-        self,
-        arguments: Dict[str, Any],
-        batch_idx: int,
-        divisor: int,
-        outputs: Optional[Dict[str, Any]],
-        ends_update: bool,
+        self, arguments: Dict[str, Any], batch_idx: int, divisor: int, outputs: Optional[Dict[str, Any]]
     ) -> Optional[Tensor]:
         """Runs the step and fills ``outputs``. Returns the divided loss, unless nobody would look at it."""
         trainer, updates = self._trainer, self._updates
@@ -77,10 +73,8 @@ class PlainClosure:
                 return None
             loss = _checked(loss_in(result))
             request = updates.backward_from(loss, divisor)
-        if request is not None and not (
-            ends_update and updates.optimizer_sees_loss
-        ):  # else the optimizer's Python is yet to come
-            self._queue.repeater.offer = Offer({} if outputs is None else outputs, request)
+        if request is not None:
+            self._queue.repeater.offer = Offer({} if outputs is None else outputs, Pattern(request))
         if outputs is None and not updates.optimizer_sees_loss:
             return None
         share = loss.detach() / divisor  # as it counts in its update

@@ -19,7 +19,7 @@ from ..tape.step import Step
 from ..update.attribute import own_gradient, set_own_gradient
 from ..update.kinds import NotNative
 from ..update.optimizers import parameters_of
-from .update_protocol import KEEP_GRADIENTS, DroppedGradients, Update
+from .update_protocol import KEEP_GRADIENTS, DroppedGradients, Pattern, Update
 
 if TYPE_CHECKING:
     from ... import Trainer
@@ -91,7 +91,7 @@ class PopARTUpdate:
         self._reset(None)
         return sum(losses[1:], losses[0]) if losses else None
 
-    def may_repeat(self, step: Step, request: Pass) -> bool:
+    def may_repeat(self, step: Step, pattern: Pattern) -> bool:
         """Tells whether the step's update, if any, is like the last, so that nothing can make it a whole step."""
         if not step.ends_update:
             return True
@@ -101,16 +101,17 @@ class PopARTUpdate:
             return False
         try:
             settings.follow_optimizer()
-            is_usual = settings.trained & self._reached([request, *self._earlier_passes()]) <= self._ever_updated
+            reached = self._reached([pattern.backward, *self._earlier_passes()])
+            is_usual = settings.trained & reached <= self._ever_updated
         except NotNative:
             return False
         return is_usual and self._has_updated and not self.zeroed and len(trainer.optimizers) == 1
 
-    def repeat(self, step: Step, request: Pass) -> None:
+    def repeat(self, step: Step, pattern: Pattern) -> None:
         self._reset(step)
-        reached = self._reached([request])
+        reached = self._reached([pattern.backward])
         self._dropped.refuse_adding(reached)
-        self._passes.append(request)
+        self._passes.append(pattern.backward)
         self._settings.note_backward(reached)
         if step.ends_update:
             self._clip_norm = self._settings.clip_norm

@@ -51,7 +51,7 @@ class Shortcut:
         self._counter, self._updater = counter, updater
         self._progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         self.agenda = Agenda(trainer, queue.backlog)
-        #: Whether the last step of the latest call could be repeated. That of a whole step never can.
+        #: Whether the last step of the latest call could be repeated.
         self.takes_call_ends = False
 
     def take_batches(self, fetcher: Any) -> Optional[Any]:

@@ -1,6 +1,6 @@
 """What the two kinds of update have in common."""
 
-from typing import Any, Callable, Collection, List, Optional, Protocol, Set
+from typing import Any, Callable, Collection, List, NamedTuple, Optional, Protocol, Set
 
 from torch import Tensor
 
@@ -9,6 +9,13 @@ from ..tape.autograd import Pass
 from ..tape.step import Step
 
 KEEP_GRADIENTS = "Set `IPUStrategy(whole_step=True)`, which keeps the gradients from the first step on."
+
+
+class Pattern(NamedTuple):
+    """The part of a recorded step that an ``Update`` has done, as it needs it to do the same for a later step."""
+
+    backward: Pass  #: the step's only one
+    update: Any = None  #: the rest, if the step has made a whole step's update
 
 
 class Update(Protocol):
@@ -31,10 +38,10 @@ class Update(Protocol):
     def finish(self) -> Optional[Tensor]:
         """Ends the step, and returns the loss if PopART is to derive it."""
 
-    def may_repeat(self, step: Step, request: Pass) -> bool:
-        """Tells whether it can do its part of a step that makes just this backward pass, without the tape."""
+    def may_repeat(self, step: Step, pattern: Pattern) -> bool:
+        """Tells whether it can do its part of this step as in the pattern, without the tape."""
 
-    def repeat(self, step: Step, request: Pass) -> None:
+    def repeat(self, step: Step, pattern: Pattern) -> None:
         """Does its part of a step that has been repeated, and so has its plan already."""
 
     def end_call(self) -> None:

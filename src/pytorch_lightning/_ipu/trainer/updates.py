@@ -26,7 +26,7 @@ from ..update.optimizers import parameters_of
 from ..update.twin import require_module_parameters
 from . import hook_scan
 from .popart_update import PopARTUpdate, obstacle_here
-from .update_protocol import KEEP_GRADIENTS, DroppedGradients, Update
+from .update_protocol import KEEP_GRADIENTS, DroppedGradients, Pattern, Update
 from .whole_step import WholeStepUpdate
 
 if TYPE_CHECKING:
@@ -250,14 +250,14 @@ class Updates:
             is_plain = self._current is self._popart or not self._recorder.autograd.python_on_the_way(request.seeds)
         return request if is_plain else None
 
-    def may_repeat(self, step: Step, request: Pass) -> bool:
-        return self._current.may_repeat(step, request)
+    def may_repeat(self, step: Step, pattern: Pattern) -> bool:
+        return self._current.may_repeat(step, pattern)
 
-    def repeat(self, step: Step, request: Pass, is_first: bool) -> None:
+    def repeat(self, step: Step, pattern: Pattern, is_first: bool) -> None:
         """Does the update's part of a step that has been repeated. The first of an update clears the gradients."""
         if is_first:
             self.clear(parameters_of(self._trainer.optimizers[0]), True)
-        self._current.repeat(step, request)
+        self._current.repeat(step, pattern)
 
     def backward(self, request: Pass) -> None:
         if self._scale.is_needed and self._scale.value is None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, List, Optional, Sequence, Set, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from ..base.options import Geometry, for_whole_step
 from ..base.private import without_subclasses
 from ..device.whole_step_cache import WholeStepCache
 from ..schedule.queue import StepQueue
+from ..schedule.repeating import Offer
 from ..schedule.row_packing import RowPacking, StepNotes
 from ..schedule.trial import TrialReader
 from ..tape.autograd import Pass
@@ -28,8 +29,9 @@ from ..update.host_state import HostState
 from ..update.kinds import NotNative
 from ..update.loss_scale import LossScale
 from ..update.optimizers import OptimizerSteps
+from ..update.repetition import OptimizerRepetition, Rehearsal
 from ..update.unscaling import Unscaling
-from .update_protocol import DroppedGradients
+from .update_protocol import DroppedGradients, Pattern
 
 if TYPE_CHECKING:
     from ... import Trainer
@@ -38,6 +40,16 @@ if TYPE_CHECKING:
 def _weights_in(values: Sequence[Value]) -> Set[str]:
     """Returns the names of the weights that the values follow from."""
     return {node.name for node in ancestors(values) if node.kind is Kind.WEIGHT}
+
+
+class _RecordedUpdate(NamedTuple):
+    """What a later step needs in order to repeat the update of a recorded one."""
+
+    repetition: OptimizerRepetition
+    clipping: Any  #: the Trainer's flags for it
+    reached: Set[str]  #: the weights that the step's backward pass reaches. No other has had a gradient
+    accumulation: Accumulation
+    is_finite: Optional[Value]  #: whether the gradients are, if the update checks that
 
 
 class WholeStepUpdate:
@@ -58,7 +70,7 @@ class WholeStepUpdate:
                     f"`{type(optimizer).__name__}` cannot run on an IPU, whose program has fixed shapes and a fixed"
                     " length. Use another optimizer, such as Adam."
                 )
-        self._queue, self._recorder, self._weights = queue, queue.recorder, queue.weights
+        self._trainer, self._queue, self._recorder, self._weights = trainer, queue, queue.recorder, queue.weights
         self._scale, self._scale_leaf, self._dropped = scale, number_leaf(), dropped
         self._is_automatic = trainer.lightning_module.automatic_optimization
         caller, geometry = queue.caller, queue.packing.geometry
@@ -75,6 +87,8 @@ class WholeStepUpdate:
         self._before: List[HostState] = []  # each optimizer's state on the host before the running step called it
         # The last update that checks for overflow, by the optimizer's identity.
         self._latest: Dict[int, Tuple[HostState, Step]] = {}
+        self._is_finite: Optional[Value] = None  # the check of the latest update that has been recorded
+        self._rehearsed: Tuple[HostState, List[Rehearsal]]  # from `may_repeat` until `repeat`
 
     def use_options(self, options: Any) -> None:
         self._options, self._packing.geometry = options, Geometry.of(options)
@@ -157,20 +171,61 @@ class WholeStepUpdate:
         host.
         """
         step = self._recorder.tracker.step
-        self._packing.note(step, StepNotes(self._gradients.finish(), self._optimizers.creates_state, self._before))
+        accumulation, repeater = self._gradients.finish(), self._queue.repeater
+        self._packing.note(step, StepNotes(accumulation, self._optimizers.creates_state, self._before))
         self._move_used_statistics()
         if not (self._is_automatic or step.ends_update):
             for state in reversed(self._before):
                 state.restore()
+        if step.ends_update and repeater.offer is not None:
+            repeater.offer = self._with_update(repeater.offer, step, accumulation)
         return None
 
-    def may_repeat(self, step: Step, request: Pass) -> bool:
-        """Tells whether the step only adds to gradients. An optimizer's Python counts and decides, so it has to run."""
-        return not step.ends_update and not self._dropped.consumed
+    # Repeated steps
 
-    def repeat(self, step: Step, request: Pass) -> None:
+    def _with_update(self, offer: Offer, step: Step, accumulation: Accumulation) -> Optional[Offer]:
+        """Extends the closure's offer to the update that the step has made, or withdraws it."""
+        if self._queue.replayer.replayed is None:
+            return None
+        repetition, reached = self._optimizers.repetition(self._trainer.optimizers[0]), self._gradients.reached_in(step)
+        if repetition is None or not self._gradients.has_none_but(reached):
+            return None
+        update = _RecordedUpdate(repetition, self._clipping(), reached, accumulation, self._is_finite)
+        effects = int(self._is_finite is not None)
+        return offer._replace(note=offer.note._replace(update=update), has_update=True, effects=effects)
+
+    def _clipping(self) -> Any:
+        return self._trainer.gradient_clip_val, self._trainer.gradient_clip_algorithm
+
+    def may_repeat(self, step: Step, pattern: Pattern) -> bool:
+        """Tells whether the step only adds to gradients, or makes an update that differs in its numbers alone."""
+        update: Optional[_RecordedUpdate] = pattern.update
+        if self._dropped.consumed or step.ends_update != (update is not None):
+            return False
+        if update is None:
+            return True
+        optimizer = update.repetition.optimizer
+        is_alike = optimizer is self._trainer.optimizers[0] and update.clipping == self._clipping()
+        if not (is_alike and self._gradients.has_none_but(update.reached)) or self._awaits_new_state(optimizer):
+            return False
+        with self._queue.rehearsing():
+            self._recorder.tracker.may_write = self._may_write
+            rehearsals = update.repetition.rehearse()
+            if rehearsals is not None:
+                self._rehearsed = HostState(optimizer, self._recorder.tracker.is_on_device), rehearsals
+        return rehearsals is not None
+
+    def repeat(self, step: Step, pattern: Pattern) -> None:
         self._scale_for(step)
-        self._packing.note(step, StepNotes(self._gradients.add_again(step), False, []))
+        accumulation, update = self._gradients.add_again(step), pattern.update
+        if update is None:
+            self._packing.note(step, StepNotes(accumulation, False, []))
+            return
+        before, rehearsals = self._rehearsed
+        self._packing.note(step, StepNotes(update.accumulation, False, [before]))
+        update.repetition.apply(step, rehearsals)
+        before.note_end()
+        self._check_overflow(step, update.repetition.optimizer, before, update.is_finite)
 
     def end_call(self) -> None:
         """Does nothing, since the gradients stay in their buffers, as they would on the CPU."""
@@ -200,28 +255,32 @@ class WholeStepUpdate:
             stock(optimizer, norm)
 
     def step(self, optimizer: Any, stock: Any, closure: Optional[Callable]) -> Any:
-        self._await_new_state(optimizer)
-        before, step = HostState(optimizer, self._recorder.tracker.is_on_device), self._recorder.tracker.step
+        if self._awaits_new_state(optimizer):
+            self._latest[id(optimizer)][1].run_effects()
+        before = HostState(optimizer, self._recorder.tracker.is_on_device)
         self._before.append(before)
-        result, is_finite = self._optimizers.step(optimizer, stock, closure, checks=self._scale.is_needed)
+        result, self._is_finite = self._optimizers.step(optimizer, stock, closure, checks=self._scale.is_needed)
         before.note_end()
+        self._check_overflow(self._recorder.tracker.step, optimizer, before, self._is_finite)
+        return result
+
+    def _check_overflow(self, step: Step, optimizer: Any, before: HostState, is_finite: Optional[Value]) -> None:
+        """Has the step tell, once it has run, whether the device has skipped its update."""
         if is_finite is not None:
             self._latest[id(optimizer)] = before, step
             effect = partial(self._after_update, optimizer, before) if step.ends_update else lambda is_finite: ()
             step.effects.append(Effect(effect, ((is_finite,), {}), []))
-        return result
 
-    def _await_new_state(self, optimizer: Any) -> None:
-        """Waits for the outcome of the last update, if that created the optimizer's state.
+    def _awaits_new_state(self, optimizer: Any) -> bool:
+        """Tells whether an update needs the outcome of the last one, since that has created the optimizer's state.
 
         If an overflow has it skipped, this update has to create the state again.
         """
         if id(optimizer) not in self._latest:
-            return
+            return False
         before, step = self._latest[id(optimizer)]
         is_alone = self._is_automatic or self._packing.geometry.per_update == 1
-        if before.has_created and is_alone and not step.is_running:
-            step.run_effects()
+        return before.has_created and is_alone and not step.is_running
 
     def _after_update(self, optimizer: Any, before: HostState, is_finite: Tensor) -> Any:
         """Takes back the host's part of an update that the device has skipped, and lets the loss scale follow."""

@@ -34,7 +34,7 @@ class _Member(NamedTuple):
     team: Hashable  #: a key that is equal for the weights that the optimizer treats alike
 
 
-class _Formula(NamedTuple):
+class Formula(NamedTuple):
     """The nodes that lead from a member's values to its new ones."""
 
     #: A number that is equal for formulas which make the same calls, each on its own operands.
@@ -45,6 +45,16 @@ class _Formula(NamedTuple):
     numbers: List[Value]
     #: The graph keeps equal nodes in lists. For each node, this maps the ``id`` of its list to its index there.
     occurrences: Dict[int, int]
+
+
+class Team(NamedTuple):
+    """The weights that an update has treated alike. It holds no stand-in, so it may outlast that update's step."""
+
+    leader: Tensor
+    gradient: Value  #: the leader's
+    formula: Formula  #: the leader's
+    states: List[Dict[str, Any]]  #: the optimizer's state for each weight, beginning with the leader's
+    leaves: List[Tuple[Value, ...]]  #: for each number of the formula, the leaf that it has for each weight
 
 
 def has_followers(optimizer: Any, step: Any) -> bool:
@@ -70,13 +80,15 @@ class Followers:
     def __init__(self, weights: WeightStore, recorder: Recorder, gradients: Gradients) -> None:
         self._weights, self._recorder, self._tracker, self._gradients = weights, recorder, recorder.tracker, gradients
         #: The formulas by a member's old values, and then by its new ones. ``None`` marks an update that has none.
-        self._formulas: Dict[_Values, Dict[_Values, Optional[_Formula]]] = {}
+        self._formulas: Dict[_Values, Dict[_Values, Optional[Formula]]] = {}
         #: The number of each distinct sequence of calls.
         self._outlines: Dict[Hashable, int] = {}
         #: The graph's table of nodes for which the formulas hold. Pruning the graph replaces it.
         self._nodes: Dict[Hashable, List[Any]] = {}
         #: For the ``id`` of each node in that table, the ``id`` of its list and its index there.
         self._positions: Dict[int, Tuple[int, int]] = {}
+        #: The teams of the latest update, if the optimizer has run for their leaders and for no other weight.
+        self.teams: Optional[List[Team]] = None
 
     @contextmanager
     def left_out(self, optimizer: Any) -> Iterator[None]:
@@ -110,6 +122,13 @@ class Followers:
                 type(optimizer).step(optimizer)
             for member in unserved:
                 self._learn(optimizer, member)
+        elif len(others) == len(leaders) and all(formulas.values()) and len(members) == self._count_updated(optimizer):
+            self.teams = _teams_of(members, formulas)
+
+    def _count_updated(self, optimizer: Any) -> int:
+        """Counts the optimizer's weights that have a gradient, or that the device does not hold."""
+        names = (self._weights.names.get(id(each)) for group in optimizer.param_groups for each in group["params"])
+        return sum(name is None or self._gradients.has(name) for name in names)
 
     def _members(self, optimizer: Any) -> List[_Member]:
         """Returns the weights that have a gradient, and no state on the host other than their count of steps."""
@@ -120,7 +139,7 @@ class Followers:
                 name = self._weights.names.get(id(weight))
                 gradient = None if name is None else self._gradients.get(name)
                 state = optimizer.state.get(weight, {})
-                held = _held_in(state)
+                held = held_in(state)
                 if gradient is not None and all(map(tracker.is_weight, held)):
                     tensors = [weight, gradient, *held]
                     team = number, weight.dtype, len(held), *state, float(state.get("step", 0))
@@ -128,8 +147,8 @@ class Followers:
         is_any_listed_twice = len(_weight_ids(members)) < len(members)
         return [] if is_any_listed_twice else members
 
-    def _follow(self, member: _Member, leader: _Member, formulas: Dict[int, Optional[_Formula]]) -> bool:
-        """Gives a follower the update of its leader, and tells whether it has a formula for that."""
+    def _follow(self, member: _Member, leader: _Member, formulas: Dict[int, Optional[Formula]]) -> bool:
+        """Gives a follower the update of its leader if it has a formula for that, which it adds to ``formulas``."""
         tracker = self._tracker
         leading = formulas[id(leader)]
         if leading is None:
@@ -143,19 +162,17 @@ class Followers:
         for tensor, old, new in zip(member.tensors, member.values, formula.results):
             if new is not old:
                 tracker.repeat_write(tensor, new)
-        if isinstance(member.state.get("step"), Tensor):
-            member.state["step"].copy_(leader.state["step"])
-        elif "step" in member.state:
-            member.state["step"] = leader.state["step"]
+        follow_count(member.state, leader.state)
+        formulas[id(member)] = formula
         return True
 
-    def _learn(self, optimizer: Any, member: _Member) -> Optional[_Formula]:
+    def _learn(self, optimizer: Any, member: _Member) -> Optional[Formula]:
         """Notes and returns the formula of the update that the optimizer has just made for a member.
 
         There is none if the update has changed the gradient, replaced a tensor of the state, or used other tensors.
         """
         weight, gradient, *_ = member.tensors
-        held = _held_in(optimizer.state.get(weight, {}))  # the update may have begun the state
+        held = held_in(optimizer.state.get(weight, {}))  # the update may have begun the state
         results = tuple(map(self._tracker.value, (weight, gradient, *held)))
         # Both tuples hold the weight, the gradient, and then the state.
         if len(results) != len(member.values) or results[1] is not member.values[1]:
@@ -167,7 +184,7 @@ class Followers:
             known[results] = self._make_formula(member.values, results)
         return known[results]
 
-    def _make_formula(self, values: _Values, results: _Values) -> Optional[_Formula]:
+    def _make_formula(self, values: _Values, results: _Values) -> Optional[Formula]:
         """Returns the formula that leads from ``values`` to ``results``, or ``None`` if it could not be repeated."""
         names: Dict[Value, Hashable] = {value: position for position, value in enumerate(values)}
         calls: List[Hashable] = []
@@ -195,7 +212,7 @@ class Followers:
         # Two of the nodes are in one list of equal nodes, which `occurrences` cannot express.
         if len(occurrences) < len(nodes):
             return None
-        return _Formula(self._outlines.setdefault(outline, len(self._outlines)), results, numbers, occurrences)
+        return Formula(self._outlines.setdefault(outline, len(self._outlines)), results, numbers, occurrences)
 
     def _position_of(self, node: Node) -> Tuple[int, int]:
         if id(node) not in self._positions:
@@ -204,7 +221,27 @@ class Followers:
         return self._positions[id(node)]
 
 
-def _held_in(state: Dict[str, Any]) -> List[Any]:
+def _teams_of(members: List[_Member], formulas: Dict[int, Any]) -> List[Team]:
+    by_team: Dict[Hashable, List[_Member]] = {}
+    for member in members:
+        by_team.setdefault(member.team, []).append(member)
+    teams = []
+    for team in by_team.values():
+        leader, leaves = team[0], list(zip(*(formulas[id(each)].numbers for each in team)))
+        states = [each.state for each in team]
+        teams.append(Team(leader.tensors[0], leader.values[1], formulas[id(leader)], states, leaves))
+    return teams
+
+
+def follow_count(state: Dict[str, Any], leading: Dict[str, Any]) -> None:
+    """Gives one weight's state the count of steps of another's."""
+    if isinstance(state.get("step"), Tensor):
+        state["step"].copy_(leading["step"])
+    elif "step" in state:
+        state["step"] = leading["step"]
+
+
+def held_in(state: Dict[str, Any]) -> List[Any]:
     """Returns the entries of one weight's state, without its count of steps."""
     return [item for key, item in state.items() if key != "step" and item is not None]
 

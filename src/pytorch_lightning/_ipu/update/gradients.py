@@ -211,8 +211,16 @@ class Gradients:
         self._stored.update(parts)
         return Accumulation(sums, only_adds=True)
 
+    def reached_in(self, step: Step) -> Set[str]:
+        """Returns the weights to whose buffer a recorded step has added."""
+        return {name for leaf, name in self.keeps.items() if leaf in step.known}
+
+    def has_none_but(self, names: Set[str]) -> bool:
+        """Tells whether no other weights than these have a gradient, between two steps."""
+        return self._stored <= names and not self._lent
+
     def add_again(self, step: Step) -> Accumulation:
-        """Accounts for a step that repeats the plan of an earlier one, which only added to the gradients."""
+        """Accounts for a step that repeats an earlier one's plan, and returns what it adds if it does nothing else."""
         if step.plan not in self._additions:
             leaves = [leaf for leaf in step.plan.leaves if leaf in self.keeps]
             names = [self.keeps[leaf] for leaf in leaves]

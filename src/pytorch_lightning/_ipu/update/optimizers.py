@@ -16,6 +16,7 @@ from ..tape.stand_ins import StandIn
 from .followers import Followers, has_followers
 from .gradients import Gradients, WeightStore
 from .host_state import with_inner
+from .repetition import OptimizerRepetition
 from .unscaling import as_float32
 
 _FLOATS = (torch.float, torch.half)
@@ -174,6 +175,7 @@ class OptimizerSteps:
                 prepare()
             return result
 
+        self._followers.teams = None
         with ExitStack() as until_end:
             until_end.enter_context(replaced(recorder, "note_state", partial(self._note_new_state, optimizer)))
             until_end.enter_context(_unfused(optimizer))
@@ -188,6 +190,11 @@ class OptimizerSteps:
         if not gradients:
             return result, None
         return result, self._skip_unless_finite(optimizer, gradients, before)
+
+    def repetition(self, optimizer: Any) -> Optional[OptimizerRepetition]:
+        """Returns a way to repeat the update that this optimizer has just made, if there is one."""
+        teams = self._followers.teams
+        return None if not teams or self.creates_state else OptimizerRepetition(optimizer, teams, self._recorder)
 
     def _derived_for(self, weights: Sequence[Tensor]) -> List[Value]:
         """Returns the weights' gradients as the backward pass left them. Clipping by value would hide an overflow."""
