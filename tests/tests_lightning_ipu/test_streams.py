@@ -148,12 +148,14 @@ def in_mid_call(write):
         lambda: Slices(in_mid_call(lambda images: images.neg_())),
         lambda: Slices(in_mid_call(lambda images: images.data.mul_(3))),
         lambda: Slices(in_mid_call(lambda images: images.numpy().fill(1))),
+        lambda: Slices(in_mid_call(lambda images: images.apply_(lambda _: 1.0))),
+        lambda: Slices(in_mid_call(lambda images: torch.from_dlpack(torch.utils.dlpack.to_dlpack(images)).mul_(3))),
         lambda: Slices(lambda images, index: images.mul_(0.9)),
         lambda: (lambda array: Slices(in_mid_call(lambda _: array.fill(1)), lambda _: torch.from_numpy(array)))(
             pictures(torch.float, 8)[0].numpy()
         ),
     ],
-    ids=["in place", "data", "numpy", "always", "an array of its own"],
+    ids=["in place", "data", "numpy", "apply", "DLPack", "always", "an array of its own"],
 )
 def test_a_loader_may_fill_its_memory_anew(make_batches):
     fit_both(Pictures, make_batches, accumulate_grad_batches=4)

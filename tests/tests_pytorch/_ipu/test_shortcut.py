@@ -1,5 +1,7 @@
 """Batches that go without Lightning's loop leave the logs, checkpoints and counts that the CPU's would."""
 
+import os
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from unittest import mock
@@ -9,8 +11,19 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loops import _TrainingEpochLoop
+from pytorch_lightning.plugins import Precision
+from pytorch_lightning.plugins.precision.ipu import IPUPrecision
 
-from tests_pytorch.helpers.ipu import Regressor, assert_same_weights, cpu_trainer, ipu_trainer, loader
+from tests_pytorch.helpers.ipu import (
+    Hooks,
+    Regressor,
+    assert_same_weights,
+    cpu_trainer,
+    fit_both,
+    ipu_trainer,
+    loader,
+    with_step,
+)
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
@@ -156,6 +169,85 @@ def test_each_checkpoint_is_saved(when, tmp_path):
     expected = saved(cpu_trainer, tmp_path / "cpu")
     assert len(expected) >= BATCHES // 7
     torch.testing.assert_close(saved(ipu_trainer, tmp_path / "ipu"), expected)
+
+
+@pytest.mark.parametrize("monitor", ["val_loss", "loss_step"])
+def test_a_checkpoint_that_is_declined_is_tried_again_before_the_next_update(monitor, tmp_path):
+    def saved(make_trainer, folder):
+        checkpoint = ModelCheckpoint(folder, monitor=monitor, every_n_train_steps=5)
+        flags = {"accumulate_grad_batches": 4, "val_check_interval": 20, "enable_checkpointing": True, "max_epochs": 1}
+        model = Model(partial(torch.optim.SGD, lr=0.8))
+        with mock.patch.object(checkpoint, "_save_checkpoint", wraps=checkpoint._save_checkpoint) as save:
+            fit(make_trainer, model, lambda _: loader(4 * 210), callbacks=checkpoint, **flags)
+        return [os.path.basename(call.args[1]) for call in save.call_args_list]
+
+    assert saved(ipu_trainer, tmp_path / "ipu") == saved(cpu_trainer, tmp_path / "cpu")
+
+
+def test_a_step_may_read_lightnings_count_of_updates():
+    def step(self, batch, batch_idx):
+        return self.loss(batch) * (1.0 if self.trainer.fit_loop.epoch_loop._batches_that_stepped < 5 else 0.1)
+
+    fit_both(with_step(step), lambda: loader(4 * 80), accumulate_grad_batches=8)
+
+
+def test_a_callback_that_joins_within_an_epoch_gets_every_later_batch():
+    def losses(make_trainer):
+        found = []
+        late = Hooks(on_train_batch_end=lambda module, outputs, *_: found.append(outputs["loss"].item()))
+        adding = Hooks(on_validation_end=lambda module: module.trainer.callbacks.append(late))
+        fit(make_trainer, Model(), callbacks=adding, val_check_interval=30, num_sanity_val_steps=0, max_epochs=1)
+        return found
+
+    assert losses(ipu_trainer) == pytest.approx(losses(cpu_trainer), abs=1e-5)
+
+
+def doubling_inputs(base):
+    return type("Own", (base,), {"convert_input": lambda self, batch: [batch[0] * 2, batch[1]]})
+
+
+def doubling_in_steps(base):
+    class Own(base):
+        @contextmanager
+        def forward_context(self):
+            with mock.patch.object(Model, "factor", 2.0):
+                yield
+
+    return Own
+
+
+@pytest.mark.parametrize("subclass", [doubling_inputs, doubling_in_steps])
+def test_a_precision_plugin_has_its_part_in_every_batch(subclass):
+    class Scaled(Model):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.loss(batch) * self.factor)
+
+    results = []
+    for make_trainer, base in ((ipu_trainer, IPUPrecision), (cpu_trainer, Precision)):
+        trainer, model = make_trainer(plugins=subclass(base)()), Scaled()
+        trainer.fit(model, loader(4 * BATCHES))
+        results.append([trainer.validate(model, loader(4 * BATCHES), verbose=False), model.state_dict()])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=0)
+
+
+class Wrapper:
+    def __init__(self, **settings):
+        self.inner = loader(4 * BATCHES, **settings)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_may_hand_out_the_iterator_of_another(workers):
+    def reading():
+        return [Hooks(on_train_batch_end=lambda module, outputs, *_: outputs["loss"].item())]
+
+    make_data = partial(Wrapper, num_workers=workers)
+    fit_both(Model, make_data, val=make_data, callbacks=reading, accumulate_grad_batches=2)
 
 
 def test_only_the_batches_with_logs_go_through_lightnings_loop():

@@ -6,12 +6,21 @@ from typing import Any, Optional, Sequence
 import numpy as np
 from torch import Tensor
 
-from .private import address_of, count_references, has_storage, is_zero_tensor
+from .private import address_of, count_references, has_storage, is_zero_tensor, without_modes
 
 
 def storage_id(tensor: Tensor) -> int:
     """Returns a number that is equal for tensors with one storage. A tensor without a storage has its own number."""
     return address_of(tensor.untyped_storage()) if has_storage(tensor) and not is_zero_tensor(tensor) else id(tensor)
+
+
+def addresses_of(tensor: Tensor) -> range:
+    """Returns the addresses of all bytes of the tensor's storage, or none if it has no memory on the host."""
+    if not has_storage(tensor) or is_zero_tensor(tensor) or not tensor.is_cpu:
+        return range(0)
+    with without_modes():
+        storage = tensor.untyped_storage()
+    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
 
 def count_users(tensor: Tensor) -> int:

@@ -3,15 +3,17 @@
 Such a tensor is a *loan*. It is *recalled*, which means copied after all, as soon as anything might change it.
 """
 
-from typing import Any, Callable, Dict, Hashable, List, NamedTuple, Set
+from typing import Any, Callable, Dict, Hashable, List, NamedTuple
 
 from torch import Tensor
 
 from ..base.calls import SHARE_MEMORY_UNSEEN, function_name, tensors_in, written_by
 from ..base.modes import in_plain_torch
 from ..base.private import version_of
-from ..base.storages import belongs_to_torch_alone, storage_id
+from ..base.storages import addresses_of, belongs_to_torch_alone, storage_id
 from ..base.watches import FunctionWatch, OperatorWatch, Watching
+
+_WRITE_UNSEEN = {"apply_", "data=", "map2_", "map_"}
 
 
 class _Loan(NamedTuple):
@@ -34,7 +36,7 @@ class Loans:
     def __init__(self, copy: Callable[[Hashable, Tensor], Tensor]) -> None:
         self._copy = copy
         self._loans: List[_Loan] = []
-        self._watched: Set[int] = set()  # the storages that the loader can write to
+        self._watched: Dict[int, range] = {}  # the addresses of each storage that the loader can write to
         self._versions: Dict[int, int] = {}  # the count of changes of each storage that this call's batches lie in
         self._last_versions: Dict[int, int] = {}  # the same for the previous call
 
@@ -65,7 +67,8 @@ class Loans:
         if storage not in self._watched and not belongs_to_torch_alone(tensor):
             del self._last_versions[storage]
             return False
-        self._watched.add(storage)
+        if storage not in self._watched:
+            self._watched[storage] = addresses_of(tensor)
         return True
 
     @in_plain_torch
@@ -76,7 +79,7 @@ class Loans:
             for store, key, tensor, _ in self._loans:
                 if store.get(key) is tensor:
                     store[key] = self._copy(key, tensor)
-            self._loans, self._watched = [], set()
+            self._loans, self._watched = [], {}
 
     def check(self) -> None:
         """Raises an error if a lent tensor has been changed behind the watch's back."""
@@ -92,12 +95,18 @@ class Loans:
     def settle(self) -> None:
         """Forgets all loans, once the device has run."""
         self._loans = []
-        self._watched = set()
+        self._watched = {}
         self._last_versions, self._versions = self._versions, {}
 
     def before_change(self, tensors: List[Tensor]) -> None:
-        """Recalls all loans if one of these tensors, which are about to change, has a watched storage."""
-        if not self._watched.isdisjoint(map(storage_id, tensors)):
+        """Recalls all loans if one of these tensors, which are about to change, lies in watched memory.
+
+        That goes by addresses, since DLPack gives the same memory another storage.
+        """
+        written = list(map(addresses_of, tensors))
+        if any(
+            own.start < other.stop and other.start < own.stop for own in self._watched.values() for other in written
+        ):
             self.recall()
 
     def watching(self) -> Watching:
@@ -126,6 +135,6 @@ class _LoaderFunctions(FunctionWatch):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function_name(func)
-        if name in SHARE_MEMORY_UNSEEN or name == "data=":
+        if name in SHARE_MEMORY_UNSEEN or name in _WRITE_UNSEEN:
             self._loans.before_change(tensors_in(args))
         return func(*args, **(kwargs or {}))

@@ -29,8 +29,10 @@ def has_own_generator(loader: DataLoader) -> bool:
     return type(order) is data.RandomSampler and order.generator is not None
 
 
-def has_plain_order(loader: DataLoader) -> bool:
+def has_plain_order(loader: Any) -> bool:
     """Tells whether the next indices can be taken early without running the user's Python or moving a generator."""
+    if not isinstance(loader, DataLoader):  # it may hand out the iterator of one, whose settings are unknown
+        return False
     order = _innermost_sampler(loader)
     if has_own_generator(loader) and (order.replacement or order.num_samples != len(order.data_source)):
         return False

@@ -84,11 +84,6 @@ class Repeater:
         """Notes that the user's Python may have run since the last step, so that the next checks its guards."""
         self._period += 1
 
-    def note_call(self) -> None:
-        """Notes that the device has run, which may have led to new plans or to a use of the weights."""
-        if self._state != self._current_state() or not self._weights.is_watched:
-            self._period += 1
-
     def _current_state(self) -> Any:
         """Returns a value that stays equal for as long as the repetitions fit the weights and the plans.
 

@@ -40,6 +40,15 @@ class Agenda:
             return True
         return any(_acts_after(callback, step) for callback in trainer.callbacks)  # type: ignore[attr-defined]
 
+    def is_checkpoint_open(self) -> bool:
+        """Tells whether a checkpoint was due at the last call and has not been saved.
+
+        Its callback then tries again after each batch until the next call, since its monitored value may improve.
+        """
+        step = self._trainer.global_step
+        found = (each for each in self._trainer.checkpoint_callbacks if isinstance(each, callbacks.ModelCheckpoint))
+        return any(internals.has_yet_to_save(each, step) for each in found)
+
     @contextmanager
     def sparing_the_bar(self) -> Iterator[None]:
         """Has one of Lightning's own progress bars drawn only after a call, for the length of the block.

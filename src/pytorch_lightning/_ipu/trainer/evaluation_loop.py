@@ -117,7 +117,8 @@ class EvaluationLoop:
 
         Unless the batch is the last of its call, the result holds stand-ins.
         """
-        result = self.record(arguments)
+        with getattr(self._trainer.precision_plugin, hook_scan.STEP_CONTEXTS[HOOKS[self._stage]])():
+            result = self.record(arguments)
         if self._packing.is_due():
             self._finish_call()
         return result

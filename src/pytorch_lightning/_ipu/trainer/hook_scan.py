@@ -19,9 +19,13 @@ _OF_STRATEGY = (
     "pre_backward", "training_step",
 )  # fmt: skip
 _OF_PRECISION = (
-    "backward", "clip_gradients", "convert_input", "optimizer_step", "post_backward", "pre_backward",
-    "train_step_context",
+    "backward", "clip_gradients", "convert_input", "forward_context", "optimizer_step", "post_backward",
+    "pre_backward", "train_step_context",
 )  # fmt: skip
+#: The precision plugin's context for each step of evaluation.
+STEP_CONTEXTS = {
+    "validation_step": "val_step_context", "test_step": "test_step_context", "predict_step": "predict_step_context",
+}  # fmt: skip
 _LIGHTNING = __name__.partition("_ipu.")[0], "lightning_fabric.", "lightning.fabric."
 PARTS_OF_A_STEP = {*_AROUND_UPDATE, "training_step", "validation_step", "test_step", "predict_step"}
 BATCH_HOOKS = ("on_train_batch_end", "on_train_batch_start")
@@ -80,7 +84,9 @@ def _has_profiler(trainer: "Trainer") -> bool:
 def watches_evaluation(trainer: "Trainer", step_name: str) -> bool:
     """Tells whether anybody needs Lightning's loop to run for each batch of an evaluation."""
     stage, strategy = step_name[: -len("_step")], trainer.strategy
-    is_stock = _is_lightnings(getattr(strategy, step_name)) and _is_lightnings(strategy.batch_to_device)
+    of_plugin = "convert_input", "forward_context", STEP_CONTEXTS[step_name]
+    own = [getattr(strategy, step_name), strategy.batch_to_device]
+    is_stock = all(map(_is_lightnings, [*own, *(getattr(trainer.precision_plugin, name) for name in of_plugin)]))
     batch_hooks = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
     return _has_profiler(trainer) or not is_stock or watches_batches(trainer, batch_hooks)
 

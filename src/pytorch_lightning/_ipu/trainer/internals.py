@@ -84,7 +84,7 @@ _NEEDED_ON_TRAINER = [
     "validate_loop._store_dataloader_outputs",
 ]
 _NEEDED_ON_LOADER = ["_mode"]
-_NEEDED_ON_CHECKPOINT = ["_every_n_train_steps", "_train_time_interval"]
+_NEEDED_ON_CHECKPOINT = ["_every_n_train_steps", "_last_global_step_saved", "_train_time_interval"]
 _NEEDED_ON_METRIC = ["_defaults", "_forward_cache", "_update_count"]
 #: What a loop calls for each batch, and when a loader has ended.
 PREDICTION_METHODS = "_predict_step", "on_run_end"
@@ -267,6 +267,12 @@ def may_save_after(checkpoint: Any, step: int) -> bool:
     """Tells whether a ``ModelCheckpoint`` may save at the end of the batch that leads to this ``global_step``."""
     period = checkpoint._every_n_train_steps
     return checkpoint._train_time_interval is not None or (period >= 1 and step % period == 0)
+
+
+def has_yet_to_save(checkpoint: Any, step: int) -> bool:
+    """Tells whether this ``global_step`` is one of a ``ModelCheckpoint``'s steps, and it has saved nothing for it."""
+    period = checkpoint._every_n_train_steps
+    return period >= 1 and step % period == 0 and checkpoint._last_global_step_saved != step
 
 
 def note_evaluated_batch(trainer: "Trainer", loop: Any, dataloader_idx: int, result: Any) -> None:

@@ -86,6 +86,8 @@ class Shortcut:
         size = self._queue.staging.rows = self._updater.geometry.micro_batches
         rest_of_call = size - self._progress.current.ready % size
         count = rest_of_call if self.takes_call_ends and not self.agenda.is_anything_due() else rest_of_call - 1
+        if rest_of_call > 1 and self.agenda.is_checkpoint_open():
+            count = 0
         if count:
             count = min(count, internals.count_uneventful_batches(self._trainer, fetcher))
         if count:
@@ -118,11 +120,7 @@ class Shortcut:
         if self._closure.repeat(step, (step.batch,), batch_idx, per_update) is None:
             return False
         internals.begin_counting_batch(self._trainer, self._progress, step.batch)
-        # A scheduler, a metric or the reduction of a log may be the user's.
-        steps, repeater = self._queue.backlog.steps, self._queue.repeater
-        if self._trainer.lr_scheduler_configs or any(each.effects or each.logs for each in steps):
-            repeater.note_users_python()
         self._updater.update_after(step)
         self._progress.increment_completed()
-        repeater.note_call()
+        self._queue.repeater.note_users_python()  # a scheduler's or a metric's, and Lightning's counts have moved too
         return True

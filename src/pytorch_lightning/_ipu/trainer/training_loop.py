@@ -78,6 +78,7 @@ class TrainingLoop:
     def _follow_hooks(self) -> None:
         """Decides from the user's hooks which parts of Lightning's loop can be left out."""
         trainer = self._trainer
+        self._callbacks = list(trainer.callbacks)  # type: ignore[attr-defined]
         self._is_plain = self._is_automatic and not hook_scan.watches_update(trainer)
         self._has_listeners = hook_scan.watches_batches(trainer, hook_scan.BATCH_HOOKS)
         self._may_skip_loop = self._is_plain and not (self._has_listeners or self._services.has_transfer_hooks)
@@ -109,6 +110,9 @@ class TrainingLoop:
         """Runs one batch through Lightning's loop, after any batches before it that can do without the loop."""
         if self._is_new_pass:
             self._begin_pass()
+        elif self._callbacks != self._trainer.callbacks:  # type: ignore[attr-defined]
+            self._follow_hooks()
+            self._queue.repeater.forget()  # a new hook may need outputs that the repetitions lack
         self._queue.staging.rows = self.geometry.micro_batches
         self._queue.repeater.note_users_python()
         if self._may_skip_loop and self._queue.repeater:
