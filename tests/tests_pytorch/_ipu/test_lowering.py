@@ -193,6 +193,19 @@ def test_the_gradient_of_an_unknown_target_stops_at_a_mask(name):
     fit_both(with_step(lambda self, batch, batch_idx: OF_UNKNOWN_TARGETS[name](self(batch[0]), batch[1])), with_gaps)
 
 
+@pytest.mark.parametrize("whole_step", [False, True])
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+@pytest.mark.parametrize("name", ["square", "product", *CUT_OFF])
+def test_a_gradient_that_a_mask_drops_is_no_overflow(name, precision, whole_step):
+    if name in CUT_OFF:
+        make_model, make_data = through(lambda _, hidden: CUT_OFF[name](hidden)), lambda: loader(8)
+    else:
+        make_model = with_step(lambda self, batch, _: OF_UNKNOWN_TARGETS[name](self(batch[0]), batch[1]))
+        make_data = with_gaps
+    ipu = {"precision": precision, "strategy": IPUStrategy(whole_step=whole_step)}
+    fit_both(make_model, make_data, ipu=ipu, atol=1e-2)
+
+
 def test_the_index_of_a_maximum_may_be_logged():
     def function(model, hidden):
         confidence, prediction = hidden.softmax(1).max(1)

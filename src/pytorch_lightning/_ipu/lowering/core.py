@@ -37,7 +37,7 @@ def _select(condition: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Returns what ``where`` does. Its gradient goes to the chosen element alone, and the other is not multiplied."""
     shape = torch.broadcast_shapes(condition.shape, first.shape, second.shape)
     both = torch.cat([each.expand(shape).reshape(-1) for each in (second, first)])
-    positions = torch.arange(shape.numel(), dtype=torch.int).to(both.device)
+    positions = torch.arange(shape.numel(), dtype=torch.int, device=both.device)
     index = condition.expand(shape).reshape(-1).to(torch.int) * shape.numel() + positions
     return both.index_select(0, index).reshape(shape)
 

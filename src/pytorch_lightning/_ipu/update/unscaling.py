@@ -15,12 +15,13 @@ from ..tape.graph import NUMBER, Call, Graph, Node, Operand, TensorMetadata, Val
 
 
 def fits(limit: float, earlier: Any, *tensors: Tensor) -> Tensor:
-    """Returns the ``earlier`` verdict if all elements of the tensors are below ``limit`` in size, and else NaN.
+    """Returns the ``earlier`` verdict unless one of the tensors has reached ``limit`` in size, and else NaN.
 
-    A *verdict* is one while no gradient has overflowed, and NaN from then on.
+    A *verdict* is one while no gradient has overflowed, and NaN from then on. A tensor with an infinity or a NaN does
+    not count: either a mask drops that element, or it reaches a weight's gradient and is found there.
     """
     peaks = torch.stack([each.detach().abs().amax().float() for each in tensors])
-    return torch.where((peaks < limit).all(), earlier, torch.nan)
+    return torch.where(((peaks >= limit) & (peaks < torch.inf)).any(), torch.nan, earlier)
 
 
 def in_float32(gradient: Tensor, scale: Any, verdict: Any) -> Tensor:
