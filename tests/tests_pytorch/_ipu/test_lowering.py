@@ -7,10 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from pytorch_lightning.strategies import IPUStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
+from torch.ao import quantization
 from torch.utils.data import DataLoader
 
-from tests_pytorch.helpers.ipu import Regressor, assert_refused, fit_both, loader, with_step
+from tests_pytorch.helpers.ipu import Regressor, assert_refused, fit_both, ipu_trainer, loader, with_step
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
@@ -142,6 +144,17 @@ def ignored_row(hidden):
     return hidden + F.cross_entropy(scores, labels)
 
 
+def by_hand_softmax(scores):
+    exponentials = (scores - scores.amax(1, keepdim=True).detach()).exp()
+    return exponentials / exponentials.sum(1, keepdim=True)
+
+
+def ranking(hidden):
+    scores = hidden.masked_fill(torch.arange(8) > 5, -math.inf)
+    losses = F.softplus(scores[:, :, None] - scores[:, None])
+    return losses.masked_fill(torch.maximum(torch.arange(8)[:, None], torch.arange(8)) > 5, 0).mean(2)
+
+
 CUT_OFF = {
     "root of a clamp": lambda h: h.clamp(min=0).sqrt(),
     "root of a relu": lambda h: (2 * h.relu()).t().pow(0.5).t(),
@@ -153,6 +166,11 @@ CUT_OFF = {
     "softmax of a masked row": lambda h: without_rows(h, -math.inf).softmax(1).nan_to_num(),
     "softmax of a masked column": lambda h: without_rows(h, -math.inf).t().softmax(0).t().nan_to_num(),
     "cross entropy of an ignored row": ignored_row,
+    "root of chosen columns of a clamp": lambda h: h.clamp(min=0)[:, torch.arange(8).roll(1)].sqrt(),
+    "softmax of a masked row, by hand": lambda h: by_hand_softmax(without_rows(h, -math.inf)).nan_to_num(),
+    "attention of a masked row": lambda h: (without_rows(h, -math.inf).softmax(1) @ torch.eye(8).roll(1)).nan_to_num(),
+    "running sum of masked exponentials": lambda h: without_rows(h, -math.inf).logcumsumexp(1).nan_to_num(neginf=0),
+    "ranking of masked pairs": ranking,
 }
 
 
@@ -184,13 +202,65 @@ OF_UNKNOWN_TARGETS = {
     "cross entropy": masked_twice(lambda *pair: F.binary_cross_entropy_with_logits(*pair, reduction="none")),
     "nansum": lambda outputs, targets: (outputs.masked_fill(targets.isnan(), 0) - targets).square().nansum(),
     "selection": lambda outputs, targets: (outputs.masked_fill(targets.isnan(), 0) * targets)[~targets.isnan()].mean(),
+    "infinite targets": lambda outputs, targets: F.smooth_l1_loss(
+        outputs, targets.nan_to_num(math.inf), reduction="none"
+    )[~targets.isnan()].mean(),
+    "clamped difference": lambda outputs, targets: (outputs - targets).clamp(-1, 0.5).square().nansum(),
+    "clamp to the targets": lambda outputs, targets: outputs.clamp(min=targets).nansum(),
+    "mask from the outputs too": lambda outputs, targets: (
+        (outputs.masked_fill(targets.isnan() | (outputs < -0.2), 0) - targets).square().nansum()
+    ),
+    "dot product": lambda outputs, targets: torch.einsum(
+        "bd,bd->b", outputs.masked_fill(targets.isnan().any(1, keepdim=True), 0), targets
+    ).nansum(),
     "no second mask": lambda outputs, targets: (outputs.masked_fill(targets.isnan(), 0) - targets).square().mean(),
 }
 
 
 @pytest.mark.parametrize("name", OF_UNKNOWN_TARGETS)
-def test_the_gradient_of_an_unknown_target_stops_at_a_mask(name):
-    fit_both(with_step(lambda self, batch, batch_idx: OF_UNKNOWN_TARGETS[name](self(batch[0]), batch[1])), with_gaps)
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_the_gradient_of_an_unknown_target_stops_at_a_mask(name, whole_step):
+    make_model = with_step(lambda self, batch, _: OF_UNKNOWN_TARGETS[name](self(batch[0]), batch[1]))
+    fit_both(make_model, with_gaps, ipu={"strategy": IPUStrategy(whole_step=whole_step)})
+
+
+def test_the_elements_that_tie_for_the_median_share_its_gradient():
+    fit_both(through(lambda _, hidden: hidden + (hidden - hidden.detach()).median()))
+
+
+def test_a_perturbation_may_be_changed_through_its_data():
+    def step(self, batch, batch_idx):
+        perturbation = torch.zeros_like(batch[0], requires_grad=True)
+        (gradient,) = torch.autograd.grad(self(batch[0] + perturbation).square().sum(), perturbation)
+        perturbation.data += 0.1 * gradient
+        perturbation.data = perturbation.data.clamp_(-0.01, 0.01)
+        return self.loss((batch[0] + perturbation.detach(), batch[1]))
+
+    fit_both(with_step(step))
+
+
+class Quantized(Regressor):
+    def __init__(self, version, is_warmed_up=False):
+        super().__init__()
+        self.net.qconfig = quantization.get_default_qat_qconfig("fbgemm", version)
+        quantization.prepare_qat(self.net, inplace=True)
+        self.is_warmed_up = is_warmed_up
+
+    def on_fit_start(self):
+        if self.is_warmed_up:
+            self(torch.ones(2, 4))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("version", "message"), [(0, "`resize_` would change the shape"), (1, "no fused observer")])
+def test_an_observer_that_resizes_its_buffers_is_refused(version, message):
+    with pytest.raises(MisconfigurationException, match=message):
+        ipu_trainer().fit(Quantized(version), loader())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_observer_works_once_it_has_its_shapes():
+    fit_both(lambda: Quantized(0, is_warmed_up=True), atol=1e-3)
 
 
 @pytest.mark.parametrize("whole_step", [False, True])

@@ -83,8 +83,8 @@ def _softplus(tensor: Tensor, beta: Any = 1, threshold: Any = 20) -> Tensor:
 
 @rewrite("log_sigmoid_forward")
 def _log_sigmoid(tensor: Tensor) -> Tuple[Tensor, Tensor]:
-    below = torch.where(tensor < 0, tensor, 0)
-    return below - (2 * below - tensor).exp().log1p(), torch.empty(0)
+    is_below = tensor < 0
+    return torch.where(is_below, tensor, 0) - torch.where(is_below, tensor, -tensor).exp().log1p(), torch.empty(0)
 
 
 # Dropout

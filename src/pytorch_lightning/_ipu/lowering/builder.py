@@ -26,6 +26,7 @@ from ..tape.widening import run_operator
 from ..tape.windows import Window
 from . import windows
 from .cutoffs import Cutoffs
+from .selecting import Origins
 from .terms import Term, Terms, Unsupported
 
 #: The rewrite for each ATen operator, by the operator's name without its overload.
@@ -73,6 +74,13 @@ def has_gradient(*tensors: Any) -> bool:
     return any(term.has_gradient for term in map(current().storage_term, tensors_in(tensors)) if term is not None)
 
 
+def may_be_nan(*tensors: Any) -> bool:
+    """Tells whether any of the arguments follows from the batch's floats or from an infinity, without a layer."""
+    builder = current()
+    with no_dispatch():
+        return any(builder.origins.may_be_nan(term) for term in map(builder.storage_term, tensors_in(tensors)) if term)
+
+
 def is_constant(tensor: Any) -> bool:
     """Tells whether the argument is a Python number, or a tensor whose values are known while lowering."""
     return not isinstance(tensor, Tensor) or current().storage_term(tensor) is None
@@ -88,7 +96,7 @@ class Builder(DispatchMode):
     def __init__(self, is_training: bool) -> None:
         super().__init__()
         self.terms = Terms()
-        self.cutoffs = Cutoffs(self.terms)
+        self.cutoffs, self.origins = Cutoffs(self.terms), Origins()
         #: Whether PopART will derive the gradients.
         self.is_training = is_training
         #: Whether rewrites have to avoid fused operators, since ``derivatives.py`` will derive the current call.

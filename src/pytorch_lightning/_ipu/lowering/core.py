@@ -36,10 +36,16 @@ def _copy(tensor: Tensor) -> Tensor:
 def _select(condition: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Returns what ``where`` does. Its gradient goes to the chosen element alone, and the other is not multiplied."""
     shape = torch.broadcast_shapes(condition.shape, first.shape, second.shape)
-    both = torch.cat([each.expand(shape).reshape(-1) for each in (second, first)])
-    positions = torch.arange(shape.numel(), dtype=torch.int, device=both.device)
-    index = condition.expand(shape).reshape(-1).to(torch.int) * shape.numel() + positions
-    return both.index_select(0, index).reshape(shape)
+    columns = shape[-1] if shape else 1
+    is_first = condition.expand(shape).reshape(-1, columns)
+    count = partial(torch.arange, dtype=torch.int, device=condition.device)
+    # PopTorch would fold a sum of constants into one that is as large as the tensor.
+    zeros = is_first.to(torch.int) * 0
+    positions = zeros + count(len(is_first)).reshape(-1, 1) * columns + count(columns)
+    parts = [(each if each.numel() == 1 else each.expand(shape)).reshape(-1) for each in (first, second)]
+    in_first, in_second = (zeros if len(part) == 1 else positions for part in parts)
+    index = torch.where(is_first, in_first, in_second + len(parts[0]))
+    return torch.cat(parts).index_select(0, index.reshape(-1)).reshape(shape)
 
 
 def _pool(kind: str, tensor: Tensor, kernel: Sequence[int], *settings: Any) -> Tensor:

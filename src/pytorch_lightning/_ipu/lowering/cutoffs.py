@@ -17,8 +17,7 @@ _WITH_POLES = {*_FINITE_ABOVE_ZERO, "acos", "acosh", "asin", "atanh", "div", "lo
 _MOVING = {"expand", "flip", "permute", "reshape", "slice"}
 _ELEMENTWISE = {*UNARY, "add", "cast", "copy", "div", "dropout", "gelu", "mul", "pow", "sub"}
 _ALONG_DIMENSIONS = {"log_softmax", "mean", "softmax", "sum"}
-_LAYERS = {"convolution", "lstm", "matmul"}
-_FOLLOWED = {*_MOVING, *_ELEMENTWISE, *_ALONG_DIMENSIONS, "hardtanh", "where"}
+_FOLLOWED = {*_MOVING, *_ELEMENTWISE, *_ALONG_DIMENSIONS, "hardtanh", "index_select", "where"}
 
 
 class Cutoffs:
@@ -31,6 +30,8 @@ class Cutoffs:
         self._terms = terms
         #: For a term, the elements whose gradient gets to no weight. ``None`` if none are known.
         self._masks: Dict[Term, Optional[Term]] = {}
+        #: The masks that give a softmax harmless values in place of a row that is masked entirely.
+        self.shields: Set[Term] = set()
 
     def shielded(self, term: Term) -> Term:
         """Returns a term of the same values, whose gradient is torch's."""
@@ -56,6 +57,8 @@ class Cutoffs:
             else each
             for each in term.args
         ]
+        if term.op in ("log_softmax", "softmax"):
+            self.shields.add(derived[0])
         fixed = [self._terms.detach(each) if isinstance(each, Term) else each for each in term.args]
         result = self._where(mask, self._like(term, fixed), self._like(term, derived))
         self._masks[result] = mask
@@ -97,6 +100,10 @@ class Cutoffs:
             return None
         if term.op in _MOVING:
             return self._terms.make(term.op, [masks[0], *term.args[1:]], term.shape, torch.bool)
+        if term.op == "index_select":
+            numbers = self._terms.make("cast", [masks[0], torch.float], masks[0].shape, torch.float)
+            picked = self._terms.make(term.op, [numbers, *term.args[1:]], term.shape, torch.float)
+            return self._flags("gt", picked, self._number(0, torch.float))
         if term.op in _ALONG_DIMENSIONS:
             return self._all(masks[0], term.args[1])
         return reduce(lambda first, second: self._flags("logical_and", first, second), masks)
@@ -129,37 +136,6 @@ class Cutoffs:
     def _like(self, term: Term, args: List[Any]) -> Term:
         """Returns the same operator on other arguments."""
         return term if tuple(args) == term.args else self._terms.make(term.op, args, term.shape, term.dtype)
-
-
-def select_at_masks(loss: Term) -> None:
-    """Has each mask from the batch stop even a NaN gradient, if floats of the batch follow it on the way to the loss.
-
-    Those may be NaN where the mask holds, as unknown targets are. Only masks behind the last layer are changed: a
-    layer would take the NaN on the CPU too.
-    """
-    terms = needed_for([loss])
-    from_weights: Set[Term] = set()
-    from_batch: Set[Term] = set()  # the floats that follow from the batch alone
-    for term in terms:
-        if term.op == "weight" or not from_weights.isdisjoint(term.operands):
-            from_weights.add(term)
-        elif term.dtype.is_floating_point and (_is_input_tensor(term) or not from_batch.isdisjoint(term.operands)):
-            from_batch.add(term)
-    behind_layers = needed_for([loss], lambda each: not each.has_gradient or each.op in _LAYERS)
-    exposed: Set[Term] = set()  # the terms whose gradient follows from those floats
-    with_floats = set(from_batch)
-    for term in behind_layers:
-        if not with_floats.isdisjoint(term.operands):
-            with_floats.add(term)
-    for term in reversed(behind_layers):
-        if term.op == "where" and term in exposed and term.args[0] not in from_weights:
-            term.op = "select"
-        if term in exposed or (term.op != "where" and not with_floats.isdisjoint(term.operands)):
-            exposed.update(term.operands)
-
-
-def _is_input_tensor(term: Term) -> bool:
-    return term.op == "input" and bool(term.shape)
 
 
 def _ends_search(term: Term) -> bool:

@@ -81,7 +81,9 @@ def smooth_l1_loss(input: Tensor, target: Tensor, reduction: int = _MEAN, beta: 
     distance = (input - target).abs()
     if not isinstance(beta, Tensor) and beta == 0:
         return reduced(distance, reduction)
-    return reduced(torch.where(distance < beta, distance * distance / (2 * beta), distance - beta / 2), reduction)
+    is_far = distance >= beta
+    near = torch.where(is_far, 0, distance)  # the square of an infinite distance would make its gradient NaN
+    return reduced(torch.where(is_far, distance - beta / 2, near * near / (2 * beta)), reduction)
 
 
 @rewrite("ctc_loss")

@@ -15,7 +15,7 @@ from ..tape.derivatives import Derivative, SumOfReplicas
 from ..tape.graph import Call, Kind, Node, Operand, Value, ancestors
 from . import derivatives, layers, numbers, pointwise, rewrites  # noqa: F401
 from .builder import Builder, emit
-from .cutoffs import select_at_masks
+from .selecting import select_at_masks
 from .terms import Term, Terms, Unsupported, needed_for
 
 _MOST_REASONS = 20
@@ -169,7 +169,8 @@ class _Lowering:
         """
         builder = self._builder
         term = self.placed(loss)
-        select_at_masks(term)
+        with no_dispatch():
+            select_at_masks(term, builder.origins, builder.cutoffs.shields)
         with_gradient = needed_for([term], lambda each: not each.has_gradient)
         cut_off = set(trained) - {each.args[0] for each in with_gradient if each.op == "weight"}
         missed = [node for node in self._nodes if node.kind is Kind.WEIGHT and node.name in cut_off]

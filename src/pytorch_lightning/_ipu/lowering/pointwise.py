@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..base.private import no_dispatch
 from . import core
-from .builder import REWRITES, current, emit, has_gradient, is_constant, rewrite
+from .builder import REWRITES, current, emit, has_gradient, is_constant, may_be_nan, rewrite
 from .terms import Unsupported
 
 #: The device computes with these types only after a cast to int32.
@@ -292,6 +292,11 @@ REWRITES.update(maximum=partial(_extreme, "maximum", torch.gt), minimum=partial(
 
 @rewrite("clamp clamp_min")
 def _clamp(tensor: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    if has_gradient(tensor) and may_be_nan(tensor, min, max):  # torch gives a NaN no gradient
+        for bound, is_within in ((min, torch.ge), (max, torch.le)):
+            if bound is not None:
+                tensor = where(is_within(tensor, bound), tensor, where(tensor.isnan(), tensor.detach(), bound))
+        return tensor
     tensor = tensor if min is None else where(tensor < min, min, tensor)
     return tensor if max is None else where(tensor > max, max, tensor)
 

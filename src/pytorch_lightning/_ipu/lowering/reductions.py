@@ -68,11 +68,15 @@ def _extreme(name: str, tensor: Tensor, dim: Any = None, keepdim: bool = False) 
     values = tensor.detach() if tensor.is_floating_point() else cast(tensor, torch.long)
     best = cast(_reduce(name, values, dim, True), tensor.dtype)
     if has_gradient(tensor):
-        is_best = (tensor == best) & ~best.isinf()
-        dims = _axes(tensor, dim)
-        zero_with_gradient = torch.where(is_best, tensor - tensor.detach(), 0).sum(dims, True)
-        best = best + cast(widened(zero_with_gradient) / is_best.sum(dims, True).clamp(min=1), tensor.dtype)
+        best = best + _shared_by_ties(tensor, (tensor == best) & ~best.isinf(), dim)
     return _squeezed(best, tensor, dim, keepdim)
+
+
+def _shared_by_ties(tensor: Tensor, is_tied: Tensor, dim: Any) -> Tensor:
+    """Returns zeros, reduced along ``dim``, whose gradient the tied elements share evenly."""
+    dims = _axes(tensor, dim)
+    zero_with_gradient = torch.where(is_tied, tensor - tensor.detach(), 0).sum(dims, True)
+    return cast(widened(zero_with_gradient) / is_tied.sum(dims, True).clamp(min=1), tensor.dtype)
 
 
 def _arg_extreme(name: str, tensor: Tensor, dim: Optional[int] = None, keepdim: bool = False) -> Tensor:
@@ -141,7 +145,10 @@ def _kthvalue(tensor: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> T
 @rewrite("median")
 def _median(tensor: Tensor, dim: Optional[int] = None, keepdim: bool = False) -> Any:
     if dim is None:
-        return _median(tensor.reshape(-1), 0)[0]
+        middle = _median(tensor.detach().reshape(-1), 0)[0]
+        if not has_gradient(tensor):
+            return middle
+        return middle + _shared_by_ties(tensor, (tensor == middle) & ~middle.isinf(), None).reshape(())
     return _kthvalue(tensor, (_count(tensor, dim) + 1) // 2, dim, keepdim)
 
 

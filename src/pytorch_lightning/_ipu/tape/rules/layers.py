@@ -19,6 +19,15 @@ def _attention(recorder: RecorderProtocol, func: Any, name: str, args: Arguments
     return recorder.step_into(func, args, kwargs)
 
 
+@rule("fused_moving_avg_obs_fake_quant")
+def _fused_observer(recorder: RecorderProtocol, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """Refuses the operator, which resizes its operands and has no form on the device."""
+    raise refusal(
+        "An IPU has no fused observer for quantization. Use a configuration with `FakeQuantize`, such as"
+        " `torch.ao.quantization.default_qat_qconfig`."
+    )
+
+
 @rule("batch_norm instance_norm")
 def _norm(recorder: RecorderProtocol, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     """Records a norm with running statistics.

@@ -80,6 +80,18 @@ def _resize_as(recorder: RecorderProtocol, func: Any, name: str, args: Arguments
     return args[0] if args[0].shape == args[1].shape else args[0].resize_(args[1].shape)
 
 
+@rule("resize_")
+def _resize(recorder: RecorderProtocol, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
+    """Refuses a new shape for a weight, or for a real tensor that awaits values of the device."""
+    tensor = args[0]
+    if type(tensor) is not StandIn and func(torch.empty(0, device="meta"), *args[1:], **kwargs).shape != tensor.shape:
+        raise refusal(
+            f"`resize_` would change the shape {tuple(tensor.shape)} of a tensor that the IPU holds. If only the first"
+            " batch does that, as with an observer for quantization, call the model once in `on_fit_start`."
+        )
+    return recorder.record(func, name, args, kwargs)
+
+
 @rule("to type_as type")
 def _to(recorder: RecorderProtocol, func: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
     """Records a change of type or a copy. A change of device is ignored."""

@@ -150,6 +150,8 @@ class WriteTracker(ValueTracker):
     def share(self, tensor: Tensor, source: Tensor) -> None:
         """Links two tensors after ``tensor.data = source``, so that a write to either reaches the other."""
         origin, memory = self._aliased(self.handle(source), has_own_version=True), self.handle(tensor).memory
+        if memory is origin.memory:  # as after `tensor.data += 1`
+            return
         if memory is not None and memory.value.form.shape == origin.value.form.shape:
             memory.link = Link(origin, 0, None, origin.value)
             self._sharing.append(memory)
