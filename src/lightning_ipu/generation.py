@@ -98,7 +98,7 @@ class _Decoder:
         if "encoder_outputs" in inputs:
             inputs["encoder_outputs"] = inputs["encoder_outputs"][0]
         logits = self._call(self._round, (_with_all_rows(inputs, self._model, rows), torch.tensor([count - 1])))
-        return self._kind(logits=logits[:rows])
+        return self._kind(logits=logits[:rows].float())  # the search runs on the host
 
     def _round(self, batch: Any) -> Tensor:
         inputs, last = dict(batch[0]), batch[1]

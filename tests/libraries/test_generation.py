@@ -45,6 +45,13 @@ def test_the_device_decodes_the_cpus_tokens_in_a_few_compiles(model, way):
     assert 1 <= len(compiles(trainer)) <= 3
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_the_host_searches_among_float16_logits(way):
+    trainers = cpu_trainer(), ipu_trainer(precision="16-mixed")
+    expected, actual = (each.predict(Writer(gpt2, WAYS[way]), prompts()) for each in trainers)
+    torch.testing.assert_close(actual, expected)
+
+
 def test_a_text_beyond_the_length_is_an_error():
     with pytest.raises(ValueError, match="reached 7 tokens.*`length=6`"):
         ipu_trainer().predict(Writer(gpt2, {}, length=6), prompts())

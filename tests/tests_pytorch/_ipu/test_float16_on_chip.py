@@ -14,7 +14,18 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests_pytorch.helpers.ipu import Hooks, Regressor, compiles, cpu_trainer, ipu_trainer, loader, samples, with_step
+from tests_pytorch.helpers.ipu import (
+    Hooks,
+    Regressor,
+    assert_refused,
+    compiles,
+    cpu_trainer,
+    fit_both,
+    ipu_trainer,
+    loader,
+    samples,
+    with_step,
+)
 from tests_pytorch.helpers.runif import RunIf
 
 pytestmark = RunIf(ipu=True)
@@ -253,3 +264,57 @@ def test_a_grid_finds_its_pixels_in_a_wide_image():
     (actual,) = ipu_trainer(precision="16-true").predict(Sampling(), DataLoader([grid], batch_size=None))
     expected = F.grid_sample(image.float(), grid.float(), align_corners=False)
     torch.testing.assert_close(actual.float(), expected, atol=3e-3, rtol=0)
+
+
+def padded_batches(is_padded):
+    """Returns batches with a mask, whose first row is empty if ``is_padded(batch_idx)``."""
+    return DataLoader(
+        [
+            (inputs, targets, torch.tensor([[not is_padded(index)], [1], [1], [1]]))
+            for index, (inputs, targets) in enumerate(loader(4 * 24))
+        ],
+        batch_size=None,
+    )
+
+
+def normalizing_step(self, batch, batch_idx):
+    inputs, targets, mask = batch
+    return F.mse_loss(self.net[2](F.normalize(self.net[0](inputs) * mask)), targets)
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+@pytest.mark.parametrize("is_padded", [lambda index: index == 0, lambda index: True], ids=["first", "all"])
+def test_a_huge_gradient_that_a_mask_drops_does_not_decide_the_scale(is_padded, precision):
+    def step(self, batch, batch_idx):
+        inputs, targets, mask = batch
+        return F.mse_loss(self.net[2]((self.net[0](inputs) * mask).float().div(mask + 1e-9).to(self.dtype)), targets)
+
+    fit_both(with_step(step), lambda: padded_batches(is_padded), ipu={"precision": precision}, atol=5e-3)
+
+
+def test_normalized_padding_trains_natively_and_is_refused_in_a_whole_step():
+    def make_data():
+        return padded_batches(lambda index: True)
+
+    fit_both(with_step(normalizing_step), make_data, ipu={"precision": "16-mixed"}, atol=5e-3)
+    model = with_step(normalizing_step)()
+    assert_refused(model, "tiny number", make_data(), precision="16-mixed", strategy=IPUStrategy(whole_step=True))
+
+
+@both_paths
+def test_a_first_batch_with_a_tiny_gradient_and_an_ordinary_loss_leaves_room(whole_step):
+    def dice(self, batch, batch_idx):
+        shares, truth = self(batch[0]).float().sigmoid(), (batch[1] > 0) * batch[2].prod()
+        return 1 - (2 * (shares * truth).sum() + 1e-5) / (shares.sum() + truth.sum() + 1e-5)
+
+    ipu = {"precision": "16-mixed", "strategy": IPUStrategy(whole_step=whole_step)}
+    fit_both(with_step(dice), lambda: padded_batches(lambda index: index == 0), ipu=ipu, atol=2e-3)
+
+
+def test_a_weight_may_be_given_the_type_of_its_input():
+    def step(self, batch, batch_idx):
+        hidden, weight = self.net[0](batch[0]), self.net[2].weight
+        weight.data = weight.data.to(hidden.device).type(hidden.dtype)
+        return F.mse_loss(hidden @ weight.t(), batch[1])
+
+    fit_both(with_step(step), ipu={"precision": "16-mixed"}, atol=2e-3)

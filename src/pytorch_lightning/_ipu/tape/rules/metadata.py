@@ -134,14 +134,27 @@ def _reshape_in_place(recorder: RecorderProtocol, func: Any, name: str, args: Ar
     return tensor
 
 
+def _is_half_copy(recorder: RecorderProtocol, values: Tensor, weight: Tensor) -> bool:
+    """Tells whether ``values`` is the weight in float16, as when a library gives a weight the type of its input."""
+    tracker = recorder.tracker
+    if not (tracker.is_weight(weight) and type(values) is StandIn and values.dtype == torch.half):
+        return False
+    value, own = tracker.value(values), tracker.value(weight)
+    while value is not own and value.node.operands and value.node.name in ("data", "detach", "half", "to", "type"):
+        value = value.node.operands[0]
+    return value is own
+
+
 @rule("data=")
 def _set_data(recorder: RecorderProtocol, func: Any, name: str, args: Arguments, kwargs: Keywords) -> None:
     """Records ``tensor.data = values`` as a write that autograd does not see. Both tensors then share their memory."""
     tensor, values = args
+    if recorder.precision == "16-mixed" and _is_half_copy(recorder, values, tensor):
+        return  # in float32 it would be the weight itself, and float16 operators cast that anyway
     if (tensor.shape, tensor.dtype) != (values.shape, values.dtype):
         raise refusal(
-            f"The step assigns the shape {tuple(values.shape)} to the `.data` of a tensor of {tuple(tensor.shape)}, or"
-            " another type. Assign the new tensor itself to the attribute or variable."
+            f"The step assigns {values.dtype} of shape {tuple(values.shape)} to the `.data` of {tensor.dtype} of shape"
+            f" {tuple(tensor.shape)}. Assign the new tensor itself to the attribute or variable."
         )
     recorder.tracker.part_from_views(tensor)
     target = recorder.call(Tensor.data.__get__, tensor)  # type: ignore[attr-defined]
