@@ -45,10 +45,10 @@ def test_the_device_decodes_the_cpus_tokens_in_a_few_compiles(model, way):
     assert 1 <= len(compiles(trainer)) <= 3
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [{"do_sample": True, "top_k": 1}, {"num_beams": 2}], ids=["sampled", "beams"])
 def test_the_host_searches_among_float16_logits(way):
     trainers = cpu_trainer(), ipu_trainer(precision="16-mixed")
-    expected, actual = (each.predict(Writer(gpt2, WAYS[way]), prompts()) for each in trainers)
+    expected, actual = (each.predict(Writer(gpt2, way), prompts()) for each in trainers)
     torch.testing.assert_close(actual, expected)
 
 

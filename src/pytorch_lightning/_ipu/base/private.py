@@ -171,6 +171,9 @@ def has_old_backward_hook(module: nn.Module) -> bool:
     return bool(_backward_hooks(module)) and not _has_full_hooks(module)
 
 
+KEPT_WORKERS = "_iterator"  #: the attribute in which a `DataLoader` keeps its persistent workers
+
+
 def forget_workers(loader: Any) -> None:
     """Makes a copy of a loader start its own persistent workers, instead of sharing the original's."""
     vars(loader)["_iterator"] = None

@@ -88,12 +88,17 @@ class LoopLoader(CombinedLoader):
     strategy look at the next batches.
     """
 
-    def __init__(self, iterables: Any, mode: Any) -> None:
+    def __init__(self, iterables: Any, mode: Any, users: Optional[CombinedLoader] = None) -> None:
+        """``users`` is the user's own ``CombinedLoader``, if the iterables come from one."""
         super().__init__(iterables, mode)
+        self._users, self._users_loaders = users, None if users is None else users.flattened
         self.is_fetching = False  #: whether the loop is reading right now
         self.around_fetch: Callable[[], ContextManager] = nullcontext  #: makes the context for fetching one batch
 
     def __iter__(self) -> "LoopLoader":
+        if self._users is not None and self._users.flattened is not self._users_loaders:
+            self._users_loaders = self._users.flattened
+            self.flattened = list(self._users_loaders)
         with shadowed(self, is_fetching=True):
             return super().__iter__()
 

@@ -1,7 +1,7 @@
 """The ``poptorch.DataLoader`` that stands for a plain loader, and yields the same batches."""
 
 import functools
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from torch.utils.data import DataLoader
 
@@ -13,7 +13,9 @@ from .workers import GroupingLoader, can_group
 
 # These are read from the user's loader and written to it. torch lets a program change the first few between passes.
 _CHANGEABLE_SETTINGS = ("collate_fn", "generator", "num_workers", "prefetch_factor", "timeout", "worker_init_fn")
-_USERS_SETTINGS = (*_CHANGEABLE_SETTINGS, "batch_sampler", "batch_size", "drop_last", "persistent_workers", "sampler")
+_USERS_SETTINGS = (
+    *_CHANGEABLE_SETTINGS, "batch_sampler", "batch_size", "dataset", "drop_last", "persistent_workers", "sampler",
+)  # fmt: skip
 
 
 def _identity(loader: DataLoader) -> DataLoader:
@@ -28,21 +30,37 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
         """A ``poptorch.DataLoader`` that yields the batches of another loader, its ``feed``.
 
         PopTorch's own iteration would drop and regroup samples. Settings are read from and written to the user's
-        loader, ``original``.
+        loader, ``original``, whose class it has too for ``isinstance``.
         """
 
         def __init__(self, options: Any, loader: DataLoader, feed: Any) -> None:
             batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
+            batch_size = batch_size if isinstance(batch_size, int) and batch_size > 0 else 1  # a sampler's may vary
             super().__init__(options, loader.dataset, batch_size=batch_size, auto_distributed_partitioning=False)
             for name in _USERS_SETTINGS:
                 self.__dict__.pop(name, None)
+            self.__dict__.pop(private.KEPT_WORKERS, None)
             self.__dict__.update(feed=feed, original=loader, grouping=None)
 
+        @property  # type: ignore[misc]
+        def __class__(self) -> type:
+            return type(vars(self).get("original", self))
+
+        def _with_workers(self) -> Any:
+            """Returns the loader that keeps the persistent workers, which Lightning ends after a run."""
+            if self.grouping is not None:
+                return self.grouping.inner
+            return self.feed if isinstance(self.feed, DataLoader) else self.feed.source
+
         def __getattr__(self, name: str) -> Any:
-            return getattr(object.__getattribute__(self, "original"), name)
+            original = object.__getattribute__(self, "original")
+            return getattr(self._with_workers() if name == private.KEPT_WORKERS else original, name)
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if "original" in vars(self) and (name in _USERS_SETTINGS or name not in vars(self)):
+            if "original" in vars(self) and name == private.KEPT_WORKERS:
+                setattr(self._with_workers(), name, value)
+                self.__dict__.update(grouping=None)
+            elif "original" in vars(self) and (name in _USERS_SETTINGS or name not in vars(self)):
                 setattr(self.original, name, value)
             else:
                 super().__setattr__(name, value)
@@ -82,6 +100,13 @@ def fed(poptorch_loader: Any, options: Any, loader: DataLoader, feed: Any) -> An
     ``feed`` is the user's ``loader`` itself, or this process's share of it.
     """
     return _loader_class(poptorch_loader, is_stateful(loader))(options, loader, feed)
+
+
+def take_over_workers(loader: Any, earlier: Iterable[Any]) -> None:
+    """Gives a new result of :func:`fed` the persistent workers of an earlier one with the same feed."""
+    for attributes in (getattr(each, "__dict__", {}) for each in earlier):
+        if attributes.get("feed") is loader.feed:
+            vars(loader).update(grouping=attributes["grouping"])
 
 
 def original(loader: Any) -> Any:

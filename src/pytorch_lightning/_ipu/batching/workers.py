@@ -207,7 +207,7 @@ class GroupingLoader:
     def __init__(self, loader: DataLoader) -> None:
         self._tasks = _Tasks(loader)
         shared = ("generator", "multiprocessing_context", "num_workers", "persistent_workers", "prefetch_factor")
-        self._groups: DataLoader = DataLoader(
+        self.inner: DataLoader = DataLoader(
             _GroupMaker(loader),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._tasks,
@@ -218,9 +218,7 @@ class GroupingLoader:
 
     def __iter__(self) -> "GroupedBatches":
         self._tasks.grouping = None
-        return GroupedBatches(
-            iter(self._groups), self._tasks, self._groups.num_workers, self._groups.prefetch_factor or 2
-        )
+        return GroupedBatches(iter(self.inner), self._tasks, self.inner.num_workers, self.inner.prefetch_factor or 2)
 
 
 class GroupedBatches:

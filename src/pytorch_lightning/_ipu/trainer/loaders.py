@@ -1,6 +1,6 @@
 """Gives each stage its loaders: the user's own batches, or this process's share of them."""
 
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Dict, List
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
@@ -31,6 +31,8 @@ class LoaderConverter:
         self._poptorch_loader = import_poptorch().DataLoader
         self.stage = RunningStage.TRAINING  #: whose loaders Lightning is setting up
         self._combined = LoopLoader([], "sequential")
+        self._latest: Dict[RunningStage, LoopLoader] = {}
+        self._earlier: List[Any] = []  # the loaders that the stage has had before this setup
 
     def combine(self, loaders: Any, stage: RunningStage) -> LoopLoader:
         """Returns the stage's loaders as one ``LoopLoader``, and notes the stage.
@@ -38,12 +40,14 @@ class LoaderConverter:
         The result is always a new object, since Lightning changes it in place.
         """
         if isinstance(loaders, CombinedLoader):
-            self._combined = LoopLoader(loaders.iterables, internals.mode_of(loaders))
+            self._combined = LoopLoader(loaders.iterables, internals.mode_of(loaders), users=loaders)
         elif stage is RunningStage.TRAINING:
             self._combined = LoopLoader(loaders, "max_size_cycle")
         else:
             self._combined = LoopLoader(loaders, "sequential")
         self.stage = RunningStage.VALIDATING if stage is RunningStage.SANITY_CHECKING else stage
+        self._earlier = self._latest[self.stage].flattened if self.stage in self._latest else []
+        self._latest[self.stage] = self._combined
         return self._combined
 
     def prepare(self, loader: Any, stock: Callable[[Any], Any]) -> Any:
@@ -68,6 +72,7 @@ class LoaderConverter:
         if not isinstance(loader, DataLoader):
             return feed
         converted = poptorch_loaders.fed(self._poptorch_loader, options, loader, feed)
+        poptorch_loaders.take_over_workers(converted, self._earlier)
         if stage is RunningStage.PREDICTING and self._processes.count > 1 and feeds.is_indexed(feed):
             vars(converted)["batch_sampler"] = internals.known_indices(feed.batch_sampler)
         return converted

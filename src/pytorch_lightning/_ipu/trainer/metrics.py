@@ -7,9 +7,10 @@ it may wait in ``WaitingUpdates``, to be made together with the calls of later b
 import copy
 import warnings
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, Iterator, List, Union
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
@@ -26,14 +27,14 @@ from ..tape.recorder import Recorder, active, forbid_replay
 from ..tape.step import Effect, Step
 from . import hook_scan, internals
 from .metric_folding import WaitingUpdates, can_fold
+from .metric_scan import keeps_to_itself, may_draw
 from .stages import Stages
 
 if TYPE_CHECKING:
     from ... import Trainer
 
 _DEFERRED = ("forward", "update", "reset")
-_USE_STATE = {*_DEFERRED, "__reduce_ex__", "compute", "metric_state", "state_dict"}
-_DRAWS = {"bernoulli", "multinomial", "rand", "rand_like", "randint", "randn", "randn_like", "random", "randperm"}
+_USE_STATE = {*_DEFERRED, "__reduce_ex__", "add_metrics", "compute", "metric_state", "state_dict"}
 _FOLLOWERS: Dict[int, "DeferredMetrics"] = {}  # by the identity of a metric
 
 
@@ -60,15 +61,6 @@ def _wrap_setattr(stock: Callable) -> Callable:
         stock(metric, name, value)
 
     return set_attribute
-
-
-@lru_cache(maxsize=None)
-def _may_draw(kind: Any) -> bool:
-    """Tells whether the ``update`` of a class of metric may draw random numbers.
-
-    Such an update must not wait, or it would take other numbers than on the CPU.
-    """
-    return hook_scan.mentions(_DRAWS, kind.update, [kind])
 
 
 def _wrap_hash(stock: Callable) -> Callable:
@@ -144,7 +136,14 @@ class DeferredMetrics:
         if name in _DEFERRED:
             return partial(self._call, metric, name, look_up())
         self._catch_up(metric)
+        if name == "add_metrics":
+            return partial(self._add_members, look_up())
         return partial(self.at_once, look_up()) if name == "compute" else look_up()
+
+    def _add_members(self, stock: Callable, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        self.follow_module()
+        self._forget_results()
 
     def before_change(self, metric: Any, is_new: bool) -> None:
         """Makes the waiting calls of a metric that is about to get a setting, which ``is_new`` or the same."""
@@ -152,10 +151,14 @@ class DeferredMetrics:
             self._catch_up(metric)
             self._duplicates.clear()
         if not self._is_inside and self._examples and is_new:  # its results may have other shapes now
-            self._examples.clear()
-            for queue in self._stages.queues.values():
-                queue.replayer.forget()
-                queue.repeater.forget()
+            self._forget_results()
+
+    def _forget_results(self) -> None:
+        """Forgets what metrics return, and the replays that rest on that."""
+        self._examples.clear()
+        for queue in self._stages.queues.values():
+            queue.replayer.forget()
+            queue.repeater.forget()
 
     def _catch_up(self, metric: Any) -> None:
         """Makes all waiting calls of the metric. If they still wait for the device, that is a read."""
@@ -190,19 +193,19 @@ class DeferredMetrics:
         if id(metric) not in self._known or self._is_inside:  # somebody has kept the method
             forbid_replay("it calls a metric that the module does not hold")
             return method(*args, **kwargs)
-        if tape is None:
+        parts = list(metric.modules())
+        if tape is None or not all(keeps_to_itself(each) for each in parts if isinstance(each, Metric)):
             self._catch_up(metric)
             return self.at_once(method, *args, **kwargs)
         step = tape.step if recorder is None else recorder.tracker.step
         if self._awaited.get(id(metric), step).supplier is not step.supplier:
             self._catch_up(metric)
-        arguments = tape.template((args, kwargs))
+        arguments = substitute(tape.template((args, kwargs)), np.ndarray, np.ndarray.copy)
         example = self._example(metric, step, arguments) if name == "forward" else None
         may_be_loss = recorder is not None and any(each.requires_grad for each in tensors_in(example))
         if may_be_loss and not isinstance(metric, BaseAggregator):
             self._catch_up(metric)
             return self.at_once(method, *args, **kwargs)
-        parts = list(metric.modules())
         results: List[Value] = []
         result = None if example is None else _promised_result(tape, step, metric, example, results)
         folds = name != "reset" and self.at_once(can_fold, metric, *arguments)
@@ -210,7 +213,7 @@ class DeferredMetrics:
         step.add_effect(Effect(call.run, arguments, results, call.announce))
         if result is not None:
             _set_step_values(metric, result)
-        if any(isinstance(each, Metric) and _may_draw(type(each)) for each in parts):
+        if any(isinstance(each, Metric) and may_draw(type(each)) for each in parts):
             self._catch_up(metric)
         return result
 
