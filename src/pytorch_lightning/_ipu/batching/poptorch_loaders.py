@@ -65,6 +65,12 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
             else:
                 super().__setattr__(name, value)
 
+        def __delattr__(self, name: str) -> None:
+            if name == private.KEPT_WORKERS:  # a later Lightning ends the workers in this way
+                setattr(self, name, None)
+            else:
+                super().__delattr__(name)
+
         def __len__(self) -> int:
             return len(self.feed)
 
