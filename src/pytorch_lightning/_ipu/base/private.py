@@ -176,7 +176,7 @@ KEPT_WORKERS = "_iterator"  #: the attribute in which a `DataLoader` keeps its p
 
 def forget_workers(loader: Any) -> None:
     """Makes a copy of a loader start its own persistent workers, instead of sharing the original's."""
-    vars(loader)["_iterator"] = None
+    vars(loader)[KEPT_WORKERS] = None
 
 
 # Optimizers

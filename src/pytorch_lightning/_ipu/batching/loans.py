@@ -64,10 +64,10 @@ class Loans:
         self._versions.setdefault(storage, version)
         if self._last_versions.get(storage) != version:
             return False
-        if storage not in self._watched and not belongs_to_torch_alone(tensor):
-            del self._last_versions[storage]
-            return False
         if storage not in self._watched:
+            if not belongs_to_torch_alone(tensor):
+                del self._last_versions[storage]
+                return False
             self._watched[storage] = addresses_of(tensor)
         return True
 

@@ -46,11 +46,13 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
         def __class__(self) -> type:
             return type(vars(self).get("original", self))
 
+        def _source_of_feed(self) -> Any:
+            """Returns the ``DataLoader`` that makes the feed's batches."""
+            return self.feed if isinstance(self.feed, DataLoader) else self.feed.source
+
         def _with_workers(self) -> Any:
             """Returns the loader that keeps the persistent workers, which Lightning ends after a run."""
-            if self.grouping is not None:
-                return self.grouping.inner
-            return self.feed if isinstance(self.feed, DataLoader) else self.feed.source
+            return self._source_of_feed() if self.grouping is None else self.grouping.inner
 
         def __getattr__(self, name: str) -> Any:
             original = object.__getattribute__(self, "original")
@@ -75,7 +77,7 @@ def _loader_class(poptorch_loader: Any, stateful: bool) -> Any:
             return len(self.feed)
 
         def __iter__(self) -> Iterator[Any]:
-            source = self.feed if isinstance(self.feed, DataLoader) else self.feed.source
+            source = self._source_of_feed()
             vars(source).update({name: getattr(self.original, name) for name in _CHANGEABLE_SETTINGS})
             if self.grouping is None or not source.persistent_workers:
                 self.__dict__.update(grouping=GroupingLoader(self.feed) if can_group(self.feed) else None)

@@ -30,8 +30,6 @@ class NumberTable:
     def rows(self, slots: Sequence[Optional[Slot]], variants: Sequence[Optional[int]]) -> np.ndarray:
         """Returns a row for each slot. A number that a slot does not use is another slot's, or else an example."""
         rows = np.empty((len(slots), len(self._columns)), self._examples.dtype)
-        if not self._columns:
-            return rows
         given = []
         for row, (slot, variant) in enumerate(zip(slots, variants)):
             if slot is not None:

@@ -138,7 +138,9 @@ class RowPacking:
 
     def _compare(self, plan: Plan, leading: Plan) -> _Comparison:
         """Returns what follows for a step with ``plan`` from sharing a row with a leader that has ``leading``."""
-        known = self._comparisons.setdefault(leading, WeakKeyDictionary())
+        if leading not in self._comparisons:
+            self._comparisons[leading] = WeakKeyDictionary()
+        known = self._comparisons[leading]
         if plan not in known:
             shared = self.shared_weights
             unshared = {

@@ -263,16 +263,19 @@ def validates_by_the_clock(trainer: "Trainer") -> bool:
     return getattr(trainer, "_val_check_time_interval", None) is not None
 
 
+def _is_step_of(checkpoint: Any, step: int) -> bool:
+    period = checkpoint._every_n_train_steps
+    return period >= 1 and step % period == 0
+
+
 def may_save_after(checkpoint: Any, step: int) -> bool:
     """Tells whether a ``ModelCheckpoint`` may save at the end of the batch that leads to this ``global_step``."""
-    period = checkpoint._every_n_train_steps
-    return checkpoint._train_time_interval is not None or (period >= 1 and step % period == 0)
+    return checkpoint._train_time_interval is not None or _is_step_of(checkpoint, step)
 
 
 def has_yet_to_save(checkpoint: Any, step: int) -> bool:
     """Tells whether this ``global_step`` is one of a ``ModelCheckpoint``'s steps, and it has saved nothing for it."""
-    period = checkpoint._every_n_train_steps
-    return period >= 1 and step % period == 0 and checkpoint._last_global_step_saved != step
+    return _is_step_of(checkpoint, step) and checkpoint._last_global_step_saved != step
 
 
 def note_evaluated_batch(trainer: "Trainer", loop: Any, dataloader_idx: int, result: Any) -> None:
